@@ -1,0 +1,1 @@
+"""GRPO post-training with one shared copy of the weights. docs/architecture.md is the map."""

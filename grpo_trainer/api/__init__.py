@@ -1,0 +1,1 @@
+"""The rollout API: queues scored groups, paces their producers, and hands out batches."""

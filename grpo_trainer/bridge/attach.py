@@ -1,0 +1,78 @@
+"""Builds the trainer's model on the server's memory. Every tensor is mapped in both directions, or none is."""
+
+import math
+from collections.abc import Collection
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+
+from grpo_trainer.bridge.memory import open_block
+from grpo_trainer.errors import UserError
+from grpo_trainer.wire.weights import Manifest, TensorPlace
+
+REMEDY = "serve the model that you train, dense and unquantised"
+
+
+def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
+    config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.tie_weights()
+    return model
+
+
+def attach(model: PreTrainedModel, manifest: Manifest) -> None:
+    """Point every tensor of a weightless model at the server's."""
+    own: dict[str, Tensor] = model.state_dict(keep_vars=True)
+    tied: dict[int, list[str]] = {}
+    for name, tensor in own.items():
+        tied.setdefault(id(tensor), []).append(name)
+    places = _match(list(tied.values()), own, manifest.tensors)
+
+    blocks = [open_block(block) for block in manifest.blocks]
+    for names, place in zip(tied.values(), places, strict=True):
+        view = _view(blocks[place.block], place)
+        shared = nn.Parameter(view) if isinstance(own[names[0]], nn.Parameter) else view
+        for name in names:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, shared)
+    for buffer in model.buffers():
+        buffer.data = buffer.to(blocks[0].device)
+
+
+def _match(tied: list[list[str]], own: dict[str, Tensor], served: dict[str, TensorPlace]) -> list[TensorPlace]:
+    """The place of each set of tied names. The server need list only one name of a set."""
+    missing = [names[0] for names in tied if not any(name in served for name in names)]
+    unknown = [name for name in served if name not in own]
+    if missing or unknown:
+        faults = [f"the server lacks {_listed(missing)}"] if missing else []
+        faults += [f"the trainer's model lacks {_listed(unknown)}"] if unknown else []
+        raise UserError(f"Cannot share the weights, as {' and '.join(faults)}; {REMEDY}.")
+
+    owners: dict[TensorPlace, str] = {}
+    for names in tied:
+        place, *others = {served[name] for name in names if name in served}
+        if others:
+            raise UserError(f"The model ties {_listed(names)}, but the server holds them apart; {REMEDY}.")
+        if place in owners:
+            raise UserError(f"The server ties {owners[place]} to {names[0]}, but the model does not; {REMEDY}.")
+        if place.shape != (shape := tuple(own[names[0]].shape)):
+            raise UserError(f"{names[0]} has shape {place.shape} on the server and {shape} in the model; {REMEDY}.")
+        owners[place] = names[0]
+    return list(owners)
+
+
+def _view(block: Tensor, place: TensorPlace) -> Tensor:
+    dtype: torch.dtype = getattr(torch, place.dtype)
+    size_bytes = math.prod(place.shape) * dtype.itemsize
+    view = block[place.offset_bytes : place.offset_bytes + size_bytes].view(dtype).view(place.shape)
+    # DLPack gives the same memory a storage of its own; else saving would take neighbours for ties, and clone them.
+    return torch.from_dlpack(view)
+
+
+def _listed(names: Collection[str]) -> str:
+    first = list(names)[:3]
+    return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")

@@ -1,0 +1,30 @@
+"""All that the trainer knows of a bridge."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from transformers import PreTrainedModel
+
+from grpo_trainer.wire.weights import WeightVersion
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    sent_bytes: int = 0
+    sync_seconds: float = 0.0
+    """The bridge's own work, proofs included."""
+    pause_seconds: float = 0.0
+    """How long the server stood still."""
+    probe_gap: float | None = None
+
+
+class Bridge(Protocol):
+    model: PreTrainedModel
+    """The model to train. When the bridge opens, the server serves its weights as `version`."""
+    version: WeightVersion
+
+    def before_write(self) -> None:
+        """Call before changing a parameter. The server may generate nothing from now until `publish`."""
+
+    def publish(self) -> SyncReport:
+        """Make the model's weights the server's next version, and prove that they arrived."""

@@ -1,0 +1,110 @@
+"""Memory that two processes can map. This is the only place where a CPU and a GPU differ."""
+
+import ctypes
+import mmap
+import os
+import uuid
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from grpo_trainer.errors import UserError
+from grpo_trainer.wire.weights import CudaAllocation, SharedFile
+
+Block = SharedFile | CudaAllocation
+
+_ALIGNMENT_BYTES = 64
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def share(tensors: Iterable[Tensor]) -> dict[int, Block]:
+    """Make the tensors mappable. Returns a handle for each storage that holds them, by the storage's address."""
+    distinct = list({id(tensor): tensor for tensor in tensors}.values())
+    return _share_cuda(distinct) if distinct[0].is_cuda else _move_to_shared_file(distinct)
+
+
+def open_block(block: Block) -> Tensor:
+    """Map another process's block, as bytes."""
+    return _open_cuda(block) if isinstance(block, CudaAllocation) else _open_shared_file(block)
+
+
+def _move_to_shared_file(tensors: list[Tensor]) -> dict[int, Block]:
+    """The file has no path, so it cannot outlive its users, and a container's small /dev/shm does not limit it."""
+    spans = [-(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for tensor in tensors]
+    name = f"grpo-weights-{uuid.uuid4().hex}"
+    descriptor = os.memfd_create(name)
+    os.fchmod(descriptor, 0o600)
+    os.ftruncate(descriptor, sum(spans))
+    memory = torch.frombuffer(mmap.mmap(descriptor, sum(spans)), dtype=torch.uint8)
+    for tensor, span in zip(tensors, memory.split(spans), strict=True):
+        tensor.data = span[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        release_freed_memory()
+    return {memory.data_ptr(): SharedFile(os.getpid(), descriptor, name, sum(spans))}
+
+
+def release_freed_memory() -> None:
+    """glibc keeps freed blocks for reuse, which would leave the process as large as with a private copy."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _open_shared_file(block: SharedFile) -> Tensor:
+    path = f"/proc/{block.pid}/fd/{block.descriptor}"
+    with suppress(OSError):
+        if block.name in os.readlink(path):
+            with open(path, "r+b") as file:
+                return torch.frombuffer(mmap.mmap(file.fileno(), block.size_bytes), dtype=torch.uint8)
+    raise UserError(
+        "The server's weights are in memory that this process cannot reach; "
+        "run the trainer and the server as the same user, on the same host and in the same container."
+    )
+
+
+def _share_cuda(tensors: list[Tensor]) -> dict[int, Block]:
+    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        setting = os.environ.get(variable, "").replace(" ", "").lower()
+        if "expandable_segments:true" in setting or "backend:cudamallocasync" in setting:
+            raise UserError(f"CUDA IPC cannot share memory under {variable}={setting}; start the server without it.")
+    blocks: dict[int, Block] = {}
+    for storage in (tensor.untyped_storage() for tensor in tensors):
+        if storage.data_ptr() not in blocks:
+            index, *handles = storage._share_cuda_()
+            blocks[storage.data_ptr()] = CudaAllocation(_gpu_uuid(index), *handles)
+    return blocks
+
+
+def _open_cuda(block: CudaAllocation) -> Tensor:
+    # The two processes may number their GPUs differently.
+    index = next((each for each in range(torch.cuda.device_count()) if _gpu_uuid(each) == block.gpu_uuid), None)
+    if index is None:
+        raise UserError(
+            f"The server's weights are on GPU-{block.gpu_uuid}, which the trainer cannot see; "
+            "run it on the server's host, with that GPU in CUDA_VISIBLE_DEVICES."
+        )
+    torch.cuda.set_device(index)
+    torch.cuda.init()
+    storage = torch.UntypedStorage._new_shared_cuda(
+        index,
+        block.handle,
+        block.size_bytes,
+        block.offset_bytes,
+        block.counter_handle,
+        block.counter_offset,
+        block.event_handle,
+        block.event_sync_required,
+    )
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _gpu_uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)

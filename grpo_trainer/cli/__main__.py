@@ -1,0 +1,8 @@
+"""`python -m grpo_trainer.cli ROLE FLAGS`: how the launcher starts a role without relying on PATH."""
+
+import sys
+
+from grpo_trainer.cli.commands import run_command
+
+if __name__ == "__main__":
+    run_command(sys.argv[1], sys.argv[2:])

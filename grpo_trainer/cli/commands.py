@@ -1,0 +1,55 @@
+"""The console scripts. Each imports its role only after its flags are read, so --help and mistakes are quick."""
+
+import importlib
+import logging
+import os
+import signal
+import sys
+from functools import partial
+
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.roles import ApiConfig, EnvConfig, RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.errors import USER_ERROR_EXIT_CODE, Refused, UserError
+
+_ROLES: dict[str, tuple[type, str]] = {
+    "serve": (ServeConfig, "grpo_trainer.serving.main"),
+    "api": (ApiConfig, "grpo_trainer.api.main"),
+    "env": (EnvConfig, "grpo_trainer.envs.main"),
+    "train": (TrainConfig, "grpo_trainer.trainer.main"),
+    "run": (RunConfig, "grpo_trainer.launcher.main"),
+}
+
+
+def run_command(role: str, argv: list[str] | None = None) -> None:
+    config_type, module = _ROLES[role]
+    command = f"grpo-{role}"
+    _log_to_stderr(command)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
+    # As an exit, a signal unwinds the stack, so that a role lets go of what it holds.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
+            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+    try:
+        config: object = parse(config_type, command, sys.argv[1:] if argv is None else argv)
+        importlib.import_module(module).main(config)
+    except (UserError, Refused) as error:
+        print(f"{command}: error: {error}", file=sys.stderr)
+        sys.exit(USER_ERROR_EXIT_CODE)
+
+
+def _log_to_stderr(command: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(message)s", "%H:%M:%S"))
+    for package in ("grpo_trainer", "vllm_patching"):
+        logger = logging.getLogger(package)
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+serve = partial(run_command, "serve")
+api = partial(run_command, "api")
+env = partial(run_command, "env")
+train = partial(run_command, "train")
+run = partial(run_command, "run")

@@ -1,0 +1,43 @@
+"""Makes a config from a command line, and from the YAML files that it names."""
+
+import argparse
+import dataclasses
+import difflib
+import inspect
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from grpo_trainer.config.checks import flag
+from grpo_trainer.config.files import flags_from_file
+from grpo_trainer.config.options import EngineOptions
+from grpo_trainer.errors import UserError
+
+Config = TypeVar("Config")
+
+_CONFIG_HELP = "Every flag also works in a YAML file given by --config FILE; the command line overrides the file."
+
+
+def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
+    files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    files.add_argument("--config", type=Path, action="append", default=[])
+    named, rest = files.parse_known_args(argv)
+    words = [word for path in named.config for word in flags_from_file(path, config_type)] + rest
+
+    description = f"{inspect.getdoc(config_type)}\n\n{_CONFIG_HELP}"
+    config: Any
+    config, others = tyro.cli(config_type, prog=command, description=description, args=words, return_unknown_args=True)
+    _refuse_mistakes(config, command, others)
+    return dataclasses.replace(config, vllm_args=tuple(others)) if others else config
+
+
+def _refuse_mistakes(config: Any, command: str, others: list[str]) -> None:
+    """Flags that are not ours may be vLLM's, unless they look like ours, mistyped."""
+    ours = [flag(field.name) for field in dataclasses.fields(config)]
+    for word in others:
+        name = word.partition("=")[0]
+        if close := difflib.get_close_matches(name.lower().replace("_", "-"), ours, n=1, cutoff=0.87):
+            raise UserError(f"{command} has no flag {name}; did you mean {close[0]}?")
+    if others and not (isinstance(config, EngineOptions) and others[0].startswith("-")):
+        raise UserError(f"{command} does not take '{others[0]}'; see {command} --help.")

@@ -1,0 +1,1 @@
+"""The settings of each command. A bad combination is refused when the config is made."""

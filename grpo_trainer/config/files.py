@@ -1,0 +1,81 @@
+"""Configs as YAML files. A file is turned into flags, so that both pass through one parser."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from grpo_trainer.config.checks import flag
+from grpo_trainer.errors import UserError
+
+FORMAT_VERSION = 1
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NULLS = ("", "~", "null")
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every value as text, since YAML's own guesses misread 1e-5 and 010, and refuses a repeated key."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = _field_name(str(key.value))
+            if name in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
+def save_config(config: Any, path: Path) -> None:
+    values = {name: _plain(value) for name, value in dataclasses.asdict(config).items()}
+    path.write_text(yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False))
+
+
+def flags_from_file(path: Path, config_type: type) -> list[str]:
+    values = {_field_name(key): value for key, value in _read(path).items()}
+    version = values.pop("format_version", str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+    field_types = {field.name: field.type for field in dataclasses.fields(config_type)}
+    return [word for name, value in values.items() for word in _flags(path, name, value, field_types.get(name))]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _TextLoader)  # From bytes, YAML detects a BOM and UTF-16.
+    except OSError as error:
+        raise UserError(f"Cannot read {path} ({error.strerror}); check the path given to --config.") from None
+    except yaml.YAMLError as error:
+        cause = str(error).splitlines()[0]
+        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+            cause = f"line {error.problem_mark.line + 1}: {error.problem}"
+        raise UserError(f"{path} is not valid YAML ({cause}); write one 'flag: value' a line, in UTF-8.") from None
+    if not isinstance(values, dict | None):
+        raise UserError(f"{path} does not hold settings; write one 'flag: value' a line.")
+    return values or {}
+
+
+def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return value if name == "vllm_args" else [flag(name), *value]
+    if not isinstance(value, str):
+        raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
+    if value.lower() in _NULLS:
+        return []
+    if field_type in (bool, None) and value.lower() in _BOOLEANS:
+        return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
+    if field_type is bool:
+        raise UserError(f"In {path}, '{name}' is '{value}'; write true or false.")
+    return [f"{flag(name)}={value}"]
+
+
+def _field_name(key: str) -> str:
+    return key.lstrip("-").replace("-", "_")
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
+    return str(value) if isinstance(value, Path) else value

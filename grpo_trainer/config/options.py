@@ -1,0 +1,123 @@
+"""Groups of flags. A role's config inherits its groups, and grpo-run's inherits them all.
+
+Every `__post_init__` calls the next, so that a config runs the checks of all its groups.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import Suppress, arg
+
+from grpo_trainer.config.checks import in_range, require
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    def __post_init__(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
+    model_name: Annotated[str, arg(aliases=["--model"])]
+    """A Hugging Face model name, or a folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """auto takes vLLM where it is installed, and else the embedded transformers engine."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is float32 on a CPU and bfloat16 on a GPU."""
+    max_model_len: int | None = None
+    """The longest prompt plus answer. By default the model's own length, or as much as fits vLLM's cache."""
+    tensor_parallel_size: int = 1
+    """How many vLLM workers split the model."""
+    gpu_memory_utilization: Annotated[float | None, arg(aliases=["--vllm-gpu-memory-utilization"])] = None
+    """vLLM's share of a GPU's memory. Under grpo-run it defaults to 0.35, so that the trainer fits beside it."""
+    vllm_args: Suppress[tuple[str, ...]] = ()
+    """The flags that are not ours."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "max_model_len", low=2)
+        in_range(self, "tensor_parallel_size", low=1)
+        in_range(self, "gpu_memory_utilization", low=0, high=1, above=True)
+
+    def dtype_on(self, device_type: str) -> str:
+        if self.dtype != "auto":
+            return self.dtype
+        return "float32" if device_type == "cpu" else "bfloat16"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    env: str = "arithmetic"
+    """A built-in environment, or FILE.py:CLASS."""
+    group_size: int = 8
+    """Answers sampled for each prompt."""
+    max_new_tokens: int = 256
+    """The longest answer."""
+    temperature: float = 1.0
+    """It travels with each group, so that the trainer applies it too."""
+    top_p: float = 1.0
+    """Below 1, it biases the ratio between trainer and sampler."""
+    seed: int | None = None
+    """Fixes the prompts and the sampling seeds. By default they differ from run to run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "group_size", low=2, high=1024)
+        in_range(self, "max_new_tokens", low=1)
+        # vLLM silently raises a lower temperature to 0.01, and 0 gives a group of equal answers.
+        in_range(self, "temperature", low=0.01)
+        in_range(self, "top_p", low=0, high=1, above=True)
+
+
+BridgeMode = Literal["shared_vllm", "lora_only", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Options):
+    weight_bridge_mode: BridgeMode = "none"
+    """How new weights reach the server."""
+    single_copy: bool = False
+    """Train the server's own tensors in place."""
+    training_steps: int = 10
+    """How many batches to learn from."""
+    lr: float = 1e-5
+    """AdamW's constant learning rate."""
+    batch_size: int = 2
+    """A step takes batch-size x gradient-accumulation-steps sequences."""
+    gradient_accumulation_steps: int = 32
+    """See --batch-size."""
+    seq_len: int = 2048
+    """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
+    clip_eps: float = 0.2
+    """The probability ratio is clipped to 1 +- this."""
+    max_grad_norm: float = 1.0
+    """The gradient's norm is clipped to this."""
+    max_staleness: int = 1
+    """How many published versions old a group may be. 0 is strictly on-policy."""
+    sync_every: int = 1
+    """Steps between published versions."""
+    save_path: Path = Path("trained_model_checkpoints")
+    """The run directory."""
+    checkpoint_interval: int = 0
+    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", "sync_every", low=1)
+        in_range(self, "seq_len", low=2)
+        in_range(self, "lr", "max_staleness", "checkpoint_interval", low=0)
+        in_range(self, "clip_eps", "max_grad_norm", low=0, above=True)
+        require(
+            self.weight_bridge_mode == "shared_vllm",
+            f"This version has no '{self.weight_bridge_mode}' bridge; pass --weight-bridge-mode shared_vllm.",
+        )
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps

@@ -1,0 +1,108 @@
+"""One config for each command. The docstrings are the commands' help."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from grpo_trainer.config.checks import is_port, is_url, require
+from grpo_trainer.config.options import (
+    BridgeMode,
+    EngineOptions,
+    ModelOptions,
+    Options,
+    SamplingOptions,
+    TrainingOptions,
+)
+from grpo_trainer.net.ports import LOOPBACK
+
+SERVER_PORT = 9001
+API_PORT = 8000
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListenOptions(Options):
+    host: str = LOOPBACK
+    """The address to listen on."""
+    port: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_port(self, "port")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerOptions(Options):
+    atropos_url: str = f"http://{LOOPBACK}:{API_PORT}"
+    """The rollout API."""
+    vllm_port: int = SERVER_PORT
+    """The port of grpo-serve on this host."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_url("atropos_url", self.atropos_url)
+        is_port(self, "vllm_port")
+
+    @property
+    def server_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.vllm_port}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeConfig(EngineOptions, ListenOptions, ModelOptions):
+    """Serve a model whose weights a trainer can update. Flags not listed here go to vLLM."""
+
+    port: int = SERVER_PORT
+    """The port to listen on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiConfig(ListenOptions):
+    """Queue scored groups between the environments and the trainer."""
+
+    port: int = API_PORT
+    """The port to listen on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvConfig(PeerOptions, SamplingOptions):
+    """Sample groups of answers, grade them, and post them to the rollout API."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
+    """Learn from the rollout API's batches, and get each update into the server."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(EngineOptions, SamplingOptions, TrainingOptions, ModelOptions):
+    """Start every role on this machine, and train. Flags not listed here go to vLLM."""
+
+    weight_bridge_mode: BridgeMode = "shared_vllm"
+    """How new weights reach the server."""
+    atropos_url: str | None = None
+    """Where to start the rollout API, on this host. By default on a free port."""
+    vllm_port: int | None = None
+    """Where to start the inference server. By default on a free port."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_port(self, "vllm_port")
+        if self.atropos_url is not None:
+            is_url("atropos_url", self.atropos_url)
+            parts = urlsplit(self.atropos_url)
+            require(
+                parts.hostname in (LOOPBACK, "localhost") and parts.port not in (None, self.vllm_port),
+                f"grpo-run starts the rollout API itself; give --atropos-url a port of its own on {LOOPBACK}.",
+            )
+        require(
+            self.sequences_per_step % self.group_size == 0,
+            f"--group-size {self.group_size} does not divide the {self.sequences_per_step} sequences of a step; "
+            "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it.",
+        )
+        require(
+            self.tensor_parallel_size == 1,
+            "Single-copy needs the whole model in one worker; use --tensor-parallel-size 1.",
+        )
+        require(
+            self.dtype != "float16",
+            "Gradients underflow in float16; use --dtype bfloat16 or float32.",
+        )

@@ -1,0 +1,1 @@
+"""Starts and supervises every role on one machine."""

@@ -1,0 +1,1 @@
+"""JSON over HTTP: routes, servers and clients."""

@@ -1,0 +1,39 @@
+"""An environment's client. It outwaits a peer that is not up yet, or cannot serve for now."""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from grpo_trainer.errors import Refused
+from grpo_trainer.net.replies import JSON_HEADERS, read_reply
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+
+
+def open_session() -> aiohttp.ClientSession:
+    """No total timeout, since a request waits through an update; no connection cap, which could block a heartbeat."""
+    timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
+    return aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+
+
+class AsyncClient:
+    def __init__(self, session: aiohttp.ClientSession, role: str, url: str) -> None:
+        self._session = session
+        self._url = url.rstrip("/")
+        self.peer = f"{role} at {self._url}"
+        self._waiting = Waiting()
+
+    async def call(self, method: str, path: str, body: Any = None, reply_type: Any = Any) -> Any:
+        data = None if body is None else msgspec.json.encode(body)
+        while True:
+            try:
+                async with self._session.request(method, self._url + path, data=data, headers=JSON_HEADERS) as reply:
+                    return read_reply(self.peer, path, reply.status, await reply.read(), reply_type)
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
+                self._waiting.say(self.peer)
+            except Refused as error:
+                if error.status != 503:
+                    raise
+                self._waiting.say(f"{self.peer}, which says: {error}")
+            await asyncio.sleep(RETRY_SECONDS)

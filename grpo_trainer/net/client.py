@@ -1,0 +1,51 @@
+"""The trainer's blocking client."""
+
+import time
+from typing import Any
+
+import msgspec
+import requests
+
+from grpo_trainer.errors import UserError
+from grpo_trainer.net.replies import JSON_HEADERS, read_reply
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+
+TIMEOUT_SECONDS = 600.0
+
+
+class Unreachable(UserError):
+    """The peer gave no answer."""
+
+
+class Client:
+    """Not to be shared between threads."""
+
+    def __init__(self, role: str, url: str) -> None:
+        self.url = url.rstrip("/")
+        self.peer = f"{role} at {self.url}"
+        self._session = requests.Session()
+        self._session.trust_env = False  # A proxy for downloads must not carry traffic between roles.
+
+    def call(
+        self, method: str, path: str, body: Any = None, reply_type: Any = Any, timeout: float = TIMEOUT_SECONDS
+    ) -> Any:
+        data = None if body is None else msgspec.json.encode(body)
+        # A kept connection can be closed by the peer just as it is reused, which would look like the peer's death.
+        headers = {**JSON_HEADERS, "Connection": "close"}
+        try:
+            reply = self._session.request(method, self.url + path, data=data, headers=headers, timeout=timeout)
+        except requests.RequestException as error:
+            raise Unreachable(
+                f"{self.peer} did not answer {path} ({type(error).__name__}); see its log, and start it again."
+            ) from error
+        return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
+
+    def wait_for(self, path: str, reply_type: Any = Any) -> Any:
+        """GET the path as soon as the peer is up."""
+        waiting = Waiting()
+        while True:
+            try:
+                return self.call("GET", path, reply_type=reply_type, timeout=5)
+            except Unreachable:
+                waiting.say(self.peer)
+                time.sleep(RETRY_SECONDS)

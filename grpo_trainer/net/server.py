@@ -1,0 +1,48 @@
+"""Serves a table of routes with aiohttp."""
+
+import asyncio
+import signal
+import socket
+from collections.abc import Iterable
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from grpo_trainer.net.routes import Route, error_body
+
+MAX_BODY_BYTES = 256 * 2**20
+
+
+def build_app(routes: Iterable[Route]) -> web.Application:
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    for route in routes:
+        app.router.add_route(route.method, route.path, _handler(route))
+    return app
+
+
+def json_response(status: int, body: bytes) -> web.Response:
+    return web.Response(status=status, body=body, content_type="application/json")
+
+
+async def serve_until_signalled(app: web.Application, listener: socket.socket) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=2048).start()
+        await stop.wait()
+    finally:
+        await runner.cleanup()
+
+
+def _handler(route: Route) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            body = await request.read()
+        except web.RequestPayloadError as error:
+            return json_response(400, error_body(f"The body cannot be read: {error}"))
+        return json_response(*await route.answer(body, request.query))
+
+    return handle

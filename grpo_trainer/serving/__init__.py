@@ -1,0 +1,1 @@
+"""The inference server's routes, and the engines behind them."""

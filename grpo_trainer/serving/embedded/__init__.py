@@ -1,0 +1,1 @@
+"""A small inference engine on transformers, for machines without vLLM."""

@@ -1,0 +1,128 @@
+"""The embedded engine. All model work runs on one thread, in order, so a pause has only to get in line."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from grpo_trainer.bridge.export import export, read_sentinels
+from grpo_trainer.bridge.memory import synchronize
+from grpo_trainer.errors import Refused
+from grpo_trainer.serving.embedded.sampler import report_logprobs
+from grpo_trainer.serving.embedded.scheduler import Scheduler
+from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.wire.generation import Completion, Generation, Sampling, TokenLogprobs
+from grpo_trainer.wire.weights import Manifest, ModelInfo, Sentinels, WeightVersion
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+class EmbeddedEngine:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, info: ModelInfo) -> None:
+        self.info = info
+        self.tokenizer = tokenizer
+        self._model = model
+        self._scheduler = Scheduler(model, tokenizer)
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
+        self._version: WeightVersion | None = None
+        self._manifest: Manifest | None = None
+        self._requests: dict[asyncio.Future[None], list[Sequence]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+        configured = model.generation_config.eos_token_id
+        listed = configured if isinstance(configured, list) else [configured]
+        self._eos_ids = frozenset(each for each in (*listed, tokenizer.eos_token_id) if each is not None)
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text)
+
+    def decode(self, token_ids: list[int]) -> str:
+        return self.tokenizer.decode(token_ids)
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+        prompt_logprobs = None
+        if sampling.prompt_logprobs is not None:
+            prompt_logprobs = await self._forward(self._score, prompt, sampling.prompt_logprobs)
+        stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos_ids)
+        seeds = random.Random(sampling.seed)
+        sequences = [Sequence(prompt, sampling, stop_ids, random.Random(seeds.random())) for _ in range(sampling.n)]
+        await self._complete(sequences)
+        completions = [
+            Completion(each.token_ids, each.logprobs, self._scheduler.text(each)[0], each.finish_reason or "length")
+            for each in sequences
+        ]
+        # Sequences are admitted in order, so the first holds the oldest token.
+        return Generation(completions, sequences[0].first_version, prompt_logprobs)
+
+    async def pause(self) -> None:
+        self._unpaused.clear()
+        await self._on_thread(self._scheduler.forget_cache)
+        await self._on_thread(synchronize, self._model.device)
+
+    async def resume(self, version: WeightVersion) -> None:
+        self._version = version
+        self._unpaused.set()
+
+    async def export_weights(self) -> Manifest:
+        if self._manifest is None:
+            tensors = list(self._model.state_dict(keep_vars=True).values())
+            self._manifest = await self._on_thread(export, tensors, self._model.state_dict)
+        return self._manifest
+
+    async def read_sentinels(self) -> Sentinels:
+        return await self._on_thread(read_sentinels, self._model.state_dict())
+
+    async def _complete(self, sequences: list[Sequence]) -> None:
+        done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._requests[done] = sequences
+        self._scheduler.waiting.extend(sequences)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_busy())
+        try:
+            await done
+        finally:
+            del self._requests[done]
+            for sequence in sequences:  # If the caller hung up, this frees its rows.
+                sequence.finish_reason = sequence.finish_reason or "length"
+
+    async def _step_while_busy(self) -> None:
+        while self._requests or self._scheduler.has_work:
+            try:
+                await self._forward(lambda: self._scheduler.step(self._version))
+            except Exception as error:
+                log.exception("generation failed")
+                self._fail_all(error)
+                await self._on_thread(self._scheduler.forget_cache)
+            for done, sequences in self._requests.items():
+                if not done.done() and all(each.finish_reason for each in sequences):
+                    done.set_result(None)
+
+    def _fail_all(self, error: Exception) -> None:
+        for done, sequences in self._requests.items():
+            for sequence in sequences:
+                sequence.finish_reason = "length"
+            if not done.done():
+                done.set_exception(Refused(500, f"Generation failed ({error}); see the log of grpo-serve."))
+
+    async def _forward(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        """Run work that reads the weights. Nothing is awaited between the check and getting in line."""
+        while not self._unpaused.is_set():
+            await self._unpaused.wait()
+        return await self._on_thread(work, *arguments)
+
+    async def _on_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    @torch.no_grad()
+    def _score(self, prompt: list[int], top_count: int) -> list[TokenLogprobs | None]:
+        ids = torch.tensor([prompt], device=self._model.device)
+        logprobs = self._model(ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
+        return [None, *report_logprobs(logprobs, ids[0, 1:], [top_count] * len(logprobs))]

@@ -1,0 +1,103 @@
+"""Continuous batching: between any two tokens, new sequences join the batch and finished ones leave."""
+
+from collections import deque
+
+import psutil
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from grpo_trainer.serving.embedded.batch import Batch
+from grpo_trainer.serving.embedded.sampler import sample
+from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.wire.weights import WeightVersion
+
+MAX_ROWS = 256
+MAX_PREFILL_TOKENS = 8192
+CACHE_SHARE_OF_MEMORY = 0.1
+
+
+class Scheduler:
+    """`waiting` may be appended to at any time. No two methods may run at once."""
+
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self._batch = Batch(model)
+        self._tokenizer = tokenizer
+        self._max_cached_tokens = _cache_budget(model)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self._batch.sequences)
+
+    @torch.no_grad()
+    def step(self, version: WeightVersion | None) -> None:
+        """Give every running sequence one more token."""
+        if self._batch.sequences:
+            self._extend(self._batch.sequences, self._batch.advance(), version)
+        if newcomers := self._admissible():
+            self._extend(newcomers, self._batch.admit(newcomers), version)
+        self._batch.drop_finished()
+
+    def forget_cache(self) -> None:
+        """Running sequences keep their tokens, and go to the head of the line to be computed again."""
+        self.waiting.extendleft(reversed(self._batch.sequences))
+        self._batch.clear()
+
+    def text(self, sequence: Sequence) -> tuple[str, bool]:
+        """The answer's text, cut at its first stop string, and whether it has one."""
+        sampling, ids = sequence.sampling, sequence.token_ids
+        if ids[-1] in sequence.stop_ids and not sampling.include_stop_str_in_output:
+            ids = ids[:-1]
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=sampling.skip_special_tokens)
+        # As in vLLM, a stop string that ends within the first min_tokens does not count.
+        head = len(self._tokenizer.decode(ids[: sampling.min_tokens], skip_special_tokens=sampling.skip_special_tokens))
+        found = [(at, stop) for stop in sampling.stop if (at := text.find(stop, max(head - len(stop) + 1, 0))) >= 0]
+        if not found:
+            return text, False
+        at, stop = min(found)
+        return text[: at + len(stop) if sampling.include_stop_str_in_output else at], True
+
+    def _admissible(self) -> list[Sequence]:
+        chosen: list[Sequence] = []
+        prompts: set[tuple[int, ...]] = set()
+        rows = len(self._batch.sequences)
+        longest = max((each.longest for each in self._batch.sequences), default=0)
+        widest = 0
+        while self.waiting and rows < MAX_ROWS:
+            candidate = self.waiting[0]
+            if candidate.finish_reason is not None:  # Its caller has hung up.
+                self.waiting.popleft()
+                continue
+            prompts.add(tuple(candidate.all_ids))
+            longest, widest = max(longest, candidate.longest), max(widest, len(candidate.all_ids))
+            cache_full = rows and (rows + 1) * longest > self._max_cached_tokens
+            prefill_full = len(prompts) > 1 and len(prompts) * widest > MAX_PREFILL_TOKENS
+            if cache_full or prefill_full:
+                break
+            chosen.append(self.waiting.popleft())
+            rows += 1
+        return chosen
+
+    def _extend(self, sequences: list[Sequence], logits: Tensor, version: WeightVersion | None) -> None:
+        for sequence, logprobs in zip(sequences, sample(logits, sequences), strict=True):
+            if not sequence.token_ids:
+                sequence.first_version = version
+            token = next(iter(logprobs))
+            sequence.token_ids.append(token)
+            sequence.logprobs.append(logprobs)
+            if token in sequence.stop_ids or (sequence.sampling.stop and self.text(sequence)[1]):
+                sequence.finish_reason = "stop"
+            elif len(sequence.token_ids) == sequence.sampling.max_tokens:
+                sequence.finish_reason = "length"
+
+
+def _cache_budget(model: PreTrainedModel) -> int:
+    """How many tokens the cache may hold, padding included."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * heads * head_size * model.dtype.itemsize
+    on_gpu = model.device.type == "cuda"
+    memory = torch.cuda.mem_get_info(model.device)[1] if on_gpu else psutil.virtual_memory().total
+    return int(memory * CACHE_SHARE_OF_MEMORY / token_bytes)

@@ -1,0 +1,64 @@
+"""Atropos's /generate, on any engine."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from grpo_trainer.errors import Refused
+from grpo_trainer.net.routes import Route
+from grpo_trainer.serving.engine import Engine
+from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
+
+_NO_EFFECT = ("model", "user", "stream")
+
+
+def generate_route(engine: Engine) -> Route:
+    return Route("POST", "/generate", partial(_generate, engine), dict[str, Any], cancellable=True)
+
+
+async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling) -> Generation:
+    """Refuse what would crash an engine, and cut the answer to the context that is left."""
+    info = engine.info
+    if not 0 < len(prompt) < info.max_model_len:
+        raise Refused(400, f"The prompt has {len(prompt)} tokens; send from 1 to {info.max_model_len - 1}.")
+    for field, ids in (
+        ("prompt", prompt),
+        ("logit_bias", sampling.logit_bias),
+        ("stop_token_ids", sampling.stop_token_ids),
+    ):
+        if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
+            raise Refused(400, f"{field} holds a token id outside 0 to {info.vocab_size - 1}.")
+    room = info.max_model_len - len(prompt)
+    max_tokens = min(sampling.max_tokens or room, room)
+    fitted = msgspec.structs.replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
+    return await engine.generate(prompt, fitted)
+
+
+def refuse_streaming(request: dict[str, Any]) -> None:
+    if request.get("stream"):
+        raise Refused(400, "This route does not stream; leave out 'stream'.")
+
+
+async def _generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
+    refuse_streaming(request)
+    if "prompt" not in request:
+        raise Refused(422, "prompt is missing; send text, token ids, or {'prompt_token_ids': [...]}.")
+    given = msgspec.convert(request.pop("prompt"), str | list[int] | TokenPrompt)
+    if isinstance(given, TokenPrompt):
+        given = given.prompt_token_ids
+    prompt = engine.encode(given) if isinstance(given, str) else given
+    sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
+
+    generation = await checked_generation(engine, prompt, sampling)
+    completions = generation.completions
+    return GenerateReply(
+        text=[each.text for each in completions],
+        prompt=engine.decode(prompt),
+        prompt_token_ids=prompt,
+        token_ids=[each.token_ids for each in completions],
+        logprobs=[[[position] for position in each.logprobs] for each in completions],
+        finish_reasons=[each.finish_reason for each in completions],
+        weight_version=generation.weight_version,
+        prompt_logprobs=generation.prompt_logprobs,
+    )

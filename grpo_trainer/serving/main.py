@@ -1,0 +1,22 @@
+"""grpo-serve: checks what can be checked in a moment, then starts an engine."""
+
+import logging
+
+from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.model_files import require_model
+from grpo_trainer.net.ports import listen
+
+log = logging.getLogger(__name__)
+
+
+def main(config: ServeConfig) -> None:
+    engine = choose_engine(config)
+    listen(config.host, config.port).close()
+    require_model(config.model_name)
+    log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
+    if engine == "vllm":
+        from vllm_patching.launch import serve
+    else:
+        from grpo_trainer.serving.embedded.server import serve
+    serve(config)

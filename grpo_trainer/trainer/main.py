@@ -1,0 +1,21 @@
+"""grpo-train."""
+
+from grpo_trainer.config.files import save_config
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.model_files import require_model
+from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.trainer.rollouts import Rollouts
+
+
+def main(config: TrainConfig) -> None:
+    require_model(config.model_name)
+    run_dir = RunDirectory(config.save_path, config.training_steps)
+    with run_dir.claimed("train"):
+        # Only after the quick checks, as torch takes seconds to import.
+        from grpo_trainer.bridge.opening import open_bridge
+        from grpo_trainer.trainer.loop import Trainer
+
+        save_config(config, run_dir.path / "train_config.yaml")
+        rollouts = Rollouts(config)
+        with open_bridge(config) as bridge:
+            Trainer(config, bridge, rollouts, run_dir).run()

@@ -1,0 +1,1 @@
+"""What the roles send each other."""

@@ -1,0 +1,134 @@
+"""Scored groups, and the messages of the rollout API. Fields that Atropos lacks are optional."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from grpo_trainer.wire.weights import WeightVersion
+
+MASKED = -100
+"""In `masks`: no loss at this position."""
+NO_LOGPROB = 1.0
+"""In `inference_logprobs`: masked or unknown, as is any positive value."""
+LONG_POLL_SECONDS = 2.0
+
+_Count = Annotated[int, Meta(ge=1)]
+
+
+class Group(Struct):
+    """Several answers to one prompt. Per-token lists are unshifted: entry i belongs to token i."""
+
+    tokens: list[list[int]]
+    masks: list[list[int]]
+    scores: list[float]
+    inference_logprobs: list[list[float]] | None = None
+    advantages: list[list[float]] | None = None
+    ref_logprobs: list[list[float]] | None = None
+    messages: list[Any] | None = None
+    generation_params: dict[str, Any] | None = None
+    overrides: list[dict[str, Any]] | None = None
+    group_overrides: dict[str, Any] | None = None
+    env_id: int | None = None
+    group_id: str | None = None
+    """From /reserve, or any unique text. A second post with the same id is not queued again."""
+    weight_version: WeightVersion | None = None
+    version_estimated: bool = False
+
+    def override(self, row: int, name: str) -> Any:
+        return self.overrides[row].get(name) if self.overrides and row < len(self.overrides) else None
+
+    def temperature(self, row: int) -> Any:
+        """The temperature that a row was sampled at, looked up in Atropos's order."""
+        shared = (source.get("temperature") for source in (self.generation_params, self.group_overrides) if source)
+        return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), 1.0)
+
+
+class Registration(Struct, kw_only=True):
+    """A trainer's settings."""
+
+    batch_size: _Count
+    """Sequences a step."""
+    max_token_len: int
+    wandb_group: str | None = None
+    wandb_project: str | None = None
+    checkpoint_dir: str = ""
+    save_checkpoint_interval: int = -1
+    starting_step: int = 0
+    num_steps: int = -1
+    weight_version: WeightVersion | None = None
+    """None for a trainer that publishes no versions; it loses nothing to staleness."""
+    max_staleness: Annotated[int, Meta(ge=0)] = 1
+    steps_per_publish: _Count = 1
+    vocab_size: _Count | None = None
+
+
+class BatchRequest(Struct):
+    wait: bool = False
+    """Hold the request for a moment if there is no batch yet."""
+    attempt: str | None = None
+    """Where given, the request is refused once another trainer has registered."""
+
+
+class BatchReply(Struct):
+    batch: list[Group] | None
+    waiting_for: str | None = None
+    status: str = "success"
+
+
+class EnvRegistration(Struct):
+    group_size: _Count
+    max_token_length: int = -1
+    desired_name: str | None = None
+    weight: float = 1.0
+    min_batch_allocation: float | None = None
+    evaluates: bool = False
+
+
+class EnvAdmission(Struct, omit_defaults=True):
+    status: str
+    env_id: int | None = None
+    wandb_name: str | None = None
+    checkpoint_dir: str | None = None
+    starting_step: int | None = None
+    checkpoint_interval: int | None = None
+    num_steps: int | None = None
+
+
+class EnvReference(Struct):
+    env_id: int
+
+
+class ReserveRequest(Struct):
+    """Asks for room in the queue. It is also an environment's heartbeat."""
+
+    env_id: int
+    holding: list[str]
+    """The groups that it is still working on. Any other reservation of its own is given back."""
+    limit: Annotated[int, Meta(ge=0)]
+    """How many more it can take."""
+    evaluating: str | None = None
+
+
+class Reservation(Struct):
+    group_ids: list[str]
+    max_token_len: int
+    evaluation_id: str | None = None
+    """Set when the trainer waits for an evaluation that this environment has not begun."""
+    finished: bool = False
+
+
+class EvaluationRequest(Struct):
+    evaluation_id: str
+
+
+class EvaluationResult(Struct):
+    env_id: int
+    evaluation_id: str
+    correct: Annotated[int, Meta(ge=0)]
+    total: _Count
+
+
+class EvaluationReply(Struct):
+    results: list[EvaluationResult] | None
+    """None while some are awaited; empty if no environment evaluates."""
+    waiting_for: str | None = None

@@ -1,0 +1,88 @@
+"""Weight versions, and the messages between a trainer and an inference server."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+WEIGHTS_PATH = "/v1/weights"
+HEARTBEAT_SECONDS = 1.0
+TRAINER_SILENCE_SECONDS = 10.0
+"""A trainer that the server has not heard from for this long counts as dead."""
+
+
+class WeightVersion(Struct, frozen=True):
+    """Names one set of weights. Every start of a trainer is a new attempt, which counts from 0."""
+
+    attempt: str
+    number: Annotated[int, Meta(ge=0)]
+
+    def next(self) -> "WeightVersion":
+        return WeightVersion(self.attempt, self.number + 1)
+
+
+class ModelInfo(Struct, frozen=True):
+    engine: str
+    model: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+
+
+class ServerInfo(Struct):
+    served: ModelInfo
+    state: Literal["serving", "paused", "torn"]
+    weight_version: WeightVersion | None
+    """None until a trainer attaches."""
+
+
+class Claim(Struct):
+    """Says which trainer is calling."""
+
+    attempt: str
+
+
+class Attached(Struct):
+    pristine: bool
+    """Whether the weights are still the ones that the server loaded."""
+
+
+class SharedFile(Struct, tag="file"):
+    """An anonymous file in a process's memory. Its name tells it from whatever reuses the pid and descriptor."""
+
+    pid: int
+    descriptor: int
+    name: str
+    size_bytes: int
+
+
+class CudaAllocation(Struct, tag="cuda"):
+    """The values that torch needs to open another process's CUDA storage."""
+
+    gpu_uuid: str
+    handle: bytes
+    size_bytes: int
+    offset_bytes: int
+    counter_handle: bytes
+    counter_offset: int
+    event_handle: bytes | None
+    event_sync_required: bool
+
+
+class TensorPlace(Struct, frozen=True):
+    """Where a contiguous tensor lies in one of a manifest's blocks."""
+
+    block: int
+    offset_bytes: int
+    shape: tuple[int, ...]
+    dtype: str
+
+
+class Manifest(Struct):
+    """A server's weights under their checkpoint names. Tied tensors have the same place."""
+
+    blocks: list[SharedFile | CudaAllocation]
+    tensors: dict[str, TensorPlace]
+
+
+Sentinels = dict[str, list[float]]
+"""The first and last element of each tensor."""
