@@ -18,6 +18,9 @@ _NULLS = ("", "~", "null")
 class _TextLoader(yaml.BaseLoader):
     """Leaves every value as text, since YAML's own guesses misread 1e-5 and 010, and refuses a repeated key."""
 
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value.lower() in _NULLS else super().construct_scalar(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -34,7 +37,7 @@ def save_config(config: Any, path: Path) -> None:
 
 
 def flags_from_file(path: Path, config_type: type) -> list[str]:
-    values = {_field_name(key): value for key, value in _read(path).items()}
+    values = {_field_name(str(key)): value for key, value in _read(path).items()}
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
@@ -58,12 +61,12 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
+    if value is None:
+        return []
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value if name == "vllm_args" else [flag(name), *value]
     if not isinstance(value, str):
         raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
-    if value.lower() in _NULLS:
-        return []
     if field_type in (bool, None) and value.lower() in _BOOLEANS:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type is bool:

@@ -1,13 +1,17 @@
 """Serves a table of routes with aiohttp."""
 
 import asyncio
+import gzip
+import io
 import signal
 import socket
+import zlib
 from collections.abc import Iterable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route, error_body
 
 MAX_BODY_BYTES = 256 * 2**20
@@ -28,7 +32,7 @@ async def serve_until_signalled(app: web.Application, listener: socket.socket) -
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=2048).start()
@@ -40,9 +44,25 @@ async def serve_until_signalled(app: web.Application, listener: socket.socket) -
 def _handler(route: Route) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         try:
-            body = await request.read()
-        except web.RequestPayloadError as error:
-            return json_response(400, error_body(f"The body cannot be read: {error}"))
+            body = await _read_body(request)
+        except Refused as error:
+            return json_response(error.status, error_body(str(error)))
         return json_response(*await route.answer(body, request.query))
 
     return handle
+
+
+async def _read_body(request: web.Request) -> bytes:
+    """Inflated here, because aiohttp passes gzip that was cut short as if it were whole."""
+    too_large = Refused(413, f"The body is over {MAX_BODY_BYTES} bytes; send less at a time.")
+    try:
+        body = await request.read()
+        if request.headers.get("Content-Encoding", "").lower() == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise Refused(400, f"Invalid gzip payload: {error}") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large
+    return body

@@ -50,6 +50,7 @@ class Scheduler:
         if ids[-1] in sequence.stop_ids and not sampling.include_stop_str_in_output:
             ids = ids[:-1]
         text: str = self._tokenizer.decode(ids, skip_special_tokens=sampling.skip_special_tokens)
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # A character whose last bytes were never sampled.
         # As in vLLM, a stop string that ends within the first min_tokens does not count.
         head = len(self._tokenizer.decode(ids[: sampling.min_tokens], skip_special_tokens=sampling.skip_special_tokens))
         found = [(at, stop) for stop in sampling.stop if (at := text.find(stop, max(head - len(stop) + 1, 0))) >= 0]

@@ -1,0 +1,41 @@
+"""Environments whose rewards a random model can earn."""
+
+import zlib
+
+from grpo_trainer.envs import Environment, Problem
+
+
+class Noisy(Environment):
+    """Practically never tied."""
+
+    def train_problems(self):
+        return [Problem(f"Say {number}.") for number in range(50)]
+
+    def eval_problems(self):
+        return [Problem(f"Say {number}.") for number in range(50, 55)]
+
+    def reward(self, problem, completion):
+        return zlib.crc32(completion.encode()) / 2**32
+
+
+class TiedInSpells(Noisy):
+    """Of every 56 answers, the last 40 all get 0.7: whole steps, and whole rounds of steps, are tied."""
+
+    graded = 0
+
+    def eval_problems(self):
+        return []
+
+    def reward(self, problem, completion):
+        self.graded += 1
+        return super().reward(problem, completion) if (self.graded - 1) % 56 < 16 else 0.7
+
+
+class Broken(Noisy):
+    def reward(self, problem, completion):
+        raise ZeroDivisionError("the grader is broken")
+
+
+class Forgetful(Noisy):
+    def reward(self, problem, completion):
+        pass

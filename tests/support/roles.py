@@ -1,0 +1,130 @@
+"""The installed commands as real processes, and a plain HTTP client for them."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import requests
+
+from grpo_trainer.net.ports import free_ports
+
+BIN = Path(sys.executable).parent
+DEADLINE_SECONDS = 300  # Only a hang reaches it.
+
+
+def words(**flags):
+    listed = []
+    for name, value in flags.items():
+        listed += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return listed
+
+
+class Role:
+    def __init__(self, folder, command, *arguments, env=None, **flags):
+        folder.mkdir(parents=True, exist_ok=True)
+        self.log_path = folder / f"{command}-{time.monotonic_ns()}.log"
+        with open(self.log_path, "wb") as log:
+            self.process = subprocess.Popen(
+                [BIN / command, *arguments, *words(**flags)],
+                cwd=folder,
+                env=os.environ | (env or {}),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self.log_path.read_text(errors="replace")
+
+    def wait(self, seconds=DEADLINE_SECONDS):
+        return self.process.wait(seconds)
+
+    def succeeds(self, seconds=DEADLINE_SECONDS):
+        assert self.wait(seconds) == 0, self.output
+
+    def refusal(self):
+        """Its one-sentence error."""
+        assert self.wait() == 2, self.output
+        assert "Traceback" not in self.output
+        [line] = [line for line in self.output.splitlines() if ": error: " in line]
+        return line
+
+    def until(self, condition):
+        deadline = time.monotonic() + DEADLINE_SECONDS
+        while not (result := condition()):
+            assert self.process.poll() is None or condition(), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.05)
+        return result
+
+    def until_it_says(self, text):
+        self.until(lambda: text in self.output)
+
+    def stop(self):
+        if self.process.poll() is None:
+            self.process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(20)
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()
+
+
+class Service(Role):
+    def __init__(self, folder, command, *arguments, port=None, **flags):
+        self.port = port or free_ports(1)[0]
+        self.url = f"http://127.0.0.1:{self.port}"
+        super().__init__(folder, command, *arguments, port=self.port, **flags)
+
+    def ready(self):
+        def healthy():
+            with suppress(requests.ConnectionError):
+                return requests.get(f"{self.url}/health").ok
+
+        self.until(healthy)
+        return self
+
+    def request(self, method, path, body=None):
+        return requests.request(method, self.url + path, json=body, timeout=DEADLINE_SECONDS)
+
+    def get(self, path, body=None):
+        return _json(self.request("GET", path, body))
+
+    def post(self, path, body=None):
+        return _json(self.request("POST", path, body))
+
+
+class Server(Service):
+    def __init__(self, folder, model, engine, *arguments, **flags):
+        self.model, self.engine = model, engine
+        if engine == "vllm":
+            flags["enable_prompt_tokens_details"] = True
+        super().__init__(folder, "grpo-serve", *arguments, model=model, engine=engine, **flags)
+
+    def generate(self, prompt, **sampling):
+        """Each choice's ids and log-probs, read as Atropos reads them, and the whole reply."""
+        reply = self.post("/generate", {"prompt": {"prompt_token_ids": prompt}, "logprobs": 0, **sampling})
+        firsts = [[next(iter(position[0].items())) for position in choice] for choice in reply["logprobs"]]
+        return [([int(token) for token, _ in each], [value for _, value in each]) for each in firsts], reply
+
+    def complete(self, prompt, **sampling):
+        request = {"model": self.model, "prompt": prompt, "logprobs": 0, "return_token_ids": True, **sampling}
+        reply = self.post("/v1/completions", request)
+        return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in reply["choices"]], reply
+
+
+def read_metrics(run_dir):
+    """The step lines and the evaluation lines."""
+    lines = [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
+    return [line for line in lines if "reward/mean" in line], [line for line in lines if "eval/accuracy" in line]
+
+
+def _json(response):
+    assert response.ok, response.text
+    return response.json() if response.content else None

@@ -1,0 +1,61 @@
+"""Updates under a stream of requests, checked against a plain copy of every version."""
+
+import copy
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.support.models import plain_logprobs
+from tests.support.training import nudge
+
+PROMPT = [at % 250 for at in range(150)]  # Longer than a block of vLLM's prefix cache.
+
+
+def update_under_load(server, bridge, updates=6):
+    """Returns the answers as (ids, log-probs, stated version), and each version's model."""
+    versions, answers, done = [copy.deepcopy(bridge.model)], [], threading.Event()
+
+    def stream(route, length):
+        while not done.is_set():
+            choices, reply = route(PROMPT, n=2, max_tokens=length, ignore_eos=True)
+            answers.append((choices, reply.get("weight_version")))
+
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(stream, route, n) for route in (server.generate, server.complete) for n in (3, 120)]
+        try:
+            for _ in range(updates):
+                seen = len(answers)
+                server.until(lambda: len(answers) >= seen + 2 or any(each.done() for each in streams))  # noqa: B023
+                bridge.before_write()
+                for parameter in bridge.model.parameters():  # Slowly, so that a careless reader would see a mix.
+                    nudge(parameter)
+                    time.sleep(0.005)
+                versions.append(copy.deepcopy(bridge.model))
+                bridge.publish()
+        finally:
+            done.set()
+        for each in streams:
+            each.result()  # Raises if any request failed.
+    return answers, versions
+
+
+@torch.no_grad()
+def versions_of_tokens(versions, ids, logprobs, tolerance):
+    """For each token, the versions that give its log-prob from a fresh forward pass over the whole sequence."""
+    gaps = torch.stack([plain_logprobs(model, PROMPT, ids) - torch.tensor(logprobs) for model in versions]).abs()
+    return [set(column.lt(tolerance).nonzero().flatten().tolist()) for column in gaps.T]
+
+
+def check_no_mixed_versions(answers, versions, tolerance=1e-4):
+    spanning = 0
+    for choices, stated in answers:
+        first_tokens = set()
+        for ids, logprobs in choices:
+            matches = versions_of_tokens(versions, ids, logprobs, tolerance)
+            assert all(matches), "a token came from no single version"
+            first_tokens |= matches[0]
+            spanning += max(matches[0]) < min(matches[-1])
+        assert stated is None or stated["number"] in first_tokens
+    assert spanning, "no answer was in flight during an update"

@@ -1,0 +1,125 @@
+import dataclasses
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.files import save_config
+from grpo_trainer.config.roles import EnvConfig, RunConfig, ServeConfig
+from grpo_trainer.errors import UserError
+from vllm_patching.launch import check_version
+
+
+def run_config(*words):
+    return parse(RunConfig, "grpo-run", list(words))
+
+
+def from_file(folder, content, *words):
+    (folder / "config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return run_config("--config", str(folder / "config.yaml"), *words)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_means_what_the_same_flags_mean(tmp_path, encoding):
+    text = "model: '007'\r\nlr: 2e-5\r\nsingle-copy: Yes\r\ntraining_steps: 010\r\nseed: null\r\nmax-num-seqs: 4\r\n"
+    flags = ["--model-name", "007", "--lr", "0.00002", "--single-copy", "--training-steps", "10", "--max-num-seqs=4"]
+    assert from_file(tmp_path, text.encode(encoding)) == run_config(*flags)
+
+
+def test_the_command_line_overrides_the_file(tmp_path):
+    config = from_file(tmp_path, "model_name: a\nlr: 1\nsingle_copy: true", "--model", "b", "--no-single-copy")
+    assert (config.model_name, config.lr, config.single_copy) == ("b", 1.0, False)
+
+
+@given(
+    st.builds(
+        RunConfig,
+        model_name=st.text("ab/-_ :#=é0.", min_size=1),
+        lr=st.floats(0, 1),
+        single_copy=st.booleans(),
+        seed=st.none() | st.integers(-9, 9),
+        save_path=st.sampled_from(["null", "a b/c", "1e5", "-x"]).map(Path),
+        vllm_args=st.sampled_from([(), ("--max-num-seqs", "4"), ("--hf-overrides", '{"a": 1}')]),
+    )
+)
+def test_a_saved_config_reads_back_equal(tmp_path_factory, config):
+    path = tmp_path_factory.getbasetemp() / "saved.yaml"
+    save_config(config, path)
+    assert run_config("--config", str(path)) == config
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ("model: a\nlr: 1\nlr: 2", "line 3: 'lr' is set twice"),
+        ("model: a\n\tlr: 1", "line 2"),
+        ("- model", "does not hold settings"),
+        ("model: a\ntrain:\n  lr: 1", "'train' holds nested settings"),
+        ("model: a\nsingle_copy: maybe", "write true or false"),
+        ("model: a\ntraining_step: 5", "did you mean --training-steps"),
+        ("model: a\nformat_version: 2", "format_version 2"),
+        ("model: caf\xe9".encode("cp1252"), "in UTF-8"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, content, named):
+    with pytest.raises(UserError, match=named):
+        from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--lr nan",
+        "--training-steps 0",
+        "--max-staleness -1",
+        "--temperature 0",
+        "--top-p 1.5",
+        "--group-size 1",
+        "--group-size 7",
+        "--vllm-port 70000",
+        "--atropos-url localhost:8000",
+        "--dtype float16",
+        "--gpu-memory-utilization 45",
+    ],
+)
+def test_a_bad_value_is_refused_by_its_flag(words):
+    with pytest.raises(UserError, match=words.split()[0]):
+        run_config("--model", "m", *words.split())
+
+
+def test_other_flags_go_to_vllm_and_nowhere_else():
+    config = parse(ServeConfig, "grpo-serve", ["--model", "m", "--max-num-seqs", "4", "--enforce-eager"])
+    assert (config.vllm_args, choose_engine(config)) == (("--max-num-seqs", "4", "--enforce-eager"), "vllm")
+    with pytest.raises(UserError, match="takes none of vLLM's"):
+        choose_engine(dataclasses.replace(config, engine="transformers"))
+    with pytest.raises(UserError, match="does not take '--max-num-seqs'"):
+        parse(EnvConfig, "grpo-env", ["--max-num-seqs", "4"])
+
+
+@pytest.mark.parametrize(
+    ("flag", "named"),
+    [("--logprobs-mode=raw_logprobs", "Leave out --logprobs-mode"), ("--no-such-flag", "vLLM refuses the flags")],
+)
+def test_vllm_flags_that_cannot_work_are_refused(start, model_folder, flag, named):
+    assert named in start("grpo-serve", flag, model=model_folder("llama"), engine="vllm").refusal()
+
+
+def test_an_untested_vllm_is_named():
+    assert check_version("0.32.1+cpu") is None
+    assert "vLLM 0.35.0 has not been tested" in check_version("0.35.0")
+    with pytest.raises(UserError, match=r"vLLM 0\.9\.2 is older than 0\.32"):
+        check_version("0.9.2")
+
+
+@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run"])
+def test_help_imports_no_torch(role):
+    command = [sys.executable, "-X", "importtime", "-m", "grpo_trainer.cli", role, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert f"grpo-{role}" in result.stdout
+    assert "tyro" in imported and "torch" not in imported

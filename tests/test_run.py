@@ -1,0 +1,151 @@
+"""grpo-run: one command, and nothing left behind."""
+
+import signal
+import socket
+
+import psutil
+import pytest
+
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.launcher.plan import role_configs
+from grpo_trainer.launcher.processes import Child, stop
+from tests.support.models import load
+from tests.support.roles import read_metrics
+from tests.support.training import ENVIRONMENTS, SMALL_STEPS
+from vllm_patching.launch import server_flags
+
+
+@pytest.fixture
+def run(start, model_folder):
+    def run(*arguments, env="Noisy", **flags):
+        usual = {"model": model_folder("llama"), "engine": "transformers", "group_size": 4, "max_new_tokens": 8}
+        return start("grpo-run", "--env", f"{ENVIRONMENTS}:{env}", *arguments, **usual | SMALL_STEPS | flags)
+
+    return run
+
+
+def descendants(launcher):
+    launcher.until_it_says("accuracy")
+    return psutil.Process(launcher.process.pid).children(recursive=True)
+
+
+def running(processes):
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]
+
+
+def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
+    launcher = run(training_steps=30, dtype="bfloat16")
+    processes = descendants(launcher)
+    launcher.succeeds()
+
+    assert len(processes) == 4 and not running(processes)
+    assert sum("reward" in line for line in launcher.output.splitlines()) == 30
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert (len(steps), len(evaluations)) == (30, 2)
+    assert {"time/step", "time/sync", "time/pause", "policy/logprob_gap_mean", "format_version"} <= set(steps[0])
+    assert load(tmp_path / "run/step_30").config.tie_word_embeddings
+    assert '"dtype": "bfloat16"' in (tmp_path / "run/step_30/config.json").read_text()
+    assert len((tmp_path / "run/samples.jsonl").read_text().splitlines()) == 30
+    assert parse(RunConfig, "grpo-run", ["--config", str(tmp_path / "run/config.yaml")]).training_steps == 30
+
+    before = (tmp_path / "run/metrics.jsonl").read_bytes()
+    assert "holds an earlier run; choose another --save-path" in run().refusal()
+    assert (tmp_path / "run/metrics.jsonl").read_bytes() == before
+
+
+def test_ctrl_c_ends_every_process_of_a_run_on_vllm(run):
+    launcher = run(engine="vllm", training_steps=100_000)
+    processes = descendants(launcher)
+    listening = {
+        each.laddr.ip for process in processes for each in process.net_connections() if each.status == "LISTEN"
+    }
+    launcher.process.send_signal(signal.SIGINT)
+    assert (launcher.wait(), "Traceback" in launcher.output) == (130, False)
+    assert len(processes) > 5 and not running(processes)
+    assert listening == {"127.0.0.1"}
+
+
+def test_the_death_of_a_role_ends_the_run_and_is_reported(run):
+    launcher = run(training_steps=100_000)
+    processes = descendants(launcher)
+    next(process for process in processes if "env" in process.cmdline()).kill()
+    assert "grpo-env was ended by a signal (Killed)" in launcher.refusal()
+    assert not running(processes)
+
+
+def test_the_roles_follow_a_launcher_that_is_killed(run):
+    launcher = run(training_steps=100_000)
+    processes = descendants(launcher)
+    launcher.process.kill()
+    psutil.wait_procs(processes, timeout=15)
+    assert not running(processes)
+
+
+def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):
+    launcher = run(env="Broken")
+    assert launcher.wait() != 0
+    assert "ZeroDivisionError: the grader is broken" in launcher.output
+
+
+def test_a_grader_that_returns_no_number_is_named(run):
+    assert "is None; make reward() return a finite number" in run(env="Forgetful").refusal()
+
+
+def test_a_grandchild_that_ignores_sigterm_is_ended(tmp_path):
+    child = Child(["bash", "-c", "(trap '' TERM; echo up; exec sleep 600) & wait"], tmp_path / "log")
+    while child.last_lines(1) != ["up"]:
+        assert child.exit_code() is None
+    processes = psutil.Process(child.pid).children(recursive=True)
+    stop([child])
+    assert processes and not running(processes)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instrukt", "./no/such/folder"])
+def test_a_wrong_model_name_ends_each_command_before_anything_starts(run, start, tmp_path, name):
+    commands = [
+        run(model=name),
+        start("grpo-serve", model=name, engine="vllm"),
+        start("grpo-train", model=name, weight_bridge_mode="shared_vllm", save_path="run"),
+    ]
+    for command in commands:
+        assert f"Model '{name}' is neither a folder" in command.refusal()
+        assert len(command.output.splitlines()) == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_busy_port_is_reported_and_its_holder_left_alone(run, start, model_folder):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        commands = [
+            ("--vllm-port", run(vllm_port=port)),
+            ("--atropos-url", run(atropos_url=f"http://localhost:{port}")),
+            ("--port", start("grpo-serve", model=model_folder("llama"), engine="vllm", port=port)),
+            ("--port", start("grpo-api", port=port)),
+        ]
+        for flag, command in commands:
+            assert (
+                f"Port {port} is already in use; stop what holds it, or choose another with {flag}" in command.refusal()
+            )
+        socket.create_connection(("127.0.0.1", port)).close()
+
+
+def test_a_group_size_that_does_not_divide_the_batch_is_refused_before_anything_starts(run, tmp_path):
+    assert "--group-size 3 does not divide the 8 sequences of a step; change it" in run(group_size=3).refusal()
+    assert not (tmp_path / "run").exists()
+
+
+def test_on_a_gpu_vllm_is_left_only_a_share_of_the_memory():
+    def flags(*arguments):
+        config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *arguments])
+        return server_flags(role_configs(config)["serve"], on_cpu=False)
+
+    assert {"--gpu-memory-utilization=0.35", "--dtype=bfloat16"} <= set(flags())
+    assert "--enforce-eager" not in flags()
+    assert "--gpu-memory-utilization=0.2" in flags("--vllm-gpu-memory-utilization", "0.2")
