@@ -1,8 +1,10 @@
 import functools
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
 
+from grpo_trainer.api.store import Store
 from tests.support.models import save_random_model
 from tests.support.roles import Role, Server, Service
 from tests.support.training import bridge_to
@@ -71,3 +73,15 @@ def start(tmp_path):
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture
+def api(start):
+    return start("grpo-api").ready()
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path / "state")) as store:
+        store.execute("PRAGMA synchronous = OFF")  # For speed; only a power cut could tell.
+        yield store

@@ -3,29 +3,9 @@
 import gzip
 import json
 
-import pytest
 import requests
 
-TRAINER = {
-    "wandb_group": "group",
-    "wandb_project": "project",
-    "batch_size": 4,
-    "max_token_len": 16,
-    "checkpoint_dir": "checkpoints",
-    "save_checkpoint_interval": 5,
-    "starting_step": 0,
-    "num_steps": 10,
-}
-ENV = {"max_token_length": 16, "desired_name": "sums", "weight": 1.0, "group_size": 2, "min_batch_allocation": None}
-
-
-def group(mark=2, **changes):
-    return {"tokens": [[1, mark]] * 2, "masks": [[-100, mark]] * 2, "scores": [0, 1]} | changes
-
-
-@pytest.fixture
-def api(start):
-    return start("grpo-api").ready()
+from tests.support.groups import ENV, TRAINER, posted
 
 
 def test_the_handshake(api):
@@ -46,16 +26,16 @@ def test_the_handshake(api):
         "checkpoint_interval": 5,
         "num_steps": 10,
     }
-    api.post("/scored_data", group(env_id=0))
+    api.post("/scored_data", posted(env_id=0))
     assert api.get("/status-env", {"env_id": 0}) == api.get("/status-env?env_id=0")
     assert api.get("/status-env", {"env_id": 0})["queue_size"] == 1
 
 
 def test_batches_come_oldest_first_one_step_each(api):
-    api.post("/scored_data", group(10))  # Before any trainer.
+    api.post("/scored_data", posted(10))  # Before any trainer.
     api.post("/register", TRAINER)
-    api.post("/scored_data_list", [group(mark) for mark in range(11, 15)])
-    body = gzip.compress(json.dumps(group(15)).encode())
+    api.post("/scored_data_list", [posted(mark) for mark in range(11, 15)])
+    body = gzip.compress(json.dumps(posted(15)).encode())
     assert requests.post(f"{api.url}/scored_data", data=body, headers={"Content-Encoding": "gzip"}).ok
 
     for step, marks in enumerate([[10, 11], [12, 13], [14, 15]], start=1):
@@ -67,28 +47,34 @@ def test_batches_come_oldest_first_one_step_each(api):
 def test_a_bad_group_is_refused_by_field_and_poisons_nothing(api):
     api.post("/register", TRAINER | {"vocab_size": 100})
     faults = [
-        (group(tokens=[]), "tokens is empty"),
-        (group(scores=[1]), "scores has 1"),
-        (group(scores=[1, None]), "scores"),
-        (group(masks=[[-100], [-100, 2]]), "masks differs"),
-        (group(masks=[[1, 2]] * 2), "masks[0]"),
-        (group(inference_logprobs=[[-0.5]] * 2), "inference_logprobs differs"),
-        (group(advantages=[[0.0, 1.0]]), "advantages differs"),
-        (group(generation_params={"temperature": 0}), "temperature"),
-        (group(-3), "negative"),
-        (group(100), "id 100"),
-        (group(tokens=[[1] * 17] * 2, masks=[[-100] * 17] * 2), "--seq-len"),
-        (group(tokens=[[1, 2]] * 3, masks=[[-100, 2]] * 3, scores=[0, 1, 2]), "does not divide"),
+        (posted(tokens=[]), "tokens is empty"),
+        (posted(scores=[1]), "scores has 1"),
+        (posted(scores=[1, None]), "scores"),
+        (posted(masks=[[-100], [-100, 2]]), "masks[0] has 1"),
+        (posted(scores=[1, "inf"]), "scores"),
+        (posted(messages=[[{"role": "user"}]]), "messages[0]"),
+        (posted(images=["a picture"]), "images"),
+        (posted(inference_logprobs=[[-0.5]] * 2), "inference_logprobs[0] has 1"),
+        (posted(advantages=[[0.0, 1.0], [1.0]]), "advantages[1] has 1"),
+        (posted(generation_params={"temperature": 0}), "temperature"),
+        (posted(-3), "negative"),
+        (posted(100), "id 100"),
+        (posted(tokens=[[1] * 17] * 2, masks=[[-100] * 17] * 2), "--seq-len"),
+        (posted(tokens=[[1, 2]] * 5, masks=[[-100, 2]] * 5, scores=[0] * 5), "whole step"),
     ]
     for bad, named in faults:
-        response = api.request("POST", "/scored_data_list", [group(), bad])
+        response = api.request("POST", "/scored_data_list", [posted(), bad])
         assert (response.status_code, named in response.text) == (422, True), response.text
-    not_a_number = json.dumps(group(scores=[0, float("nan")]))
-    assert requests.post(f"{api.url}/scored_data", data=not_a_number).status_code == 400
+    not_a_number = json.dumps(posted(scores=[0, float("nan")]))
+    assert (
+        requests.post(f"{api.url}/scored_data", data=not_a_number)
+        .json()["error"]["message"]
+        .startswith("$.scores[1] is not finite")
+    )
     assert requests.post(f"{api.url}/scored_data", data=b"x", headers={"Content-Encoding": "gzip"}).status_code == 400
 
     assert api.get("/status")["accepted"] == 0
-    api.post("/scored_data_list", [group(), group()])
+    api.post("/scored_data_list", [posted(), posted()])
     assert len(api.get("/batch")["batch"]) == 2
 
 
@@ -97,7 +83,7 @@ def test_a_waiting_trainer_is_told_why(api):
     api.post("/register", TRAINER | {"weight_version": version, "max_staleness": 0})
     assert "no live environment" in api.get("/batch")["waiting_for"]
     api.post("/publish", version | {"number": 1})
-    api.post("/scored_data_list", [group(weight_version=version), group()])
+    api.post("/scored_data_list", [posted(weight_version=version), posted()])
     assert "2 of 4 sequences" in api.get("/batch")["waiting_for"]
     assert "1 stale" in api.get("/batch")["waiting_for"]
 
@@ -105,6 +91,104 @@ def test_a_waiting_trainer_is_told_why(api):
 def test_a_replaced_trainer_gets_no_more_batches(api):
     for attempt in ("first", "second"):
         api.post("/register", TRAINER | {"weight_version": {"attempt": attempt, "number": 0}})
-    api.post("/scored_data_list", [group(), group()])
+    api.post("/scored_data_list", [posted(), posted()])
     assert api.request("GET", "/batch", {"attempt": "first"}).status_code == 409
     assert api.get("/batch", {"attempt": "second"})["batch"]
+
+
+def test_every_field_comes_back_and_sloppy_types_are_read_as_atropos_reads_them(api):
+    api.post("/register", TRAINER | {"batch_size": 2})
+    fields = {
+        "advantages": [[0.0, 1.5]],
+        "ref_logprobs": [[1.0, -0.25]] * 2,
+        "inference_logprobs": [],
+        "messages": [[{"role": "user", "content": "hi", "reward": None}]],
+        "generation_params": {"temperature": 0.5},
+        "overrides": [{"sft": True}],
+        "group_overrides": {},
+        "images": ["picture"],
+        "env_id": 7,
+        "distill_token_ids": [[[1, 2], [3, 4]]],
+        "distill_logprobs": [[[-1.0, -2.0], [-3.0, -4.0]]],
+    }
+    api.post("/scored_data", posted(2.0, scores=[True, False], unknown=1, **fields))
+    [returned] = api.get("/batch")["batch"]
+    assert returned.items() >= posted(scores=[1, 0], **fields).items() and "unknown" not in returned
+    assert api.get("/latest_example") == returned
+
+
+def test_uneven_groups_stay_apart_and_fill_a_batch_together(api):
+    def sized(size):
+        return {"tokens": [[1, size]] * size, "masks": [[-100, 1]] * size, "scores": [0] * size, "env_id": 0}
+
+    api.post("/register", TRAINER)
+    api.post("/register-env", ENV | {"group_size": 4})
+    assert api.post("/scored_data", sized(3)) == {"status": "buffered", "buffer_size": 3}
+    assert api.post("/scored_data_list", [sized(2)])["buffered"] == 1
+    reply = api.get("/batch")
+    assert reply["batch"] is None and "groups of 2 and 3 and 4 cannot add up to 4" in reply["waiting_for"]
+    api.post("/scored_data", sized(1))
+    assert [len(each["tokens"]) for each in api.get("/batch")["batch"]] == [3, 1]
+
+
+def test_a_group_size_that_can_never_fill_a_batch_is_named_at_once(api):
+    api.post("/register", TRAINER | {"batch_size": 10})
+    api.post("/register-env", ENV | {"group_size": 4})
+    assert "groups of 4 cannot add up to 10" in api.get("/batch")["waiting_for"]
+
+
+def test_an_environment_that_is_asked_for_groups_and_posts_none_is_named(api):
+    def polled():
+        api.get("/status-env", {"env_id": 0})
+        return "posted nothing" in (why := api.get("/batch")["waiting_for"]) and why
+
+    api.post("/register", TRAINER)
+    api.post("/register-env", ENV)
+    assert "tied rewards" in api.until(polled)
+
+
+def test_a_batch_comes_back_until_it_is_acknowledged(api):
+    api.post("/register", TRAINER)
+    api.post("/scored_data_list", [posted(mark) for mark in range(4)])
+    first = api.get("/batch?step=1")
+    assert api.get("/batch?step=1") == first != api.get("/batch?step=2")
+    assert [api.get("/status")[key] for key in ("trained", "queued", "queue_size")] == [0, 4, 0]
+    api.post("/acknowledge", {"step": 1})
+    assert [api.get("/status")[key] for key in ("trained", "queued")] == [2, 2]
+    assert [api.request("GET", f"/batch?step={step}").status_code for step in (1, 2, 3, 4)] == [409, 200, 200, 409]
+
+
+def test_a_full_queue_is_reported_until_the_publish_and_never_so_full_that_the_client_exits(api):
+    def status():
+        return api.get("/status-env", {"env_id": 0})
+
+    version = {"attempt": "a", "number": 0}
+    api.post("/register", TRAINER | {"weight_version": version, "max_staleness": 0})
+    api.post("/register-env", ENV)
+    for step in range(1, 10):
+        assert status()["queue_size"] == 0
+        api.post("/scored_data_list", [posted(step, env_id=0)] * 2)
+        api.get("/batch")
+        for _ in range(2):
+            assert status()["queue_size"] * 2 // 4 == min(3, 10 - step)
+        api.post("/publish", version | {"number": step})
+
+
+def test_a_client_that_missed_the_hold_has_its_late_groups_dropped(api):
+    version = {"attempt": "a", "number": 0}
+    api.post("/register", TRAINER | {"weight_version": version, "max_staleness": 0})
+    api.post("/register-env", ENV)
+    api.get("/status-env", {"env_id": 0})
+    api.post("/publish", version | {"number": 1})
+    api.post("/scored_data", posted(1, env_id=0))
+    assert [api.get("/status-env", {"env_id": 0})["queue_size"] for _ in range(3)] == [6, 6, 0]
+    api.post("/scored_data", posted(2, env_id=0))
+    assert [api.get("/status")[key] for key in ("dropped", "queue_size")] == [{"stale": 1}, 1]
+
+
+def test_a_disconnected_environment_is_unknown(api):
+    api.post("/register", TRAINER)
+    api.post("/register-env", ENV | {"desired_name": None, "weight": -1})
+    assert api.get("/status-env", {"env_id": 0})["env_weight"] == 1
+    assert [api.post("/disconnect-env", {"env_id": 0})["status"] for _ in range(2)] == ["success", "failure"]
+    assert api.request("GET", "/status-env", {"env_id": 0}).status_code == 404

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo_trainer.trainer import report
 from grpo_trainer.trainer.gradients import accumulate_gradients
 from grpo_trainer.trainer.samples import Sample, micro_batches, samples_of
 from grpo_trainer.wire.rollouts import Group
@@ -121,3 +122,54 @@ def test_micro_batches_hold_every_sample_once_within_the_budget(lengths, budget)
     batches = micro_batches(samples, budget)
     assert sorted(each.tokens[0] for batch in batches for each in batch) == list(range(len(lengths)))
     assert all(len(batch) * max(len(each.tokens) for each in batch) <= budget for batch in batches)
+
+
+def weighted_cross_entropy_gradient(model, group, weights, temperature):
+    """At a ratio of 1 the objective is the log-likelihood, each token weighted by its advantage."""
+    terms = []
+    for tokens, mask, row in zip(group.tokens, group.masks, weights, strict=True):
+        start = mask.count(-100)
+        terms += plain_logprobs(model, tokens[:start], tokens[start:], temperature) * torch.tensor(row[start:])
+    (-sum(terms) / len(terms)).backward()
+    return gradient(model)
+
+
+def per_sequence(group, values):
+    return [[value] * len(tokens) for tokens, value in zip(group.tokens, values, strict=True)]
+
+
+@pytest.mark.parametrize("case", ["advantages", "some advantages", "zeroed", "sft", "one sft", "unstated temperature"])
+def test_advantages_and_overrides_change_the_gradient_as_specified(case):
+    model, rng = random_model("llama"), random.Random(1)
+    temperature = 0.5 if case == "unstated temperature" else 1.0
+    group = sampled_group(model, rng, [0.0, 0.0, 2.0, 2.0], temperature, noise=0.5 if case == "sft" else 0)
+    weights = per_sequence(group, [-1, -1, 1, 1])
+    own = [[rng.uniform(-2, 2) for _ in tokens] for tokens in group.tokens]
+    if case == "advantages":
+        group.advantages = weights = own
+    elif case == "some advantages":
+        group.advantages, weights[1] = [[], own[1]], own[1]
+    elif case == "zeroed":  # After normalising: the others keep their values.
+        group.overrides, weights = [{}, {}, {"set_advantage_to_zero": True}], per_sequence(group, [-1, -1, 0, 1])
+    elif case == "sft":  # Rewards and sampler log-probs play no part.
+        group.group_overrides, weights = {"sft": True}, per_sequence(group, [1, 1, 1, 1])
+    elif case == "one sft":
+        group.overrides, weights = [{"sft": True}], per_sequence(group, [1, -(2**0.5), 0.5**0.5, 0.5**0.5])
+    else:
+        group.generation_params = None
+    accumulate_gradients(model, samples_of(group, temperature), 10_000, 0.2, VERSION)
+    ours, expected = gradient(model), weighted_cross_entropy_gradient(model, group, weights, temperature)
+    assert (ours - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_mask_that_trains_on_the_first_token_is_tolerated():
+    [sample] = samples_of(Group([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True}))
+    assert (sample.positions, sample.advantages) == ([1, 2], [1.0, 1.0])
+
+
+def test_a_temperature_that_only_the_sampler_applied_draws_a_warning():
+    model = random_model("qwen2")
+    group = sampled_group(model, random.Random(0), [0.0, 1.0], temperature=0.6, noise=0)
+    assert report.warnings(our_pass(model, [group])) == set()
+    group.generation_params = None
+    assert ["--temperature" in each for each in report.warnings(our_pass(model, [group]))] == [True]

@@ -8,7 +8,7 @@ import torch
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.trainer.loop import Trainer
-from grpo_trainer.trainer.rollouts import Rollouts
+from grpo_trainer.trainer.rollouts import connect
 from tests.support.models import load, plain_logprobs
 from tests.support.roles import read_metrics
 from tests.support.training import SINGLE_COPY, bridge_to
@@ -17,14 +17,13 @@ PROMPT, GOOD, BAD = [1, 2, 3], [10, 11], [20, 21]
 
 
 @pytest.fixture
-def train_one_step(embedded_server, start, tmp_path):
+def train_one_step(embedded_server, api, tmp_path):
     def train(bridge):
-        api = start("grpo-api").ready()
         masks = [[-100] * 3 + GOOD, [-100] * 3 + BAD]
         api.post("/scored_data", {"tokens": [PROMPT + GOOD, PROMPT + BAD], "masks": masks, "scores": [1, 0]})
         sizes = {"batch_size": 2, "gradient_accumulation_steps": 1, "training_steps": 1}
         config = TrainConfig(model_name=embedded_server.model, atropos_url=api.url, **sizes | SINGLE_COPY)
-        Trainer(config, bridge, Rollouts(config), RunDirectory(tmp_path, 1)).run()
+        Trainer(config, bridge, connect(config), RunDirectory(tmp_path, 1)).run()
         return read_metrics(tmp_path)[0][0]
 
     return train

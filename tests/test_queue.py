@@ -1,90 +1,163 @@
 """The queue and its pacing, under random histories."""
 
 import itertools
+import shutil
+import tempfile
+from collections import Counter
+from pathlib import Path
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from grpo_trainer.api.producers import SILENCE_SECONDS, Producers
-from grpo_trainer.api.queue import GroupQueue, oldest_exact_fill
-from grpo_trainer.wire.rollouts import EnvRegistration, Group, Registration
+from grpo_trainer.api.batching import oldest_exact_fill
+from grpo_trainer.api.pacing import Pacing
+from grpo_trainer.api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
+from grpo_trainer.api.queue import GroupQueue
+from grpo_trainer.api.stock import StockPacing
+from grpo_trainer.api.store import Store
+from grpo_trainer.config.options import QueueOptions
+from grpo_trainer.errors import Refused
+from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
-
-BATCH = 12
-
-
-def group(size=4, **fields):
-    return Group([[1, 2]] * size, [[-100, 2]] * size, [0.0] * size, **fields)
+from tests.support.groups import BATCH, decoded, group, registration, take
 
 
-def registration(attempt="a", **fields):
-    return Registration(
-        batch_size=BATCH, max_token_len=8, weight_version=attempt and WeightVersion(attempt, 0), **fields
-    )
+class Api:
+    """The API's parts, on a clock that the test moves."""
+
+    def __init__(self, store, **options):
+        self.now = 0.0
+        self.queue = GroupQueue(store, QueueOptions(**options), seed=0)
+        self.producers = Producers(store, lambda: self.now)
+        self.pacing = Pacing(self.queue, self.producers)
+
+    def sample(self, producer, limit=99):
+        size, version = producer.settings.group_size, self.queue.ledger.version
+        group_ids = self.pacing.reserve(self.producers.heard_from(producer.env_id), limit)
+        return [group(size, group_id=each, env_id=producer.env_id, weight_version=version) for each in group_ids]
+
+    def post(self, each):
+        self.queue.add([each])
+        self.producers.find(each.env_id).reserved.discard(each.group_id)
+
+    def take(self, acknowledged):
+        if taken := self.queue.take(self.pacing.minimums, acknowledged):
+            self.pacing.charge(taken[0])
+            return decoded(taken[1])
+
+    def run_steps(self, producers, steps):
+        """Sequences by environment, for each step."""
+        batches = []
+        for _ in range(steps):
+            for each in [each for producer in producers for each in self.sample(producer)]:
+                self.post(each)
+            batches.append(Counter(each.env_id for each in self.take(True) for _ in each.tokens))
+            self.queue.publish(self.queue.ledger.version.next())
+        return batches
 
 
 class Run(RuleBasedStateMachine):
-    """A trainer and producers that keep to the protocol, at any relative speed. Producers may die."""
+    """A trainer and producers that keep to the protocol, at any relative speed. Any of them, or the API, may crash."""
 
-    @initialize(staleness=st.integers(0, 2), per_publish=st.integers(1, 3))
-    def begin(self, staleness, per_publish):
-        self.now, self.staleness, self.per_publish = 0.0, staleness, per_publish
-        self.queue, self.producers = GroupQueue(), Producers(lambda: self.now)
-        self.queue.register(registration(max_staleness=staleness, steps_per_publish=per_publish))
-        self.in_flight, self.posted, self.trained, self.taken = [], [], [], 0
+    @initialize(staleness=st.integers(0, 2), per_publish=st.integers(1, 3), replay=st.sampled_from([0, 0.4]))
+    def begin(self, staleness, per_publish, replay):
+        self.folder, self.replay = Path(tempfile.mkdtemp()), replay
+        self.settings_ = {"max_staleness": staleness, "steps_per_publish": per_publish}
+        self.open()
+        self.api.queue.register(registration("0", **self.settings_))
+        self.in_flight, self.posted, self.trained, self.round, self.attempts = [], [], [], {}, 0
 
-    @rule(size=st.sampled_from([2, 3, 4, 6, 12]), limit=st.integers(0, 9))
-    def reserve(self, size, limit):
-        producer = self.producers.register(EnvRegistration(size))
-        for group_id in self.producers.reserve(producer, self.queue.room(), limit):
-            self.in_flight.append(group(size, group_id=group_id, weight_version=self.queue.version))
+    def open(self):
+        self.store = Store(self.folder)
+        self.store.execute("PRAGMA synchronous = OFF")
+        self.api = Api(self.store, replay_fraction=self.replay)
+
+    def teardown(self):
+        if hasattr(self, "store"):
+            self.store.close()
+            shutil.rmtree(self.folder)
+
+    @rule(size=st.sampled_from([2, 3, 4, 6, 12]), limit=st.integers(0, 9), minimum=st.sampled_from([None, 0.3, 1]))
+    def a_producer_reserves(self, size, limit, minimum):
+        producer = self.api.producers.register(EnvRegistration(size, min_batch_allocation=minimum))
+        self.in_flight += self.api.sample(producer, limit)
 
     @precondition(lambda self: self.in_flight)
-    @rule(pick=st.integers(0, 99), times=st.integers(1, 2))
-    def post(self, pick, times):
-        finished = self.in_flight.pop(pick % len(self.in_flight))
-        self.queue.add([finished] * times)
-        self.producers.release(finished.group_id)
-        self.posted.append(finished.group_id)
+    @rule(pick=st.integers(0, 99))
+    def post(self, pick):
+        self.posted.append(self.in_flight.pop(pick % len(self.in_flight)))
+        self.api.post(self.posted[-1])
+
+    @precondition(lambda self: self.posted)
+    @rule(pick=st.integers(0, 99))
+    def a_post_is_retried(self, pick):
+        self.api.post(self.posted[pick % len(self.posted)])
 
     @rule()
     def producers_die(self):
-        self.now += SILENCE_SECONDS
+        self.api.now += SILENCE_SECONDS
         self.in_flight.clear()
+
+    @rule()
+    def the_api_restarts(self):
+        self.store.close()
+        self.open()
+
+    @rule(resumes=st.booleans())
+    def the_trainer_restarts(self, resumes):
+        self.attempts += 1
+        self.api.queue.register(registration(str(self.attempts), starting_step=5 * resumes, **self.settings_))
+        self.round = {}
 
     @rule(skipped=st.booleans())
     def train(self, skipped):
-        if (batch := self.queue.take_batch()) is None:
+        if (batch := self.api.take(acknowledged=False)) is None:
             return
+        ledger = self.api.queue.ledger
         assert sum(len(each.tokens) for each in batch) == BATCH
-        assert all(self.queue.version.number - each.weight_version.number <= self.staleness for each in batch)
-        self.trained += [each.group_id for each in batch]
-        self.taken += 1
-        if self.taken % self.per_publish == 0:
-            self.queue.publish(self.queue.version if skipped else self.queue.version.next())
+        for each in batch:
+            assert each.weight_version.attempt == ledger.version.attempt
+            if each.replayed:
+                assert each.group_id in self.trained
+            else:
+                assert ledger.version.number - each.weight_version.number <= self.settings_["max_staleness"]
+        self.round[ledger.step] = batch
+        if len(self.round) == self.settings_["steps_per_publish"]:
+            self.api.queue.acknowledge(ledger.step)
+            self.api.queue.publish(ledger.version if skipped else ledger.version.next())
+            self.trained += [each.group_id for batch in self.round.values() for each in batch if not each.replayed]
+            self.round = {}
 
     @rule(size=st.sampled_from([2, 3, 4]))
     def one_live_producer_is_enough_for_the_next_step(self, size):
-        taken = self.taken
-        for _ in range(5):
-            self.reserve(size, limit=99)
+        self.producers_die()
+        step, producer = self.api.queue.ledger.step, self.api.producers.register(EnvRegistration(size))
+        for _ in range(BATCH):
+            self.in_flight += self.api.sample(producer)
             while self.in_flight:
-                self.post(0, 1)
+                self.post(0)
             self.train(skipped=False)
-            if self.taken > taken:
+            if self.api.queue.ledger.step > step:
                 return
         raise AssertionError("the run has stalled")
 
     @invariant()
     def groups_are_conserved(self):
-        queue = self.queue
-        assert len(self.posted) == queue.accepted == queue.trained + len(queue.groups) + queue.dropped.total()
-        assert len(set(self.trained)) == len(self.trained) == queue.trained
+        ledger, queue = self.api.queue.ledger, self.api.queue
+        stored = self.store.value("SELECT count(*) FROM groups JOIN bodies USING (id) WHERE NOT replayed")
+        assert stored == sum(queue.waiting().values()) + queue.unacknowledged()
+        assert len(self.posted) == ledger.accepted == ledger.trained + stored + sum(ledger.dropped.values())
+        assert len(set(self.trained)) == len(self.trained) == ledger.trained
+
+    @invariant()
+    def a_batch_that_is_not_acknowledged_can_be_had_again(self):
+        assert all(decoded(self.api.queue.handed_out(step)) == batch for step, batch in self.round.items())
 
 
 TestRun = Run.TestCase
+TestRun.settings = settings(max_examples=150)
 
 
 @given(st.lists(st.integers(1, 8), max_size=9), st.integers(1, 20))
@@ -99,26 +172,101 @@ def test_a_batch_is_found_whenever_one_exists_as_early_as_possible(sizes, total)
 
 
 @pytest.mark.parametrize(
-    ("staleness", "per_publish", "batches"), [(0, 1, 1), (1, 1, 2), (0, 3, 3), (1, 3, 6), (9, 9, 50)]
+    ("staleness", "per_publish", "batches"), [(0, 1, 1), (1, 1, 2), (0, 3, 3), (1, 3, 6), (9, 9, 20)]
 )
-def test_producers_may_run_ahead_by_staleness_plus_one_rounds_but_not_past_the_end(staleness, per_publish, batches):
-    queue = GroupQueue()
-    queue.register(registration(max_staleness=staleness, steps_per_publish=per_publish, num_steps=50))
-    assert queue.room() == batches * BATCH
+def test_producers_run_staleness_plus_one_rounds_ahead_but_not_past_the_end(store, staleness, per_publish, batches):
+    api = Api(store)
+    api.queue.register(registration(max_staleness=staleness, steps_per_publish=per_publish, num_steps=20))
+    assert len(api.sample(api.producers.register(EnvRegistration(4)))) == batches * BATCH // 4
 
 
-def test_a_new_run_takes_nothing_from_an_earlier_one():
-    queue = GroupQueue()
+@pytest.mark.parametrize("staleness", [0, 2])
+@pytest.mark.parametrize(
+    ("first", "second", "share"),
+    [
+        ({"weight": 1}, {"weight": 3}, 0.25),
+        ({"weight": 1, "group_size": 6}, {"weight": 3}, 0.25),
+        ({"weight": -1}, {"weight": 1}, 0.5),
+        ({"weight": 1, "min_batch_allocation": 0.5}, {"weight": 9}, 0.5),
+        ({"weight": 3, "min_batch_allocation": 0.1}, {"weight": 1}, 0.75),
+    ],
+)
+def test_environments_get_their_shares_and_every_batch_its_minimums(store, staleness, first, second, share):
+    api = Api(store)
+    api.queue.register(registration(max_staleness=staleness))
+    producers = [api.producers.register(EnvRegistration(**{"group_size": 2} | each)) for each in (first, second)]
+    batches = api.run_steps(producers, 40)
+    assert sum(each[0] for each in batches) / (40 * BATCH) == pytest.approx(share, abs=0.03)
+    assert min(each[0] for each in batches) >= first.get("min_batch_allocation", 0) * BATCH
+
+
+def test_a_dead_environment_gives_up_its_share_and_comes_back_without_a_backlog(store):
+    api = Api(store)
+    api.queue.register(registration(max_staleness=0))
+    first, second = (api.producers.register(EnvRegistration(2, min_batch_allocation=each)) for each in (0.3, None))
+    for each in api.sample(second):
+        api.post(each)
+    assert api.take(True) is None
+
+    api.now += SILENCE_SECONDS
+    assert api.run_steps([second], 10) == [{1: BATCH}] * 10
+    assert api.run_steps([first, second], 3) == [{0: 6, 1: 6}] * 3
+
+
+def test_an_environment_that_polls_but_never_posts_is_not_waited_for_for_ever(store):
+    api = Api(store)
+    api.queue.register(registration(max_staleness=0))
+    idle, busy = (api.producers.register(EnvRegistration(2)) for _ in range(2))
+    stock = StockPacing(api.queue, api.producers, api.pacing)
+    while api.now <= PATIENCE_SECONDS:
+        assert api.pacing.wanted(api.producers.heard_from(busy.env_id)) == 3
+        stock.status(api.producers.heard_from(idle.env_id))
+        api.now += 10
+    assert api.run_steps([busy], 1) == [{1: BATCH}]
+
+
+def test_a_new_run_takes_nothing_from_an_earlier_one(store):
+    queue = Api(store).queue
     queue.register(registration("first"))
     queue.add([group(), group(weight_version=WeightVersion("first", 0))])
     queue.register(registration("second"))
     queue.add([group(weight_version=WeightVersion("first", 0))])
-    assert (queue.groups, queue.dropped) == ([], {"earlier_run": 2, "other_attempt": 1})
+    assert (queue.waiting(), queue.ledger.dropped) == ({}, {"earlier_run": 2, "other_attempt": 1})
 
 
-def test_a_trainer_without_versions_loses_nothing_to_staleness():
-    queue = GroupQueue()
+@pytest.mark.parametrize(("folder", "kept"), [("run", ["b", "c"]), ("other", [])])
+def test_a_resumed_run_gets_back_the_batch_that_it_never_trained_on(store, folder, kept):
+    queue = Api(store).queue
+    queue.register(registration(None, checkpoint_dir="run"))
+    queue.add([group(BATCH, group_id=name) for name in "abc"])
+    take(queue), take(queue, acknowledged=False)
+    queue.register(registration(None, checkpoint_dir=folder, starting_step=1))
+    assert [batch[0].group_id for batch in iter(lambda: take(queue), None)] == kept
+
+
+def test_a_trainer_without_versions_loses_nothing_to_staleness(store):
+    queue = Api(store).queue
     queue.register(registration(attempt=None, max_staleness=0))
     queue.add([group(BATCH, weight_version=WeightVersion("any", 0), env_id=index) for index in range(5)])
-    assert [queue.take_batch()[0].env_id for _ in range(5)] == [0, 1, 2, 3, 4]
-    assert queue.room() == BATCH
+    assert [take(queue)[0].env_id for _ in range(5)] == [0, 1, 2, 3, 4]
+
+
+def test_a_post_without_an_id_is_a_retry_only_for_a_while(store, monkeypatch):
+    queue, now = Api(store).queue, [0.0]
+    monkeypatch.setattr("time.time", lambda: now[0])
+    for now[0], accepted in ((0, 2), (5, 2), (60, 4)):
+        queue.add([group(group_id=None)] * 2)
+        assert queue.ledger.accepted == accepted
+
+
+def test_a_full_queue_refuses_a_post_whole_and_takes_it_later(store):
+    queue = Api(store, max_queued_groups=3).queue
+    queue.register(registration())
+    queue.add([group(6), group(6)])
+    late = [group(6), group(6)]
+    with pytest.raises(Refused, match="queue is full") as refusal:
+        queue.add(late)
+    assert (refusal.value.status, queue.ledger.accepted) == (503, 2)
+    take(queue)
+    queue.add(late)
+    assert [each.group_id for each in take(queue)] == [each.group_id for each in late]

@@ -6,22 +6,12 @@ import signal
 import pytest
 
 from grpo_trainer.net.ports import free_ports
+from tests.support.groups import assert_conserved
 from tests.support.models import gap, load
 from tests.support.roles import read_metrics
-from tests.support.training import ENVIRONMENTS, SINGLE_COPY, SMALL_STEPS
+from tests.support.training import start_env, start_trainer
 
 LONG_PROMPT = [at % 250 for at in range(300)]
-SAMPLING = {"group_size": 4, "max_new_tokens": 8}
-
-
-def start_trainer(start, server, api_url, **flags):
-    peers = {"model_name": server.model, "vllm_port": server.port, "atropos_url": api_url}
-    return start("grpo-train", **peers | SINGLE_COPY | SMALL_STEPS | flags)
-
-
-def start_env(start, server, api_url, env="Noisy", **flags):
-    arguments = ["--env", f"{ENVIRONMENTS}:{env}"]
-    return start("grpo-env", *arguments, vllm_port=server.port, atropos_url=api_url, **SAMPLING | flags)
 
 
 def post_group(server, api, prompt, temperature):
@@ -37,13 +27,7 @@ def post_group(server, api, prompt, temperature):
     assert api.post("/scored_data", group)["status"] == "received"
 
 
-def assert_conserved(api):
-    status = api.get("/status")
-    assert status["accepted"] == status["trained"] + status["queue_size"] + sum(status["dropped"].values())
-
-
-def test_with_a_plain_client_the_server_ends_up_serving_the_checkpoint(any_server, start, tmp_path):
-    api = start("grpo-api").ready()
+def test_with_a_plain_client_the_server_ends_up_serving_the_checkpoint(any_server, start, api, tmp_path):
     trainer = start_trainer(start, any_server, api.url, training_steps=3, max_staleness=0)
     trainer.until(lambda: api.get("/info")["batch_size"] == 8)
 
@@ -114,8 +98,7 @@ def test_roles_start_in_any_order_and_say_what_they_wait_for(engine, order, star
 
 @pytest.mark.parametrize("sync_every", [1, 3])
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_it_never_stalls_although_steps_are_skipped(server, start, tmp_path, staleness, sync_every):
-    api = start("grpo-api").ready()
+def test_it_never_stalls_although_steps_are_skipped(server, start, api, tmp_path, staleness, sync_every):
     env = start_env(start, server, api.url, "TiedInSpells")
     start_trainer(start, server, api.url, training_steps=16, max_staleness=staleness, sync_every=sync_every).succeeds()
     env.succeeds()
@@ -137,8 +120,7 @@ def test_it_never_stalls_although_steps_are_skipped(server, start, tmp_path, sta
     assert gap(load(tmp_path / "run/step_16"), LONG_PROMPT, ids, logprobs) < 1e-3
 
 
-def test_the_room_of_a_dead_environment_goes_to_the_next(embedded_server, start, tmp_path):
-    api = start("grpo-api").ready()
+def test_the_room_of_a_dead_environment_goes_to_the_next(embedded_server, start, api, tmp_path):
     trainer = start_trainer(start, embedded_server, api.url, training_steps=2, max_staleness=0, checkpoint_interval=1)
     trainer.until(lambda: api.get("/info")["batch_size"] == 8)
     env_id = api.post("/register-env", {"group_size": 4})["env_id"]
@@ -150,8 +132,7 @@ def test_the_room_of_a_dead_environment_goes_to_the_next(embedded_server, start,
     assert [(each["format_version"], each["step"]) for each in about] == [(1, 1), (1, 2)]
 
 
-def test_an_interrupted_trainer_leaves_the_server_to_the_next(embedded_server, start):
-    api = start("grpo-api").ready()
+def test_an_interrupted_trainer_leaves_the_server_to_the_next(embedded_server, start, api):
     first = start_trainer(start, embedded_server, api.url)
     first.until_it_says("waiting for an environment")
     first.process.send_signal(signal.SIGINT)
@@ -160,22 +141,41 @@ def test_an_interrupted_trainer_leaves_the_server_to_the_next(embedded_server, s
     embedded_server.post("/v1/weights/detach", {"attempt": "next"})
 
 
-def test_a_server_that_holds_another_model_is_named(server, start, model_folder):
-    api = start("grpo-api").ready()
+def test_a_server_that_holds_another_model_is_named(server, start, api, model_folder):
     message = start_trainer(start, server, api.url, model_name=model_folder("qwen2")).refusal()
     assert f"holds '{server.model}', not '{model_folder('qwen2')}'; start it with the trainer's model" in message
 
 
-def test_a_group_size_that_does_not_divide_the_batch_is_explained_to_both_sides(embedded_server, start):
-    api = start("grpo-api").ready()
+def test_a_group_size_that_does_not_divide_the_batch_is_explained_to_both_sides(embedded_server, start, api):
     env = start_env(start, embedded_server, api.url, group_size=3)
     trainer = start_trainer(start, embedded_server, api.url)
     assert "group size of 3 does not divide the trainer's 8 sequences a step; change --group-size" in env.refusal()
     trainer.until_it_says("group size of 3 does not divide")
 
 
-def test_an_environment_refuses_a_server_that_no_trainer_updates(embedded_server, start):
-    api = start("grpo-api").ready()
-    other = start("grpo-serve", model=embedded_server.model, engine="transformers")
-    start_trainer(start, embedded_server, api.url)
-    assert "give grpo-env and grpo-train the same --vllm-port" in start_env(start, other, api.url).refusal()
+def test_an_environment_takes_nothing_from_a_server_that_the_trainer_does_not_update(embedded_server, start, api):
+    other = start("grpo-serve", model=embedded_server.model, engine="transformers").ready()
+    trainer = start_trainer(start, embedded_server, api.url)
+    trainer.until_it_says("waiting for an environment")
+    start_env(start, other, api.url).until_it_says("both must have the same --vllm-port")
+    assert api.get("/status")["accepted"] == 0
+
+
+def test_a_run_with_replay_outlives_kills_of_the_api(embedded_server, start, tmp_path):
+    api = start("grpo-api", replay_fraction=0.5).ready()
+    env = start_env(start, embedded_server, api.url)
+    trainer = start_trainer(start, embedded_server, api.url, training_steps=30, max_staleness=0)
+    for progress in ("waiting for", "step  3/30", "step 11/30", "step 20/30", "step 29/30"):
+        trainer.until_it_says(progress)
+        api.process.kill()
+        api.wait()
+        api = start("grpo-api", port=api.port, replay_fraction=0.5).ready()
+    trainer.succeeds()
+    env.succeeds()
+
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert [each["replay/share"] for each in steps] == [0] + [0.5] * 29
+    assert all(each["staleness/max"] == 0 and each["policy/logprob_gap_max"] < 1e-3 for each in steps)
+    assert len(evaluations) == 2
+    assert [api.get("/status")[key] for key in ("trained", "replayed", "queued")] == [31, 29, 0]
+    assert_conserved(api)

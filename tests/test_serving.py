@@ -124,7 +124,7 @@ def test_the_openai_client_chats_through_the_chat_template(server):
 
 
 @pytest.mark.anyio
-async def test_atropos_own_client_reads_generate(server):
+async def test_atropos_own_client_samples_and_scores(server):
     from atroposlib.envs.server_handling.managed_server import ManagedServer
     from atroposlib.envs.server_handling.server_baseline import APIServerConfig
     from atroposlib.envs.server_handling.vllm_server import VLLMServer
@@ -132,6 +132,11 @@ async def test_atropos_own_client_reads_generate(server):
     client = VLLMServer(APIServerConfig(base_url=f"{server.url}/v1", model_name=server.model, api_key="x"))
     managed = ManagedServer(client, tokenizer=client.tokenizer)
     await managed.completion(prompt="Hello there", n=3, max_tokens=8, temperature=1.0)
+
+    scored = await client.get_logprobs(input_ids=PROMPT, top_k=2)
+    served = torch.tensor([at[0] for at in scored["prompt_topk_logprobs"][1:]])
+    assert [at[0] for at in scored["prompt_topk_token_ids"][1:]] == PROMPT[1:]
+    assert torch.allclose(served, plain_logprobs(load(server.model), PROMPT[:1], PROMPT[1:]), atol=1e-4)
 
     nodes = managed.get_state()["nodes"]
     assert len(nodes) == 3

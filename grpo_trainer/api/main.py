@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+from contextlib import closing
+from pathlib import Path
 
 from grpo_trainer.api.service import RolloutService
+from grpo_trainer.api.store import Store
 from grpo_trainer.config.roles import ApiConfig
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.server import build_app, serve_until_signalled
@@ -13,5 +16,8 @@ log = logging.getLogger(__name__)
 
 def main(config: ApiConfig) -> None:
     listener = listen(config.host, config.port)
-    log.info("listening on http://%s:%d", config.host, config.port)
-    asyncio.run(serve_until_signalled(build_app(RolloutService().routes()), listener))
+    # A folder for each port, so that two APIs can start from one working directory.
+    with closing(Store(config.state_dir or Path("grpo_api_state", str(config.port)))) as store:
+        app = build_app(RolloutService(store, config).routes())
+        log.info("listening on http://%s:%d, with the queue in %s", config.host, config.port, store.path)
+        asyncio.run(serve_until_signalled(app, listener))

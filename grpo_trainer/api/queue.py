@@ -1,151 +1,220 @@
-"""The queue of groups. It holds accepted = trained + queued + dropped, and hands out nothing too stale."""
+"""The durable queue. Through any crash it holds accepted = trained + queued + dropped, and hands out nothing stale."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable
+import random
+from collections.abc import Callable, Mapping
 
-from grpo_trainer.api.validation import malformed, unfit_for
+import msgspec
+
+from grpo_trainer.api.batching import Entry, choose_batch, oldest_exact_fill
+from grpo_trainer.api.receipts import Receipts
+from grpo_trainer.api.replay import Replay
+from grpo_trainer.api.store import Ledger, Store
+from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
 from grpo_trainer.wire.rollouts import Group, Registration
+from grpo_trainer.wire.validation import malformed, unfit_for
 from grpo_trainer.wire.weights import WeightVersion
 
 log = logging.getLogger(__name__)
 
-REMEMBERED_IDS = 100_000
+NO_ENV = -1
+
+Minimums = Callable[[int], Mapping[int, int]]
+"""Given a batch's number of fresh sequences: how many must come from each environment."""
 
 
 class GroupQueue:
-    def __init__(self) -> None:
-        self.run: Registration | None = None
-        self.version: WeightVersion | None = None
-        self.step = 0
-        self.groups: list[Group] = []
-        self.accepted = self.trained = self.estimated = 0
-        self.dropped: Counter[str] = Counter()
-        self._batches_since_publish = 0
-        self._seen_ids: dict[str, None] = {}
+    def __init__(self, store: Store, options: QueueOptions, seed: int | None = None) -> None:
+        self._store = store
+        self._max_groups = options.max_queued_groups
+        self._replay = Replay(store, options, random.Random(seed))
+        self.receipts = Receipts(store)
+
+    @property
+    def ledger(self) -> Ledger:
+        return self._store.ledger
+
+    # Changes
 
     def register(self, run: Registration) -> None:
-        """Begin a run. Groups posted before the first run are kept; an earlier run's leftovers are not."""
-        if self.run is not None:
-            self._drop(lambda _: "earlier_run")
-        self.run, self.version, self.step = run, run.weight_version, run.starting_step
-        self._batches_since_publish = 0
-        for group in self.groups:
-            self._stamp(group)
-        self._drop(lambda group: "unfit" if unfit_for(run, group) else self._outdated(group))
+        """Begin a run, or resume one. Groups from before the first run are kept; another run's are not."""
+        earlier = self.ledger.run
+        if run.weight_version is not None and run == earlier:  # A retry.
+            return
+        resumes = earlier is not None and run.starting_step > 0 and run.checkpoint_dir == earlier.checkpoint_dir
+        with self._store.transaction() as ledger:
+            ledger.run, ledger.finished, ledger.version = run, False, run.weight_version
+            ledger.step = ledger.published_step = run.starting_step
+            self._replay.clear()
+            self._store.execute("DELETE FROM groups WHERE replayed")
+            self._store.execute("UPDATE groups SET step = NULL WHERE step IS NOT NULL")
+            if earlier is not None and not resumes:
+                self._count_drop("earlier_run", self._store.execute("DELETE FROM groups").rowcount)
+            for (id_,) in self._store.execute("SELECT id FROM groups").fetchall():
+                group = msgspec.json.decode(self._store.value("SELECT json FROM bodies WHERE id = ?", id_), type=Group)
+                self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+                if unfit_for(run, group):
+                    self._count_drop("unfit")
+                else:
+                    self._enqueue(group, ledger.version, id_)
 
-    def add(self, groups: list[Group]) -> None:
-        """Accept all of the groups or none."""
-        for group in groups:
-            if problem := malformed(group) or (self.run and unfit_for(self.run, group)):
-                raise Refused(422, problem)
-        for group in groups:
-            if self._is_retry(group):
-                continue
-            self.accepted += 1
-            self._stamp(group)
-            if reason := self._outdated(group):
-                self._count_drop(reason)
-            else:
-                self.groups.append(group)
+    def add(self, groups: list[Group], begun_under: Mapping[int, WeightVersion] | None = None) -> None:
+        """Accept all or none. A group without a version gets the current one, unless `begun_under` has its env's."""
+        run = self.ledger.run
+        for index, group in enumerate(groups):
+            if problem := malformed(group) or (run and unfit_for(run, group)):
+                raise Refused(422, f"Group {index}: {problem}" if len(groups) > 1 else problem)
+        with self._store.transaction() as ledger:
+            fresh = self.receipts.first_arrivals(groups)
+            if fresh and sum(self.waiting().values()) + len(fresh) > self._max_groups:
+                raise Refused(
+                    503, f"The queue is full ({self._max_groups} groups); wait, or raise --max-queued-groups."
+                )
+            ledger.accepted += len(fresh)
+            ledger.duplicates += len(groups) - len(fresh)
+            for group in fresh:
+                self._enqueue(group, (begun_under or {}).get(_env_id(group), ledger.version))
+
+    def take(self, minimums: Minimums, acknowledged: bool) -> tuple[list[Entry], list[bytes]] | None:
+        """Hand out the next step's batch: its fresh groups' entries, and all of its bodies."""
+        run = self.ledger.run
+        if run is None:
+            return None
+        entries = self._oldest(run.batch_size)
+        for fresh_size in (self.fresh_per_batch(), run.batch_size):  # Replay gives way if the sizes leave it no place.
+            if chosen := choose_batch(entries, fresh_size, minimums(fresh_size)):
+                break
+        else:
+            return None
+        with self._store.transaction() as ledger:
+            replayed = self._replay.take(run.batch_size, mixed_in=fresh_size < run.batch_size)
+            ledger.step += 1
+            for entry in chosen:
+                self._store.execute("UPDATE groups SET step = ? WHERE id = ?", ledger.step, entry.id)
+            for size, body in replayed:
+                self._insert((None, NO_ENV, size, None, ledger.step, True), body)
+            bodies = self.handed_out(ledger.step)
+            if acknowledged:
+                self._settle(ledger.step, ledger.step)
+        return chosen, bodies
+
+    def acknowledge(self, step: int) -> None:
+        if step > self.ledger.step:
+            raise Refused(409, f"The batch of step {step} has not been handed out.")
+        with self._store.transaction():
+            self._settle(0, step)
 
     def publish(self, version: WeightVersion) -> None:
         """End a round of steps. The same version again means that they were skipped, and returns their room."""
         self.require_attempt(version.attempt)
-        self.version, self._batches_since_publish = version, 0
-        self._drop(self._outdated)
+        with self._store.transaction() as ledger:
+            assert ledger.run is not None
+            ledger.version, ledger.published_step = version, ledger.step
+            oldest = version.number - ledger.run.max_staleness
+            stale = self._store.execute("DELETE FROM groups WHERE step IS NULL AND version < ?", oldest)
+            self._count_drop("stale", stale.rowcount)
 
-    def require_attempt(self, attempt: str) -> None:
-        if self.version is None or self.version.attempt != attempt:
-            raise Refused(409, "The rollout API now serves another trainer, or was restarted; run one grpo-api a run.")
+    def finish(self) -> None:
+        with self._store.transaction() as ledger:
+            ledger.finished = True
+            self._replay.clear()
 
-    def take_batch(self) -> list[Group] | None:
-        chosen = self._next_batch()
-        if chosen is None:
-            return None
-        batch = [self.groups[index] for index in chosen]
-        for index in reversed(chosen):
-            del self.groups[index]
-        self.trained += len(batch)
-        self.step += 1
-        self._batches_since_publish += 1
-        return batch
+    # Questions
 
-    def has_batch(self) -> bool:
-        return self._next_batch() is not None
+    def require_attempt(self, attempt: str | None) -> None:
+        version = self.ledger.version
+        if attempt is not None and (version is None or version.attempt != attempt):
+            raise Refused(409, "The rollout API was reset, or now serves another trainer; give each run its own.")
 
-    @property
-    def queued_sequences(self) -> int:
-        return sum(len(group.tokens) for group in self.groups)
+    def handed_out(self, step: int) -> list[bytes]:
+        sql = "SELECT json FROM groups JOIN bodies USING (id) WHERE step = ? ORDER BY id"
+        return [body for (body,) in self._store.execute(sql, step)]
 
-    def room(self) -> int:
-        """How many more sequences, if sampled now, would be trained on before they grow too stale."""
-        if self.run is None:
+    def newest(self) -> bytes | None:
+        return self._store.value("SELECT json FROM bodies ORDER BY id DESC LIMIT 1")
+
+    def waiting(self) -> dict[tuple[int, int], int]:
+        """How many groups wait, by environment and size."""
+        rows = self._store.execute("SELECT env_id, size, count FROM waiting WHERE count > 0")
+        return {(env_id, size): count for env_id, size, count in rows}
+
+    def waiting_sequences(self, env_id: int | None = None) -> int:
+        return sum(size * count for (each, size), count in self.waiting().items() if env_id in (None, each))
+
+    def unacknowledged(self) -> int:
+        return self._store.value("SELECT count(*) FROM groups WHERE step IS NOT NULL AND NOT replayed")
+
+    def fresh_per_batch(self) -> int:
+        run = self.ledger.run
+        return run.batch_size - self._replay.planned_sequences(run.batch_size) if run else 0
+
+    def batches_ahead(self) -> int:
+        """How many more batches, if sampled now, would be trained on before they grow too stale."""
+        ledger, run = self.ledger, self.ledger.run
+        if run is None or ledger.finished:
             return 0
-        batches = (self.run.max_staleness + 1) * self.run.steps_per_publish
-        if self.version is not None:
-            batches -= self._batches_since_publish
-        if self.run.num_steps > 0:
-            batches = min(batches, self.run.num_steps - self.step)
-        room = batches * self.run.batch_size - self.queued_sequences
-        # Groups of mixed sizes can fill the room and yet not add up to a batch.
-        return self.run.batch_size if room <= 0 < batches and not self.has_batch() else max(room, 0)
+        batches = (run.max_staleness + 1) * run.steps_per_publish
+        if ledger.version is None:  # Such a trainer's num_steps is only a hint, so it limits nothing.
+            return batches
+        batches -= ledger.step - ledger.published_step
+        return max(min(batches, run.num_steps - ledger.step) if run.num_steps > 0 else batches, 0)
 
-    def _next_batch(self) -> list[int] | None:
-        if self.run is None:
-            return None
-        return oldest_exact_fill((len(group.tokens) for group in self.groups), self.run.batch_size)
-
-    def _stamp(self, group: Group) -> None:
-        if group.weight_version is None and self.version is not None:
-            group.weight_version, group.version_estimated = self.version, True
-            self.estimated += 1
-
-    def _outdated(self, group: Group) -> str | None:
-        if self.run is None or self.version is None or group.weight_version is None:
-            return None
-        if group.weight_version.attempt != self.version.attempt:
-            return "other_attempt"
-        return "stale" if self.version.number - group.weight_version.number > self.run.max_staleness else None
-
-    def _drop(self, reason_for: Callable[[Group], str | None]) -> None:
-        kept = []
-        for group in self.groups:
-            if reason := reason_for(group):
-                self._count_drop(reason)
-            else:
-                kept.append(group)
-        self.groups = kept
-
-    def _count_drop(self, reason: str) -> None:
-        if not self.dropped[reason]:
-            log.warning("dropped a group (%s); /status counts any more", reason)
-        self.dropped[reason] += 1
-
-    def _is_retry(self, group: Group) -> bool:
-        if group.group_id is None:
+    def can_fill(self, with_groups_of: int | None = None) -> bool:
+        """Whether the waiting groups add up to a batch, perhaps with any number of new ones of one size."""
+        run = self.ledger.run
+        if run is None:
             return False
-        if group.group_id in self._seen_ids:
-            return True
-        self._seen_ids[group.group_id] = None
-        if len(self._seen_ids) > REMEMBERED_IDS:
-            del self._seen_ids[next(iter(self._seen_ids))]
-        return False
+        sizes = [entry.size for entry in self._oldest(run.batch_size)]
+        sizes += [with_groups_of] * (run.batch_size // with_groups_of) if with_groups_of else []
+        return any(oldest_exact_fill(sizes, total) for total in {self.fresh_per_batch(), run.batch_size})
+
+    def _oldest(self, batch_size: int) -> list[Entry]:
+        """Of each environment and size, no more groups can matter than would fill a batch alone."""
+        sql = "SELECT id, env_id, size FROM groups WHERE step IS NULL AND env_id = ? AND size = ? ORDER BY id LIMIT ?"
+        kinds = (self._store.execute(sql, env_id, size, batch_size // size) for env_id, size in self.waiting())
+        return sorted(Entry(*row) for rows in kinds for row in rows)
+
+    # Inside a transaction
+
+    def _enqueue(self, group: Group, stamp: WeightVersion | None, id_: int | None = None) -> None:
+        ledger = self.ledger
+        group = msgspec.structs.replace(group, replayed=False)
+        if group.weight_version is None and stamp is not None:
+            group.weight_version, group.version_estimated = stamp, True
+            ledger.estimated += 1
+        version = group.weight_version
+        if ledger.run and ledger.version and version:
+            if version.attempt != ledger.version.attempt:
+                return self._count_drop("other_attempt")
+            if ledger.version.number - version.number > ledger.run.max_staleness:
+                return self._count_drop("stale")
+        row = (id_, _env_id(group), len(group.tokens), version and version.number, None, False)
+        self._insert(row, msgspec.json.encode(group))
+
+    def _insert(self, row: tuple[object, ...], body: bytes) -> None:
+        id_ = self._store.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?)", *row).lastrowid
+        self._store.execute("INSERT INTO bodies VALUES (?, ?)", id_, body)
+
+    def _settle(self, first_step: int, last_step: int) -> None:
+        sql = (
+            "SELECT id, step, replayed, json FROM groups JOIN bodies USING (id) WHERE step BETWEEN ? AND ? ORDER BY id"
+        )
+        for id_, step, replayed, body in self._store.execute(sql, first_step, last_step).fetchall():
+            self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+            if replayed:
+                self.ledger.replayed += 1
+            else:
+                self.ledger.trained += 1
+                self._replay.keep(body, step)
+
+    def _count_drop(self, reason: str, count: int = 1) -> None:
+        dropped = self.ledger.dropped
+        if count:
+            if reason not in dropped:
+                log.warning("dropped a group (%s); /status counts any more", reason)
+            dropped[reason] = dropped.get(reason, 0) + count
 
 
-def oldest_exact_fill(sizes: Iterable[int], total: int) -> list[int] | None:
-    """The indices of sizes that add up to `total`, reaching no further into the queue than they must."""
-    last_added = {0: (-1, 0)}  # For each reachable sum: the index that first reached it, and that index's size.
-    for index, size in enumerate(sizes):
-        for reached in list(last_added):
-            if reached + size <= total:
-                last_added.setdefault(reached + size, (index, size))
-        if total in last_added:
-            chosen = []
-            while total:
-                index, size = last_added[total]
-                chosen.append(index)
-                total -= size
-            return chosen[::-1]
-    return None
+def _env_id(group: Group) -> int:
+    return NO_ENV if group.env_id is None else group.env_id

@@ -1,131 +1,168 @@
-"""The rollout API's routes: Atropos's, and those that add versions, pacing and evaluation."""
+"""The rollout API's routes: Atropos's, and those that add versions, acknowledgements, pacing and evaluation."""
 
 import asyncio
 import logging
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
+import msgspec
+
+from grpo_trainer.api.diagnosis import why_no_batch
+from grpo_trainer.api.evaluation import Evaluation
+from grpo_trainer.api.pacing import Pacing
 from grpo_trainer.api.producers import Producer, Producers
 from grpo_trainer.api.queue import GroupQueue
-from grpo_trainer.api.validation import size_problem
+from grpo_trainer.api.stock import StockPacing
+from grpo_trainer.api.store import Store
+from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.wire import rollouts as wire
+from grpo_trainer.wire.validation import size_problem
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
 
 Found = TypeVar("Found")
+Json = dict[str, Any]
+
+_LISTS_OF_AN_EMPTY_EXAMPLE = (
+    "tokens masks scores advantages ref_logprobs generation_params inference_logprobs messages images"
+)
 
 
 class RolloutService:
-    def __init__(self) -> None:
-        self._queue = GroupQueue()
-        self._producers = Producers()
-        self._finished = False
-        self._evaluation_id: str | None = None
-        self._evaluations: dict[int, wire.EvaluationResult] = {}
-        self._last_refusal: str | None = None
+    _last_refusal: str | None
+
+    def __init__(self, store: Store, options: QueueOptions) -> None:
+        self._store = store
+        self._options = options
         self._changed = asyncio.Event()
+        self._load()
 
     def routes(self) -> list[Route]:
+        route = partial(Route, lenient=True)
         return [
-            Route("GET", "/", self.health),
-            Route("GET", "/health", self.health),
-            Route("GET", "/status", self.status),
-            Route("GET", "/info", self.info),
-            Route("GET", "/wandb_info", self.wandb_info),
-            Route("POST", "/register", self.register, wire.Registration),
-            Route("GET", "/batch", self.batch, wire.BatchRequest, cancellable=True),
-            Route("POST", "/publish", self.publish, WeightVersion),
-            Route("POST", "/evaluate", self.evaluate, wire.EvaluationRequest, cancellable=True),
-            Route("POST", "/finish", self.finish, Claim),
-            Route("POST", "/register-env", self.register_env, wire.EnvRegistration),
-            Route("GET", "/status-env", self.status_env, wire.EnvReference),
-            Route("POST", "/disconnect-env", self.disconnect_env, wire.EnvReference),
-            Route("POST", "/reserve", self.reserve, wire.ReserveRequest, cancellable=True),
-            Route("POST", "/scored_data", self.scored_data, wire.Group),
-            Route("POST", "/scored_data_list", self.scored_data_list, list[wire.Group]),
-            Route("POST", "/evaluation_result", self.evaluation_result, wire.EvaluationResult),
+            route("GET", "/", self.health),
+            route("GET", "/health", self.health),
+            route("GET", "/status", self.status),
+            route("GET", "/info", self.info),
+            route("GET", "/wandb_info", self.wandb_info),
+            route("GET", "/latest_example", self.latest_example),
+            route("GET", "/reset_data", self.reset_data, content_type="text/plain"),
+            route("POST", "/register", self.register, wire.Registration),
+            route("GET", "/batch", self.batch, wire.BatchRequest, cancellable=True),
+            route("POST", "/acknowledge", self.acknowledge, wire.Acknowledgement),
+            route("POST", "/publish", self.publish, WeightVersion),
+            route("POST", "/evaluate", self.evaluate, wire.EvaluationRequest, cancellable=True),
+            route("POST", "/finish", self.finish, Claim),
+            route("POST", "/register-env", self.register_env, wire.EnvRegistration),
+            route("GET", "/status-env", self.status_env, wire.EnvReference),
+            route("POST", "/disconnect-env", self.disconnect_env, wire.EnvReference),
+            route("POST", "/reserve", self.reserve, wire.ReserveRequest, cancellable=True),
+            route("POST", "/scored_data", self.scored_data, wire.Group),
+            route("POST", "/scored_data_list", self.scored_data_list, list[wire.Group]),
+            route("POST", "/evaluation_result", self.evaluation_result, wire.EvaluationResult),
         ]
 
     # For anyone
 
-    async def health(self) -> dict[str, Any]:
-        return {"message": "grpo-api"}
+    async def health(self) -> Json:
+        return {"message": wire.API_NAME}
 
-    async def status(self) -> dict[str, Any]:
-        queue = self._queue
+    async def status(self) -> Json:
+        ledger, waiting = self._queue.ledger, sum(self._queue.waiting().values())
         return {
-            "current_step": queue.step,
-            "queue_size": len(queue.groups),
-            "weight_version": queue.version,
-            "accepted": queue.accepted,
-            "trained": queue.trained,
-            "dropped": queue.dropped,
-            "version_estimated": queue.estimated,
-            "finished": self._finished,
+            "current_step": ledger.step,
+            "queue_size": waiting,
+            "weight_version": ledger.version,
+            "finished": ledger.finished,
+            "accepted": ledger.accepted,
+            "trained": ledger.trained,
+            "queued": waiting + self._queue.unacknowledged(),
+            "dropped": ledger.dropped,
+            "version_estimated": ledger.estimated,
+            "duplicates": ledger.duplicates,
+            "replayed": ledger.replayed,
+            "environments": [each.name for each in self._producers.alive()],
         }
 
-    async def info(self) -> dict[str, Any]:
-        run = self._queue.run
+    async def info(self) -> Json:
+        run = self._queue.ledger.run
         return {"batch_size": run.batch_size if run else -1, "max_token_len": run.max_token_len if run else -1}
 
-    async def wandb_info(self) -> dict[str, Any]:
-        run = self._queue.run
+    async def wandb_info(self) -> Json:
+        run = self._queue.ledger.run
         # Atropos environments wait for ever on a null project.
         return {"group": run and (run.wandb_group or ""), "project": run and (run.wandb_project or "")}
 
+    async def latest_example(self) -> Any:
+        stored = None if self._latest else self._queue.newest()
+        return self._latest or (
+            msgspec.Raw(stored) if stored else {key: [] for key in _LISTS_OF_AN_EMPTY_EXAMPLE.split()}
+        )
+
+    async def reset_data(self) -> str:
+        self._store.erase()
+        self._load()
+        log.warning("/reset_data erased the queue and every registration")
+        return "Reset successful"
+
     # For the trainer
 
-    async def register(self, run: wire.Registration) -> dict[str, Any]:
+    async def register(self, run: wire.Registration) -> Json:
+        earlier = self._queue.ledger.version
         self._queue.register(run)
-        self._finished, self._evaluation_id, self._last_refusal = False, None, None
+        self._stock.version_changed(earlier)
+        self._evaluation, self._last_refusal = Evaluation(), None
         log.info("a trainer registered, with %d sequences a step", run.batch_size)
         self._notify()
         return {"uuid": uuid.uuid4().int}
 
-    async def batch(self, request: wire.BatchRequest) -> wire.BatchReply:
-        def take() -> list[wire.Group] | None:
-            if request.attempt is not None:
-                self._queue.require_attempt(request.attempt)
-            return self._queue.take_batch()
+    async def batch(self, request: wire.BatchRequest) -> Json:
+        find = partial(self._batch_for, request)
+        bodies = await self._poll(find) if request.wait else find()
+        if self._queue.ledger.run is None:
+            return {"status": "error", "message": "No trainer has registered; call /register first.", "batch": []}
+        if bodies is None:
+            why = why_no_batch(self._queue, self._producers, self._pacing)
+            return {"batch": None, "waiting_for": why + self._refusal_note()}
+        return {"batch": [msgspec.Raw(body) for body in bodies]}
 
-        batch = await self._poll(take) if request.wait else take()
-        if self._queue.run is None:
-            return wire.BatchReply([], "a trainer to register", status="error")
-        if batch is None:
-            return wire.BatchReply(None, self._why_no_batch(self._queue.run))
+    async def acknowledge(self, acknowledgement: wire.Acknowledgement) -> None:
+        self._queue.require_attempt(acknowledgement.attempt)
+        self._queue.acknowledge(acknowledgement.step)
         self._notify()
-        return wire.BatchReply(batch)
 
     async def publish(self, version: WeightVersion) -> None:
+        earlier = self._queue.ledger.version
         self._queue.publish(version)
+        self._stock.version_changed(earlier)
         self._notify()
 
     async def evaluate(self, request: wire.EvaluationRequest) -> wire.EvaluationReply:
-        if request.evaluation_id != self._evaluation_id:
-            self._evaluation_id, self._evaluations = request.evaluation_id, {}
+        if request.evaluation_id != self._evaluation.id:
+            self._evaluation = Evaluation(request.evaluation_id)
             self._notify()
         if not await self._poll(lambda: not self._evaluation_awaits()):
             return wire.EvaluationReply(None, self._evaluation_awaits())
-        self._evaluation_id = None
-        return wire.EvaluationReply(list(self._evaluations.values()))
+        done, self._evaluation = self._evaluation, Evaluation()
+        return wire.EvaluationReply(list(done.results.values()))
 
     async def finish(self, claim: Claim) -> None:
         self._queue.require_attempt(claim.attempt)
-        self._finished = True
+        self._queue.finish()
         self._notify()
 
     # For environments
 
     async def register_env(self, settings: wire.EnvRegistration) -> wire.EnvAdmission:
-        run = self._queue.run
-        if run is None or self._finished:
+        ledger, run = self._queue.ledger, self._queue.ledger.run
+        if run is None or ledger.finished:
             return wire.EnvAdmission("wait for trainer to start")
-        self._require_fit(run, settings.group_size)
         producer = self._producers.register(settings)
         log.info("environment %s registered", producer.name)
         self._notify()
@@ -134,93 +171,117 @@ class RolloutService:
             env_id=producer.env_id,
             wandb_name=producer.name,
             checkpoint_dir=run.checkpoint_dir,
-            starting_step=self._queue.step,
+            starting_step=ledger.step,
             checkpoint_interval=run.save_checkpoint_interval,
             num_steps=run.num_steps,
         )
 
-    async def status_env(self, reference: wire.EnvReference) -> dict[str, Any]:
-        producer = self._producers.heard_from(reference.env_id)
-        alive = self._producers.alive()
-        return {
-            "current_step": self._queue.step,
-            "queue_size": self._queue.queued_sequences // producer.settings.group_size,
-            "self_queue_size": sum(group.env_id == producer.env_id for group in self._queue.groups),
-            "max_group_size": max(each.settings.group_size for each in alive),
-            "unallocated_fraction": 1.0,
-            "env_weight": 1 / len(alive),
-        }
+    async def status_env(self, reference: wire.EnvReference) -> wire.EnvStatus:
+        return self._stock.status(self._producers.heard_from(reference.env_id))
 
-    async def disconnect_env(self, reference: wire.EnvReference) -> dict[str, Any]:
+    async def disconnect_env(self, reference: wire.EnvReference) -> Json:
         known = self._producers.disconnect(reference.env_id)
         self._notify()
         return {"status": "success" if known else "failure"}
 
     async def reserve(self, request: wire.ReserveRequest) -> wire.Reservation:
         producer = self._producers.heard_from(request.env_id)
-        producer.reserved.intersection_update(request.holding)
+        # Its own list is the truth, which also restores its reservations after a restart.
+        producer.reserved = {each for each in request.holding if not self._queue.receipts.has_id(each)}
         return await self._poll(lambda: self._work_for(producer, request)) or wire.Reservation([], -1)
 
-    async def scored_data(self, group: wire.Group) -> dict[str, Any]:
-        await self.scored_data_list([group])
-        return {"status": "received"}
+    async def scored_data(self, group: wire.Group) -> Json:
+        self._accept([group])
+        odd = self._odd_sequences(group)
+        return {"status": "received"} if odd is None else {"status": "buffered", "buffer_size": odd}
 
-    async def scored_data_list(self, groups: list[wire.Group]) -> dict[str, Any]:
-        try:
-            self._queue.add(groups)
-        except Refused as refusal:
-            self._last_refusal = str(refusal)
-            raise
-        finally:
-            for group in groups:
-                self._producers.release(group.group_id)
-            self._notify()
-        return {"status": "received", "groups_processed": len(groups)}
+    async def scored_data_list(self, groups: list[wire.Group]) -> Json:
+        self._accept(groups)
+        odd = [count for count in map(self._odd_sequences, groups) if count is not None]
+        buffered = {"buffered": len(odd), "last_buffer_size": odd[-1]} if odd else {}
+        return {"status": "received", "groups_processed": len(groups)} | buffered
 
     async def evaluation_result(self, result: wire.EvaluationResult) -> None:
-        if result.evaluation_id == self._evaluation_id:
-            self._evaluations[result.env_id] = result
-            self._notify()
+        self._evaluation.record(result)
+        self._notify()
+
+    def _load(self) -> None:
+        self._queue = GroupQueue(self._store, self._options)
+        self._producers = Producers(self._store)
+        self._pacing = Pacing(self._queue, self._producers)
+        self._stock = StockPacing(self._queue, self._producers, self._pacing)
+        self._evaluation = Evaluation()
+        self._latest: wire.Group | None = None
+        self._last_refusal = None
+
+    def _batch_for(self, request: wire.BatchRequest) -> list[bytes] | None:
+        queue = self._queue
+        queue.require_attempt(request.attempt)
+        if request.step not in (None, queue.ledger.step + 1):
+            if again := queue.handed_out(request.step):
+                return again
+            raise Refused(
+                409, f"The next batch is step {queue.ledger.step + 1}'s, and step {request.step}'s is not held."
+            )
+        taken = queue.take(self._pacing.minimums, acknowledged=request.step is None)
+        if taken is None:
+            return None
+        self._pacing.charge(taken[0])
+        self._notify()
+        return taken[1]
+
+    def _accept(self, groups: list[wire.Group]) -> None:
+        try:
+            self._queue.add(groups, self._stock.begun_under())
+        except Refused as refusal:
+            self._note_refusal(refusal)
+            raise
+        for group in groups:
+            self._latest = group
+            if producer := self._producers.find(group.env_id):
+                self._producers.heard_from(producer.env_id).unanswered_seconds = 0.0
+                producer.reserved.discard(group.group_id)
+        self._notify()
+
+    def _odd_sequences(self, group: wire.Group) -> int | None:
+        """Atropos reports how far groups of another size than the registered one are from adding up to it."""
+        producer = self._producers.find(group.env_id)
+        if producer is None or len(group.tokens) == producer.settings.group_size:
+            return None
+        return self._queue.waiting_sequences(producer.env_id) % producer.settings.group_size
 
     def _work_for(self, producer: Producer, request: wire.ReserveRequest) -> wire.Reservation | None:
-        run = self._queue.run
-        assert run is not None, "an environment is admitted only after a trainer"
-        if self._finished:
-            return wire.Reservation([], run.max_token_len, finished=True)
-        self._require_fit(run, producer.settings.group_size)
-        if self._owes_evaluation(producer):
-            begun = request.evaluating == self._evaluation_id
-            return None if begun else wire.Reservation([], run.max_token_len, self._evaluation_id)
-        granted = self._producers.reserve(producer, self._queue.room(), request.limit)
-        return wire.Reservation(granted, run.max_token_len) if granted else None
-
-    def _require_fit(self, run: wire.Registration, group_size: int) -> None:
-        if problem := size_problem(run, group_size):
-            self._last_refusal = problem
-            raise Refused(422, problem)
-
-    def _owes_evaluation(self, producer: Producer) -> bool:
-        asked = self._evaluation_id is not None and producer.settings.evaluates
-        return asked and producer.env_id not in self._evaluations
+        ledger, run = self._queue.ledger, self._queue.ledger.run
+        if run is None:  # Reset in mid-poll.
+            return None
+        attempt = ledger.version.attempt if ledger.version else None
+        work = wire.Reservation([], run.max_token_len, attempt, finished=ledger.finished)
+        if work.finished:
+            return work
+        if problem := size_problem(run.batch_size, producer.settings.group_size):
+            self._producers.disconnect(producer.env_id)
+            raise self._note_refusal(Refused(422, problem))
+        if self._evaluation.is_owed_by(producer):
+            work.evaluation_id = self._evaluation.id
+            return None if request.evaluating == work.evaluation_id else work
+        work.group_ids = self._pacing.reserve(producer, request.limit)
+        return work if work.group_ids else None
 
     def _evaluation_awaits(self) -> str | None:
         """Before the first batch nobody knows whether an environment will evaluate, so one must show itself."""
-        alive = self._producers.alive()
-        if owing := [each.name for each in alive if self._owes_evaluation(each)]:
+        alive, ledger = self._producers.alive(), self._queue.ledger
+        if owing := [each.name for each in alive if self._evaluation.is_owed_by(each)]:
             return f"the evaluation by {', '.join(owing)}"
-        run = self._queue.run
-        if not alive and not self._queue.groups and (run is None or self._queue.step == run.starting_step):
+        if not alive and not self._queue.waiting() and (ledger.run is None or ledger.step == ledger.run.starting_step):
             return f"an environment; start grpo-env{self._refusal_note()}"
         return None
 
-    def _why_no_batch(self, run: wire.Registration) -> str:
-        names = ", ".join(each.name for each in self._producers.alive()) or "no live environment"
-        dropped = ", ".join(f"{count} {reason}" for reason, count in self._queue.dropped.items())
-        return (
-            f"a batch: {self._queue.queued_sequences} of {run.batch_size} sequences are queued, from {names}"
-            + (f"; groups dropped so far: {dropped}" if dropped else "")
-            + self._refusal_note()
-        )
+    def _note_refusal(self, refusal: Refused) -> Refused:
+        """Atropos's clients log only the status, so the reason goes to our log and to the waiting trainer."""
+        if self._last_refusal is None:
+            log.warning("refused an environment's request: %s", refusal)
+        self._last_refusal = str(refusal)
+        return refusal
 
     def _refusal_note(self) -> str:
         return f" (last refusal: {self._last_refusal})" if self._last_refusal else ""

@@ -28,7 +28,7 @@ class ServerLink:
         """Wait for the server, and make sure that it holds the model."""
         self.attempt = uuid.uuid4().hex[:12]
         self._client = Client("grpo-serve", url)
-        self.served = self._client.wait_for(WEIGHTS_PATH, ServerInfo).served
+        self.served = self._client.call_patiently("GET", WEIGHTS_PATH, reply_type=ServerInfo).served
         if self.served.model != canonical_name(model_name):
             raise UserError(
                 f"{self._client.peer} holds '{self.served.model}', not '{model_name}'; "

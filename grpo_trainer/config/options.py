@@ -75,6 +75,27 @@ class SamplingOptions(Options):
         in_range(self, "top_p", low=0, high=1, above=True)
 
 
+@dataclass(frozen=True, kw_only=True)
+class QueueOptions(Options):
+    state_dir: Path | None = None
+    """Where the queue is stored. By default grpo_api_state/PORT, and under grpo-run queue/ in the run directory."""
+    max_queued_groups: int = 20_000
+    """Past this many, a post is answered with 503."""
+    replay_fraction: float = 0.0
+    """The share of each batch that is taken from groups already trained on. 0 turns replay off."""
+    replay_priority: Literal["advantage", "reward"] = "advantage"
+    """What makes a group likely to be replayed."""
+    replay_capacity: int = 1000
+    """How many groups are kept for replay."""
+    replay_max_age: int = 16
+    """For how many steps after it was trained on a group may be replayed."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "max_queued_groups", "replay_capacity", "replay_max_age", low=1)
+        in_range(self, "replay_fraction", low=0, high=0.9)
+
+
 BridgeMode = Literal["shared_vllm", "lora_only", "none"]
 
 

@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from grpo_trainer.config.checks import is_port, is_url, require
+from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import (
     BridgeMode,
     EngineOptions,
     ModelOptions,
     Options,
+    QueueOptions,
     SamplingOptions,
     TrainingOptions,
 )
@@ -55,7 +56,7 @@ class ServeConfig(EngineOptions, ListenOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ApiConfig(ListenOptions):
+class ApiConfig(QueueOptions, ListenOptions):
     """Queue scored groups between the environments and the trainer."""
 
     port: int = API_PORT
@@ -66,14 +67,28 @@ class ApiConfig(ListenOptions):
 class EnvConfig(PeerOptions, SamplingOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
 
+    weight: float = 1.0
+    """This environment's share of the batches, against the other environments' weights."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "weight", low=0.01, high=1e9)
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
     """Learn from the rollout API's batches, and get each update into the server."""
 
+    temperature: float = 1.0
+    """What a group was sampled at if it does not say, as Atropos environments seldom do."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "temperature", low=0.01)
+
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(EngineOptions, SamplingOptions, TrainingOptions, ModelOptions):
+class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, ModelOptions):
     """Start every role on this machine, and train. Flags not listed here go to vLLM."""
 
     weight_bridge_mode: BridgeMode = "shared_vllm"

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs.base import Environment, Problem
+from grpo_trainer.envs.queues import Queue, join
 from grpo_trainer.envs.registry import load_environment
 from grpo_trainer.envs.rollouts import Sampler
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.async_client import AsyncClient, open_session
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+from grpo_trainer.net.waiting import RETRY_SECONDS
 from grpo_trainer.wire import rollouts as wire
 
 log = logging.getLogger(__name__)
@@ -34,67 +35,64 @@ def main(config: EnvConfig) -> None:
 async def _run(config: EnvConfig, environment: Environment) -> None:
     async with open_session() as session:
         sampler = Sampler(config, environment, AsyncClient(session, "grpo-serve", config.server_url))
-        await Runner(config, environment, sampler, AsyncClient(session, "grpo-api", config.atropos_url)).run()
+        await Runner(config, environment, sampler).run(AsyncClient(session, "the rollout API", config.atropos_url))
     log.info("the trainer has finished")
 
 
 class Runner:
-    def __init__(self, config: EnvConfig, environment: Environment, sampler: Sampler, api: AsyncClient) -> None:
+    def __init__(self, config: EnvConfig, environment: Environment, sampler: Sampler) -> None:
         self._config = config
         self._sampler = sampler
-        self._api = api
         self._random = random.Random(config.seed)
         self._problems = _epochs(environment.train_problems(), self._random)
         self._held_out = list(environment.eval_problems())
         self._producing: dict[str, asyncio.Task[None]] = {}
+        self._evaluating: str | None = None
+        self._last_result: wire.EvaluationResult | None = None
 
-    async def run(self) -> None:
-        env_id = await self._register()
-        evaluating: str | None = None
+    async def run(self, api: AsyncClient) -> None:
+        config = self._config
+        name, evaluates = config.env.rpartition(":")[2], bool(self._held_out)
+        settings = wire.EnvRegistration(config.group_size, config.max_new_tokens, name, config.weight, None, evaluates)
+        queue = await join(api, settings)
         async with asyncio.TaskGroup() as tasks:
             while True:
                 limit = MAX_REQUESTS_IN_FLIGHT - len(self._producing)
-                request = wire.ReserveRequest(env_id, list(self._producing), limit, evaluating)
-                work: wire.Reservation = await self._api.call("POST", "/reserve", request, wire.Reservation)
+                work = await queue.reserve(list(self._producing), limit, self._evaluating)
                 if work.finished:
                     break
+                if work.attempt is not None and not await self._sampler.serves(work.attempt):
+                    await asyncio.sleep(RETRY_SECONDS)
+                    continue
                 if work.evaluation_id:
-                    evaluating = work.evaluation_id
-                    tasks.create_task(self._evaluate(env_id, evaluating, work.max_token_len))
+                    self._evaluating = work.evaluation_id
+                    tasks.create_task(self._evaluate(queue, work.evaluation_id, work.max_token_len))
                 for group_id in work.group_ids:
-                    self._producing[group_id] = tasks.create_task(self._produce(env_id, group_id, work.max_token_len))
+                    self._producing[group_id] = tasks.create_task(self._produce(queue, group_id, work.max_token_len))
             for task in self._producing.values():
                 task.cancel()
 
-    async def _register(self) -> int:
-        name = self._config.env.rpartition(":")[2]
-        settings = wire.EnvRegistration(self._config.group_size, desired_name=name, evaluates=bool(self._held_out))
-        waiting = Waiting()
-        while True:
-            admission: wire.EnvAdmission = await self._api.call("POST", "/register-env", settings, wire.EnvAdmission)
-            if admission.env_id is not None:
-                log.info("registered as %s", admission.wandb_name)
-                return admission.env_id
-            waiting.say(f"a trainer to register with {self._api.peer}")
-            await asyncio.sleep(RETRY_SECONDS)
-
-    async def _produce(self, env_id: int, group_id: str, max_token_len: int) -> None:
+    async def _produce(self, queue: Queue, group_id: str, max_token_len: int) -> None:
         group = await self._sampler.scored_group(next(self._problems), self._random.getrandbits(48), max_token_len)
-        group.env_id, group.group_id = env_id, group_id
-        await self._api.call("POST", "/scored_data", group)
+        group.env_id, group.group_id = queue.env_id, group_id
+        await queue.post(group)
         del self._producing[group_id]
 
-    async def _evaluate(self, env_id: int, evaluation_id: str, max_token_len: int) -> None:
+    async def _evaluate(self, queue: Queue, evaluation_id: str, max_token_len: int) -> None:
         slots = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
 
         async def solves(problem: Problem) -> bool:
             async with slots:
                 return await self._sampler.solves(problem, max_token_len)
 
-        async with asyncio.TaskGroup() as tasks:
-            verdicts = [tasks.create_task(solves(problem)) for problem in self._held_out]
-        result = wire.EvaluationResult(env_id, evaluation_id, sum(each.result() for each in verdicts), len(verdicts))
-        await self._api.call("POST", "/evaluation_result", result)
+        if self._last_result is None or self._last_result.evaluation_id != evaluation_id:  # Else the API restarted.
+            async with asyncio.TaskGroup() as tasks:
+                verdicts = [tasks.create_task(solves(problem)) for problem in self._held_out]
+            correct = sum(each.result() for each in verdicts)
+            self._last_result = wire.EvaluationResult(queue.env_id, evaluation_id, correct, len(verdicts))
+        await queue.report(self._last_result)
+        if self._evaluating == evaluation_id:
+            self._evaluating = None
 
 
 def _epochs(problems: Sequence[Problem], rng: random.Random) -> Iterator[Problem]:

@@ -8,8 +8,10 @@ from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs.base import Environment, Problem
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
+from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.wire.generation import GenerateReply, Tokenized
 from grpo_trainer.wire.rollouts import MASKED, NO_LOGPROB, Group
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 
 class Sampler:
@@ -18,6 +20,15 @@ class Sampler:
         self._environment = environment
         self._server = server
         self._grading = asyncio.Lock()
+        self._waiting = Waiting()
+
+    async def serves(self, attempt: str) -> bool:
+        """Whether the server holds this trainer's weights. Another server's answers would never improve."""
+        version = (await self._server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)).weight_version
+        if version is not None and version.attempt == attempt:
+            return True
+        self._waiting.say(f"the trainer to attach to {self._server.peer}; both must have the same --vllm-port")
+        return False
 
     async def scored_group(self, problem: Problem, seed: int, max_token_len: int) -> Group:
         config = self._config
@@ -51,13 +62,7 @@ class Sampler:
             )
         max_tokens = min(self._config.max_new_tokens, limit - prompt.count)
         request = {"prompt": {"prompt_token_ids": prompt.tokens}, "max_tokens": max_tokens, **sampling}
-        reply: GenerateReply = await self._server.call("POST", "/generate", request, GenerateReply)
-        if reply.weight_version is None:
-            raise UserError(
-                f"No trainer updates {self._server.peer}, so its answers would never improve; "
-                "give grpo-env and grpo-train the same --vllm-port."
-            )
-        return reply
+        return await self._server.call("POST", "/generate", request, GenerateReply)
 
     async def _tokenize(self, problem: Problem) -> Tokenized:
         """The server applies the chat template, so the environment needs no tokenizer that could differ."""

@@ -27,7 +27,7 @@ def role_configs(config: RunConfig) -> dict[str, Any]:
         "serve": _part(
             ServeConfig, config, port=server_port, engine=choose_engine(config), gpu_memory_utilization=share
         ),
-        "api": ApiConfig(port=api_port),
+        "api": _part(ApiConfig, config, port=api_port, state_dir=config.state_dir or config.save_path / "queue"),
         "env": _part(EnvConfig, config, **peers),
         "train": _part(TrainConfig, config, **peers),
     }

@@ -48,8 +48,8 @@ class RunDirectory:
         _append(self._metrics, metrics)
         log.info("%s", progress_line(metrics, self._total_steps))
 
-    def record_sample(self, step: int, group: Group) -> None:
-        if group.messages:
+    def record_sample(self, step: int, groups: list[Group]) -> None:
+        if group := next((each for each in groups if each.messages), None):
             _append(self.path / "samples.jsonl", {"step": step, "scores": group.scores, "messages": group.messages})
 
     def new_progress(self) -> list[str]:

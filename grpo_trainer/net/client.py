@@ -6,11 +6,12 @@ from typing import Any
 import msgspec
 import requests
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.replies import JSON_HEADERS, read_reply
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 
 TIMEOUT_SECONDS = 600.0
+PATIENT_TIMEOUT_SECONDS = 60.0
 
 
 class Unreachable(UserError):
@@ -40,12 +41,16 @@ class Client:
             ) from error
         return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
 
-    def wait_for(self, path: str, reply_type: Any = Any) -> Any:
-        """GET the path as soon as the peer is up."""
+    def call_patiently(self, method: str, path: str, body: Any = None, reply_type: Any = Any) -> Any:
+        """Outwait a peer that is starting, restarting, or cannot serve for now. The call must be safe to repeat."""
         waiting = Waiting()
         while True:
             try:
-                return self.call("GET", path, reply_type=reply_type, timeout=5)
+                return self.call(method, path, body, reply_type, timeout=PATIENT_TIMEOUT_SECONDS)
             except Unreachable:
                 waiting.say(self.peer)
-                time.sleep(RETRY_SECONDS)
+            except Refused as error:
+                if error.status != 503:
+                    raise
+                waiting.say(f"{self.peer}, which says: {error}")
+            time.sleep(RETRY_SECONDS)

@@ -13,6 +13,8 @@ def read_reply(peer: str, path: str, status: int, body: bytes, reply_type: Any) 
     """`peer` names the other role and its URL."""
     if status >= 400 and (message := _error_message(body)):
         raise Refused(status, message)
+    if status == 422:  # Atropos's own API explains in another shape.
+        raise Refused(status, f"{peer} refused {path}: {body[:300].decode(errors='replace')}")
     if status >= 500:
         raise Refused(status, f"{path} failed with HTTP {status} on {peer}; its log has the cause.")
     try:

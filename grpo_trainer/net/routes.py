@@ -1,13 +1,17 @@
 """A route as plain data, so that one table serves under aiohttp and inside vLLM's FastAPI app."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import json
+import math
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
 from grpo_trainer.errors import Refused, UserError
+
+JSON = "application/json"
 
 
 @dataclass(frozen=True)
@@ -19,25 +23,50 @@ class Route:
     """The type of the handler's one argument, read from the JSON body or else the query. None: no argument."""
     cancellable: bool = False
     """Whether the work stops when the caller hangs up. A change of state must not stop half-way."""
+    lenient: bool = False
+    """Whether 1.0 may stand for 1, and "1" for a number, as Atropos's server allows."""
+    content_type: str = JSON
 
     async def answer(self, body: bytes, query: Mapping[str, str]) -> tuple[int, bytes]:
-        """The status and JSON body of the reply."""
+        """The status and body of the reply: JSON, unless the handler returns plain text."""
         try:
             work = self.handler(*self._arguments(body, query))
-            return 200, msgspec.json.encode(await (work if self.cancellable else asyncio.shield(work)))
+            reply = await (work if self.cancellable else asyncio.shield(work))
+            return 200, reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         except Refused as error:
             return error.status, error_body(str(error))
         except (UserError, msgspec.ValidationError) as error:
             return 422, error_body(str(error))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            if where := _first_non_finite(body):
+                return 422, error_body(f"{where} is not finite; send only finite numbers.")
             return 400, error_body(f"The body is not valid JSON: {error}")
 
     def _arguments(self, body: bytes, query: Mapping[str, str]) -> tuple[Any, ...]:
         if self.request_type is None:
             return ()
         if body:
-            return (msgspec.json.decode(body, type=self.request_type),)
+            return (msgspec.json.decode(body, type=self.request_type, strict=not self.lenient),)
         return (msgspec.convert(dict(query), self.request_type, strict=False),)
+
+
+def _first_non_finite(body: bytes) -> str | None:
+    """Python's json writes NaN and Infinity, which are no JSON. Find the field, for the error message."""
+
+    def search(value: Any, path: str) -> Iterator[str]:
+        if isinstance(value, float) and not math.isfinite(value):
+            yield path
+        elif isinstance(value, dict):
+            for key, item in value.items():
+                yield from search(item, f"{path}.{key}")
+        elif isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from search(item, f"{path}[{index}]")
+
+    try:
+        return next(search(json.loads(body), "$"), None)
+    except (ValueError, RecursionError):
+        return None
 
 
 def error_body(message: str) -> bytes:

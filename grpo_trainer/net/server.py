@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.routes import Route, error_body
+from grpo_trainer.net.routes import JSON, Route, error_body
 
 MAX_BODY_BYTES = 256 * 2**20
 
@@ -25,7 +25,7 @@ def build_app(routes: Iterable[Route]) -> web.Application:
 
 
 def json_response(status: int, body: bytes) -> web.Response:
-    return web.Response(status=status, body=body, content_type="application/json")
+    return web.Response(status=status, body=body, content_type=JSON)
 
 
 async def serve_until_signalled(app: web.Application, listener: socket.socket) -> None:
@@ -47,7 +47,8 @@ def _handler(route: Route) -> Handler:
             body = await _read_body(request)
         except Refused as error:
             return json_response(error.status, error_body(str(error)))
-        return json_response(*await route.answer(body, request.query))
+        status, reply = await route.answer(body, request.query)
+        return web.Response(status=status, body=reply, content_type=route.content_type if status == 200 else JSON)
 
     return handle
 

@@ -11,7 +11,7 @@ from grpo_trainer.trainer import report
 from grpo_trainer.trainer.checkpoint import save_checkpoint
 from grpo_trainer.trainer.gradients import accumulate_gradients
 from grpo_trainer.trainer.optimizer import Optimizer
-from grpo_trainer.trainer.rollouts import Rollouts
+from grpo_trainer.trainer.rollouts import Rollouts, registration
 from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
@@ -27,40 +27,41 @@ class Trainer:
         self._run_dir = run_dir
         self._optimizer = Optimizer(bridge.model.parameters(), config.lr)
         self._unpublished = False
-        self._warned_of_logprobs = False
+        self._warned: set[str] = set()
 
     def run(self) -> None:
         config, last = self._config, self._config.training_steps
-        self._rollouts.register(self._bridge.version, self._bridge.model.config.get_text_config().vocab_size)
+        vocab_size = self._bridge.model.config.get_text_config().vocab_size
+        self._rollouts.register(registration(config, self._bridge.version, vocab_size))
         self._evaluate(step=0)
         clock = time.monotonic()
         for first in range(1, last + 1, config.sync_every):
             steps = range(first, min(first + config.sync_every, last + 1))
             # All of a round's batches come first: the server may be paused from its first write to its publish.
-            batches = [self._rollouts.next_batch() for _ in steps]
+            batches = [self._rollouts.batch(step) for step in steps]
             for step, groups in zip(steps, batches, strict=True):
                 metrics = report.rollout_metrics(groups, self._bridge.version) | self._learn(groups)
-                metrics |= report.sync_metrics(self._publish() if step == steps[-1] else SyncReport())
+                metrics |= report.sync_metrics(self._publish(step) if step == steps[-1] else SyncReport())
                 if step == last or (config.checkpoint_interval and step % config.checkpoint_interval == 0):
                     self._save(step)
                 previous, clock = clock, time.monotonic()
                 self._record(step, metrics | {"time/step": clock - previous})
-                self._run_dir.record_sample(step, groups[0])
+                self._run_dir.record_sample(step, groups)
         self._evaluate(step=last)
         self._rollouts.finish()
 
     def _learn(self, groups: list[Group]) -> Metrics:
         config = self._config
-        samples = [sample for group in groups for sample in samples_of(group)]
+        samples = [sample for group in groups for sample in samples_of(group, config.temperature)]
         max_tokens = config.batch_size * config.seq_len
         stats = accumulate_gradients(self._bridge.model, samples, max_tokens, config.clip_eps, self._version_held)
-        if stats.tokens_without_logprob and not self._warned_of_logprobs:
-            log.warning("some tokens came without the sampler's log-probs, so their ratio is taken as 1")
-            self._warned_of_logprobs = True
+        for warning in report.warnings(stats) - self._warned:
+            log.warning("%s", warning)
+            self._warned.add(warning)
 
         norm = self._optimizer.clip_gradient(config.max_grad_norm)
         if not any(sample.teaches for sample in samples):
-            skipped = "tied"
+            skipped = "tied" if samples else "empty"
         elif not math.isfinite(norm):
             skipped = "not_finite"
         else:
@@ -71,17 +72,15 @@ class Trainer:
         self._optimizer.zero_grad()
         return report.pass_metrics(stats) | {"train/grad_norm": norm, "train/skipped": skipped}
 
-    def _publish(self) -> SyncReport:
+    def _publish(self, step: int) -> SyncReport:
         sync = self._bridge.publish() if self._unpublished else SyncReport()
         self._unpublished = False
-        self._rollouts.publish(self._bridge.version)  # Even when unchanged: it gives the producers their room back.
+        self._rollouts.end_round(step, self._bridge.version)  # Even an unchanged version gives the producers room.
         return sync
 
     def _evaluate(self, step: int) -> None:
         if results := self._rollouts.evaluate():
             self._record(step, report.evaluation_metrics(results))
-        else:
-            log.info("no environment has held-out prompts, so there is no evaluation")
 
     def _save(self, step: int) -> None:
         model, base = self._bridge.model, self._config.model_name

@@ -4,7 +4,7 @@ from grpo_trainer.config.files import save_config
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
-from grpo_trainer.trainer.rollouts import Rollouts
+from grpo_trainer.trainer.rollouts import connect
 
 
 def main(config: TrainConfig) -> None:
@@ -16,6 +16,6 @@ def main(config: TrainConfig) -> None:
         from grpo_trainer.trainer.loop import Trainer
 
         save_config(config, run_dir.path / "train_config.yaml")
-        rollouts = Rollouts(config)
+        rollouts = connect(config)
         with open_bridge(config) as bridge:
             Trainer(config, bridge, rollouts, run_dir).run()

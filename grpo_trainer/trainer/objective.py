@@ -13,7 +13,7 @@ MAX_LOG_RATIO = 20.0
 
 def group_advantages(rewards: Sequence[float]) -> list[float]:
     """Each reward's distance from its group's mean, in standard deviations. A tied group gets exact zeros."""
-    if min(rewards) == max(rewards):
+    if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)
     mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
     return [(reward - mean) / (deviation + STD_FLOOR) for reward in rewards]

@@ -1,59 +1,138 @@
-"""The trainer's view of the rollout API."""
+"""The trainer's view of a rollout API: ours, or Atropos's own."""
 
+import logging
+import time
 import uuid
+from typing import Any, Protocol
+
+import msgspec
 
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.errors import UserError
 from grpo_trainer.net.client import Client
-from grpo_trainer.net.waiting import Waiting
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
+from grpo_trainer.wire.validation import malformed, unfit_for
 from grpo_trainer.wire.weights import Claim, WeightVersion
+
+log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 10.0
 
 
-class Rollouts:
-    def __init__(self, config: TrainConfig) -> None:
-        self._config = config
-        self._api = Client("grpo-api", config.atropos_url)
-        self._api.wait_for("/status")
-        self._attempt = ""
+class Rollouts(Protocol):
+    def register(self, run: wire.Registration) -> None: ...
 
-    def register(self, version: WeightVersion, vocab_size: int) -> None:
-        config = self._config
-        self._attempt = version.attempt
-        registration = wire.Registration(
-            batch_size=config.sequences_per_step,
-            max_token_len=config.seq_len,
-            checkpoint_dir=str(config.save_path),
-            save_checkpoint_interval=config.checkpoint_interval or -1,
-            num_steps=config.training_steps,
-            weight_version=version,
-            max_staleness=config.max_staleness,
-            steps_per_publish=config.sync_every,
-            vocab_size=vocab_size,
-        )
-        self._api.call("POST", "/register", registration)
+    def batch(self, step: int) -> list[wire.Group]:
+        """Wait for a step's groups. Every one is fit to train on."""
 
-    def next_batch(self) -> list[wire.Group]:
-        waiting = Waiting(QUIET_SECONDS)
-        request = wire.BatchRequest(wait=True, attempt=self._attempt)
-        while True:
-            reply: wire.BatchReply = self._api.call("GET", "/batch", request, wire.BatchReply)
-            if reply.batch:
-                return reply.batch
-            waiting.say(reply.waiting_for or "a batch")
-
-    def publish(self, version: WeightVersion) -> None:
-        self._api.call("POST", "/publish", version)
+    def end_round(self, step: int, version: WeightVersion) -> None:
+        """The batches up to this step have been trained on, and the server holds this version."""
 
     def evaluate(self) -> list[wire.EvaluationResult]:
         """Have the environments answer their held-out prompts. The weights must not change meanwhile."""
+
+    def finish(self) -> None: ...
+
+
+def connect(config: TrainConfig) -> Rollouts:
+    api = Client("the rollout API", config.atropos_url)
+    if api.call_patiently("GET", "/", reply_type=wire.Greeting).message == wire.API_NAME:
+        return OwnRollouts(api)
+    return AtroposRollouts(api)
+
+
+def registration(config: TrainConfig, version: WeightVersion, vocab_size: int) -> wire.Registration:
+    return wire.Registration(
+        batch_size=config.sequences_per_step,
+        max_token_len=config.seq_len,
+        wandb_group="",
+        wandb_project="",
+        checkpoint_dir=str(config.save_path.resolve()),
+        save_checkpoint_interval=config.checkpoint_interval or -1,
+        num_steps=config.training_steps,
+        weight_version=version,
+        max_staleness=config.max_staleness,
+        steps_per_publish=config.sync_every,
+        vocab_size=vocab_size,
+    )
+
+
+class OwnRollouts:
+    """Every call is safe to repeat, so a restart of the API costs only time."""
+
+    def __init__(self, api: Client) -> None:
+        self._call = api.call_patiently
+        self._attempt = ""
+
+    def register(self, run: wire.Registration) -> None:
+        assert run.weight_version is not None
+        self._attempt = run.weight_version.attempt
+        self._call("POST", "/register", run)
+
+    def batch(self, step: int) -> list[wire.Group]:
+        request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(QUIET_SECONDS)
+        while not (reply := self._call("GET", "/batch", request, wire.BatchReply)).batch:
+            waiting.say(reply.waiting_for)
+        return reply.batch
+
+    def end_round(self, step: int, version: WeightVersion) -> None:
+        self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
+        self._call("POST", "/publish", version)
+
+    def evaluate(self) -> list[wire.EvaluationResult]:
         request, waiting = wire.EvaluationRequest(uuid.uuid4().hex), Waiting()
-        while True:
-            reply: wire.EvaluationReply = self._api.call("POST", "/evaluate", request, wire.EvaluationReply)
-            if reply.results is not None:
-                return reply.results
-            waiting.say(reply.waiting_for or "the evaluation")
+        while (reply := self._call("POST", "/evaluate", request, wire.EvaluationReply)).results is None:
+            waiting.say(reply.waiting_for)
+        if not reply.results:
+            log.info("no live environment evaluates held-out prompts, so there is no accuracy to report")
+        return reply.results
 
     def finish(self) -> None:
-        self._api.call("POST", "/finish", Claim(self._attempt))
+        self._call("POST", "/finish", Claim(self._attempt))
+
+
+class AtroposRollouts:
+    """Atropos's run-api keeps nothing through a restart, so losing it ends the run."""
+
+    def __init__(self, api: Client) -> None:
+        self._api = api
+        # It ignores a second registration, and would serve the first run's groups at the first run's size.
+        if api.call("GET", "/info", reply_type=wire.RunInfo).batch_size != -1:
+            raise UserError(f"Atropos's API at {api.url} holds an earlier run; restart it, or GET its /reset_data.")
+        log.warning(
+            "%s is Atropos's own, so there are no weight versions (--max-staleness is not enforced, and no gap is "
+            "reported), no acknowledgements (a crash loses batches) and no evaluation; grpo-api has them",
+            api.peer,
+        )
+
+    def register(self, run: wire.Registration) -> None:
+        self._run = run
+        self._api.call("POST", "/register", run)
+
+    def batch(self, step: int) -> list[wire.Group]:
+        waiting = Waiting(QUIET_SECONDS)
+        while not (posted := self._api.call("GET", "/batch", reply_type=dict[str, Any]).get("batch")):
+            waiting.say(f"a batch from {self._api.peer}; is an environment running, with a group size that divides it?")
+            time.sleep(RETRY_SECONDS)
+        return [group for group in map(self._checked, posted) if group]
+
+    def end_round(self, step: int, version: WeightVersion) -> None:
+        """It knows neither acknowledgements nor versions."""
+
+    def evaluate(self) -> list[wire.EvaluationResult]:
+        return []
+
+    def finish(self) -> None:
+        """Environments end when they see the last step."""
+
+    def _checked(self, posted: Any) -> wire.Group | None:
+        """It checks nothing that it is sent."""
+        try:
+            group = msgspec.convert(posted, wire.Group)
+            if not (problem := malformed(group) or unfit_for(self._run, group)):
+                return group
+        except msgspec.ValidationError as error:
+            problem = str(error)
+        log.warning("left a group out of the step: %s", problem)
+        return None

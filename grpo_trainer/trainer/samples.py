@@ -25,21 +25,31 @@ class Sample:
         return any(self.advantages)
 
 
-def samples_of(group: Group) -> list[Sample]:
+def samples_of(group: Group, default_temperature: float = 1.0) -> list[Sample]:
     """Sequences without a trained token count towards their group's mean, and yield no sample."""
+    graded = [row for row in range(len(group.tokens)) if not group.is_supervised(row)]
+    relative = dict(zip(graded, group_advantages([float(group.scores[row]) for row in graded]), strict=True))
     samples = []
-    for row, advantage in enumerate(group_advantages(group.scores)):
-        positions = [position for position, mask in enumerate(group.masks[row]) if mask != MASKED]
+    for row, mask in enumerate(group.masks):
+        positions = [at for at in range(1, len(mask)) if mask[at] != MASKED]  # Nothing predicts the first token.
         if not positions:
             continue
-        advantages = [group.advantages[row][at] if group.advantages else advantage for at in positions]
+        advantages = _at(group.advantages, row, positions, default=relative.get(row, 1.0))
         if group.override(row, "set_advantage_to_zero"):
             advantages = [0.0] * len(positions)
-        sent = [group.inference_logprobs[row][at] if group.inference_logprobs else math.nan for at in positions]
+        # At a ratio of 1 and an advantage of 1, the objective's gradient is that of plain cross-entropy.
+        supervised = row not in relative
+        sent = _at(None if supervised else group.inference_logprobs, row, positions, default=math.nan)
         logprobs = [value if value <= 0 else math.nan for value in sent]
+        temperature = 1.0 if supervised else group.temperature(row, default_temperature)
         tokens = group.tokens[row][: positions[-1] + 1]
-        samples.append(Sample(tokens, group.temperature(row), group.weight_version, positions, logprobs, advantages))
+        samples.append(Sample(tokens, temperature, group.weight_version, positions, logprobs, advantages))
     return samples
+
+
+def _at(rows: list[list[float]] | None, row: int, positions: list[int], default: float) -> list[float]:
+    values = rows[row] if rows and row < len(rows) else None
+    return [values[at] if values else default for at in positions]
 
 
 def micro_batches(samples: list[Sample], max_tokens: int) -> list[list[Sample]]:

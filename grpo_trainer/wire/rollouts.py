@@ -12,7 +12,11 @@ NO_LOGPROB = 1.0
 """In `inference_logprobs`: masked or unknown, as is any positive value."""
 LONG_POLL_SECONDS = 2.0
 
-_Count = Annotated[int, Meta(ge=1)]
+API_NAME = "grpo-api"
+"""The message at `/`, which tells our API from Atropos's."""
+
+_Count = Annotated[int, Meta(ge=1, lt=2**31)]
+_Index = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
 class Group(Struct):
@@ -20,27 +24,38 @@ class Group(Struct):
 
     tokens: list[list[int]]
     masks: list[list[int]]
-    scores: list[float]
+    scores: list[float | bool]
     inference_logprobs: list[list[float]] | None = None
     advantages: list[list[float]] | None = None
     ref_logprobs: list[list[float]] | None = None
-    messages: list[Any] | None = None
+    messages: list[list[dict[str, Any]]] | None = None
     generation_params: dict[str, Any] | None = None
     overrides: list[dict[str, Any]] | None = None
     group_overrides: dict[str, Any] | None = None
-    env_id: int | None = None
+    images: Any = None
+    distill_token_ids: list[list[list[int]]] | None = None
+    distill_logprobs: list[list[list[float]]] | None = None
+    env_id: _Index | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""
     weight_version: WeightVersion | None = None
     version_estimated: bool = False
+    replayed: bool = False
+
+    @property
+    def tied(self) -> bool:
+        return min(self.scores) == max(self.scores)
+
+    def is_supervised(self, row: int) -> bool:
+        return bool(self.override(row, "sft") or (self.group_overrides or {}).get("sft"))
 
     def override(self, row: int, name: str) -> Any:
         return self.overrides[row].get(name) if self.overrides and row < len(self.overrides) else None
 
-    def temperature(self, row: int) -> Any:
+    def temperature(self, row: int, default: float) -> Any:
         """The temperature that a row was sampled at, looked up in Atropos's order."""
         shared = (source.get("temperature") for source in (self.generation_params, self.group_overrides) if source)
-        return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), 1.0)
+        return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), default)
 
 
 class Registration(Struct, kw_only=True):
@@ -53,13 +68,25 @@ class Registration(Struct, kw_only=True):
     wandb_project: str | None = None
     checkpoint_dir: str = ""
     save_checkpoint_interval: int = -1
-    starting_step: int = 0
+    starting_step: _Index = 0
     num_steps: int = -1
     weight_version: WeightVersion | None = None
     """None for a trainer that publishes no versions; it loses nothing to staleness."""
     max_staleness: Annotated[int, Meta(ge=0)] = 1
     steps_per_publish: _Count = 1
     vocab_size: _Count | None = None
+    """Where given, the API refuses every group that our trainer could not learn from."""
+
+
+class Greeting(Struct):
+    message: str
+
+
+class RunInfo(Struct):
+    """Both are -1 until a trainer registers."""
+
+    batch_size: int
+    max_token_len: int
 
 
 class BatchRequest(Struct):
@@ -67,20 +94,27 @@ class BatchRequest(Struct):
     """Hold the request for a moment if there is no batch yet."""
     attempt: str | None = None
     """Where given, the request is refused once another trainer has registered."""
+    step: _Index | None = None
+    """Where given, the batch is kept until it is acknowledged, and asking again gives the same one."""
+
+
+class Acknowledgement(Struct):
+    step: _Index
+    """The batches up to this step have been trained on."""
+    attempt: str | None = None
 
 
 class BatchReply(Struct):
     batch: list[Group] | None
     waiting_for: str | None = None
-    status: str = "success"
 
 
 class EnvRegistration(Struct):
     group_size: _Count
     max_token_length: int = -1
     desired_name: str | None = None
-    weight: float = 1.0
-    min_batch_allocation: float | None = None
+    weight: Annotated[float, Meta(ge=-1e9, le=1e9)] = 1.0
+    min_batch_allocation: Annotated[float, Meta(ge=0, le=1)] | None = None
     evaluates: bool = False
 
 
@@ -98,6 +132,17 @@ class EnvReference(Struct):
     env_id: int
 
 
+class EnvStatus(Struct):
+    """The figures from which an Atropos environment works out how much to sample."""
+
+    current_step: int
+    queue_size: int
+    self_queue_size: int
+    max_group_size: int
+    unallocated_fraction: float
+    env_weight: float
+
+
 class ReserveRequest(Struct):
     """Asks for room in the queue. It is also an environment's heartbeat."""
 
@@ -107,11 +152,14 @@ class ReserveRequest(Struct):
     limit: Annotated[int, Meta(ge=0)]
     """How many more it can take."""
     evaluating: str | None = None
+    """The evaluation that it is working on."""
 
 
 class Reservation(Struct):
     group_ids: list[str]
     max_token_len: int
+    attempt: str | None = None
+    """The server must hold this trainer's weights."""
     evaluation_id: str | None = None
     """Set when the trainer waits for an evaluation that this environment has not begun."""
     finished: bool = False

@@ -14,7 +14,7 @@ class WeightVersion(Struct, frozen=True):
     """Names one set of weights. Every start of a trainer is a new attempt, which counts from 0."""
 
     attempt: str
-    number: Annotated[int, Meta(ge=0)]
+    number: Annotated[int, Meta(ge=0, lt=2**53)]
 
     def next(self) -> "WeightVersion":
         return WeightVersion(self.attempt, self.number + 1)

@@ -82,10 +82,10 @@ class Service(Role):
         self.url = f"http://127.0.0.1:{self.port}"
         super().__init__(folder, command, *arguments, port=self.port, **flags)
 
-    def ready(self):
+    def ready(self, path="/health"):
         def healthy():
             with suppress(requests.ConnectionError):
-                return requests.get(f"{self.url}/health").ok
+                return requests.get(self.url + path).ok
 
         self.until(healthy)
         return self

@@ -1,0 +1,40 @@
+"""Remembers recent posts, so that a retry is stored once."""
+
+import hashlib
+import time
+from collections import Counter
+
+import msgspec
+
+from grpo_trainer.api.store import Store
+from grpo_trainer.wire.rollouts import Group
+
+ID_SECONDS = 3600.0
+CONTENT_SECONDS = 30.0
+"""Atropos's clients send no id, and retry within seconds. Later, an equal group is taken to be a new one."""
+
+
+class Receipts:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        with store.transaction():  # A client has been retrying for as long as we were down.
+            store.execute("UPDATE receipts SET expires = max(expires, ?)", time.time() + CONTENT_SECONDS)
+
+    def first_arrivals(self, groups: list[Group]) -> list[Group]:
+        """Note the groups of one post, inside its transaction, and return those that are no retry."""
+        now, fresh = time.time(), []
+        equals: Counter[str] = Counter()
+        self._store.execute("DELETE FROM receipts WHERE expires < ?", now)
+        for group in groups:
+            if group.group_id is not None:
+                key, seconds = f"id:{group.group_id}", ID_SECONDS
+            else:
+                digest = hashlib.blake2b(msgspec.json.encode(group), digest_size=16).hexdigest()
+                equals[digest] += 1  # Equal groups in one list are no retries of each other.
+                key, seconds = f"{digest}:{equals[digest]}", CONTENT_SECONDS
+            if self._store.execute("INSERT OR IGNORE INTO receipts VALUES (?, ?)", key, now + seconds).rowcount:
+                fresh.append(group)
+        return fresh
+
+    def has_id(self, group_id: str) -> bool:
+        return bool(self._store.value("SELECT 1 FROM receipts WHERE key = ?", f"id:{group_id}"))

@@ -1,0 +1,146 @@
+"""The SQLite file behind the rollout API. Whatever a transaction changes is on disk when it ends, or is undone."""
+
+import fcntl
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.wire.rollouts import Registration
+from grpo_trainer.wire.weights import WeightVersion
+
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"GRPO")
+FILE_NAME = "queue.sqlite"
+
+_SCHEMA = f"""
+BEGIN;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {FORMAT_VERSION};
+CREATE TABLE ledger (json BLOB NOT NULL);
+INSERT INTO ledger VALUES ('{{}}');
+CREATE TABLE environments (id INTEGER PRIMARY KEY, json BLOB NOT NULL);
+
+-- `step` is null while a group waits, and set while a trainer holds it. Bodies lie apart, so that this stays small.
+CREATE TABLE groups (
+    id INTEGER PRIMARY KEY, env_id INTEGER NOT NULL, size INTEGER NOT NULL, version INTEGER, step INTEGER,
+    replayed INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE bodies (id INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, json BLOB NOT NULL);
+CREATE INDEX groups_by_kind ON groups (env_id, size, id) WHERE step IS NULL;
+CREATE INDEX groups_by_version ON groups (version) WHERE step IS NULL;
+CREATE INDEX groups_by_step ON groups (step) WHERE step IS NOT NULL;
+
+-- A running count, so that no request has to walk a long queue.
+CREATE TABLE waiting (env_id INTEGER, size INTEGER, count INTEGER NOT NULL, PRIMARY KEY (env_id, size));
+CREATE TRIGGER group_added AFTER INSERT ON groups WHEN new.step IS NULL BEGIN
+    INSERT INTO waiting VALUES (new.env_id, new.size, 1) ON CONFLICT (env_id, size) DO UPDATE SET count = count + 1;
+END;
+CREATE TRIGGER group_moved AFTER UPDATE OF step ON groups BEGIN
+    UPDATE waiting SET count = count + (new.step IS NULL) - (old.step IS NULL)
+    WHERE env_id = old.env_id AND size = old.size;
+END;
+CREATE TRIGGER group_removed AFTER DELETE ON groups WHEN old.step IS NULL BEGIN
+    UPDATE waiting SET count = count - 1 WHERE env_id = old.env_id AND size = old.size;
+END;
+
+CREATE TABLE receipts (key TEXT PRIMARY KEY, expires REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX receipts_by_expiry ON receipts (expires);
+CREATE TABLE replay (
+    id INTEGER PRIMARY KEY, step INTEGER NOT NULL, size INTEGER NOT NULL, reward REAL NOT NULL,
+    advantage REAL NOT NULL, json BLOB NOT NULL
+);
+COMMIT;
+"""
+
+
+class Ledger(msgspec.Struct):
+    """The state that is no list. It is written with every transaction."""
+
+    run: Registration | None = None
+    finished: bool = False
+    version: WeightVersion | None = None
+    step: int = 0
+    """The last batch that was handed out."""
+    published_step: int = 0
+    accepted: int = 0
+    trained: int = 0
+    dropped: dict[str, int] = {}
+    estimated: int = 0
+    duplicates: int = 0
+    replayed: int = 0
+    replay_credit: float = 0.0
+    """Sequences of replay that earlier batches were due, but had no whole group for."""
+    environments_registered: int = 0
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / FILE_NAME
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = open(folder / ".lock", "a")  # noqa: SIM115 - held until close().
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._open()
+        except BlockingIOError:
+            raise UserError(f"Another grpo-api is using {folder}; give this one its own --state-dir.") from None
+        except OSError as error:
+            raise UserError(f"Cannot use {folder} ({error.strerror}); choose another --state-dir.") from None
+        except (sqlite3.DatabaseError, msgspec.MsgspecError) as error:
+            raise UserError(
+                f"Cannot read {self.path} ({error}); move it away, or choose another --state-dir."
+            ) from None
+
+    def close(self) -> None:
+        self._db.close()
+        self._lock.close()
+
+    def execute(self, sql: str, *values: Any) -> sqlite3.Cursor:
+        return self._db.execute(sql, values)
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self.execute(sql, *values).fetchall()
+        return rows[0][0] if rows else None
+
+    @contextmanager
+    def transaction(self) -> Iterator[Ledger]:
+        try:
+            self.execute("BEGIN IMMEDIATE")
+            yield self.ledger
+            self.execute("UPDATE ledger SET json = ?", msgspec.json.encode(self.ledger))
+            self.execute("COMMIT")
+        except BaseException as error:
+            self._db.rollback()
+            self._read_ledger()
+            if isinstance(error, sqlite3.OperationalError):
+                raise Refused(503, f"Cannot write to {self.path} ({error}); free some space on its disk.") from None
+            raise
+
+    def erase(self) -> None:
+        with self.transaction():
+            for table in ("groups", "waiting", "environments", "receipts", "replay"):
+                self.execute(f"DELETE FROM {table}")
+            self.ledger = Ledger()
+
+    def _open(self) -> None:
+        self._db = sqlite3.connect(self.path, isolation_level=None)
+        self.execute("PRAGMA foreign_keys = ON")
+        self.execute("PRAGMA synchronous = FULL")
+        if self.value("SELECT count(*) FROM sqlite_master") == 0:
+            self.execute("PRAGMA auto_vacuum = FULL")  # The file shrinks as groups are consumed.
+            self._db.executescript(_SCHEMA)
+        if self.value("PRAGMA application_id") != APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is some other program's database")
+        if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
+            raise UserError(f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+        self._read_ledger()
+        self.value("PRAGMA journal_mode = WAL")
+        self.value(f"PRAGMA journal_size_limit = {2**22}")
+
+    def _read_ledger(self) -> None:
+        self.ledger = msgspec.json.decode(self.value("SELECT json FROM ledger") or b"", type=Ledger)
