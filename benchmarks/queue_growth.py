@@ -47,9 +47,8 @@ def measure(api: Client, server: psutil.Process, state: Path, group: Group, grou
     first, last = (statistics.median(part) * 1000 for part in (seconds[:tenth], seconds[-tenth:]))
     print(f"queued       {api.call('GET', '/status')['queue_size']} groups, {megabytes_on_disk():.0f} MB on disk")
     print(f"median post  {first:.2f} ms in the first tenth, {last:.2f} ms in the last: {last / first:.2f}x")
-    print(
-        f"memory       {memory[tenth]:.1f} MB after a tenth, {memory[-1]:.1f} MB at the end: {memory[-1] / memory[tenth]:.2f}x"
-    )
+    first, last = memory[tenth], memory[-1]
+    print(f"memory       {first:.1f} MB after a tenth, {last:.1f} MB at the end: {last / first:.2f}x")
     while api.call("GET", "/batch")["batch"]:
         pass
     print(f"drained      {megabytes_on_disk():.0f} MB on disk, {server.memory_info().rss / 1e6:.1f} MB of memory")

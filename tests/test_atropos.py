@@ -97,7 +97,7 @@ def test_our_trainer_and_environment_finish_a_run_against_atropos_own_api(embedd
     assert [(each["weight_version"], each["staleness/max"]) for each in steps] == [(n, None) for n in range(1, 7)]
     assert evaluations == []
     assert "no weight versions" in trainer.output and "lose their weight versions" in env.output
-    assert trainer.output.count("left a group out") == 2
+    assert trainer.output.count("left a group out") == steps[-1]["queue/dropped"] == 2
     [(ids, logprobs)], _ = embedded_server.generate([1, 2, 3])
     assert gap(load(tmp_path / "run/step_6"), [1, 2, 3], ids, logprobs) < 1e-3
     assert "holds an earlier run" in start_trainer(start, embedded_server, run_api.url, save_path="again").refusal()

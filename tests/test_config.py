@@ -31,6 +31,10 @@ def test_a_file_means_what_the_same_flags_mean(tmp_path, encoding):
     assert from_file(tmp_path, text.encode(encoding)) == run_config(*flags)
 
 
+def test_a_file_may_name_the_home_folder(tmp_path):
+    assert from_file(tmp_path, "model: a\nsave_path: ~/runs").save_path == Path.home() / "runs"
+
+
 def test_the_command_line_overrides_the_file(tmp_path):
     config = from_file(tmp_path, "model_name: a\nlr: 1\nsingle_copy: true", "--model", "b", "--no-single-copy")
     assert (config.model_name, config.lr, config.single_copy) == ("b", 1.0, False)
@@ -84,6 +88,9 @@ def test_a_bad_file_is_explained(tmp_path, content, named):
         "--vllm-port 70000",
         "--atropos-url localhost:8000",
         "--dtype float16",
+        "--port 9000",
+        "--host 127.0.0.2",
+        "--replay-fraction 1",
         "--gpu-memory-utilization 45",
     ],
 )

@@ -1,6 +1,7 @@
 """The queue and its pacing, under random histories."""
 
 import itertools
+import random
 import shutil
 import tempfile
 from collections import Counter
@@ -43,9 +44,8 @@ class Api:
         self.producers.find(each.env_id).reserved.discard(each.group_id)
 
     def take(self, acknowledged):
-        if taken := self.queue.take(self.pacing.minimums, acknowledged):
-            self.pacing.charge(taken[0])
-            return decoded(taken[1])
+        bodies = self.pacing.take(acknowledged)
+        return bodies and decoded(bodies)
 
     def run_steps(self, producers, steps):
         """Sequences by environment, for each step."""
@@ -270,3 +270,21 @@ def test_a_full_queue_refuses_a_post_whole_and_takes_it_later(store):
     take(queue)
     queue.add(late)
     assert [each.group_id for each in take(queue)] == [each.group_id for each in late]
+
+
+@pytest.mark.parametrize(("staleness", "per_publish"), [(1, 1), (2, 1), (1, 3)])
+def test_slow_groups_are_not_overtaken_until_they_are_stale(store, staleness, per_publish):
+    """Else a run would silently learn from its short answers alone."""
+    api, rng, sampling, slow = Api(store), random.Random(0), [], 0
+    api.queue.register(registration(max_staleness=staleness, steps_per_publish=per_publish))
+    producer = api.producers.register(EnvRegistration(2))
+    for tick in range(1500):
+        sampling += [(tick + (40 if rng.random() < 0.25 else 1), each) for each in api.sample(producer)]
+        for due, each in sampling:
+            if due == tick:
+                api.post(each)
+        slow += sum(due == tick + 40 for due, _ in sampling)
+        if api.take(True) and api.queue.ledger.step % per_publish == 0:
+            api.queue.publish(api.queue.ledger.version.next())
+    assert slow > 50 and api.queue.ledger.step > 50
+    assert api.queue.ledger.dropped == {}

@@ -112,8 +112,7 @@ def test_it_never_stalls_although_steps_are_skipped(server, start, api, tmp_path
     learned = [any(each["train/skipped"] is None for each in round_) for round_ in rounds]
     assert not all(learned)
     assert steps[-1]["weight_version"] == sum(learned)
-    if staleness == 0:
-        assert api.get("/status")["dropped"] == {}
+    assert (steps[-1]["queue/dropped"], api.get("/status")["dropped"]) == (0, {})
     assert_conserved(api)
 
     [(ids, logprobs)], _ = server.complete(LONG_PROMPT, ignore_eos=True)
@@ -157,15 +156,25 @@ def test_an_environment_takes_nothing_from_a_server_that_the_trainer_does_not_up
     other = start("grpo-serve", model=embedded_server.model, engine="transformers").ready()
     trainer = start_trainer(start, embedded_server, api.url)
     trainer.until_it_says("waiting for an environment")
-    start_env(start, other, api.url).until_it_says("both must have the same --vllm-port")
-    assert api.get("/status")["accepted"] == 0
+    env = start_env(start, other, api.url)
+    env.until_it_says("both must have the same --vllm-port")
+    env.stop()
+    assert [api.get("/status")[key] for key in ("accepted", "environments")] == [0, []]
+
+
+def test_the_manuals_plain_client_feeds_a_run(embedded_server, start, api, pytestconfig, tmp_path):
+    code = (pytestconfig.rootpath / "docs/environments.md").read_text().split("```python")[1].split("```")[0]
+    code = code.replace("http://127.0.0.1:9001", embedded_server.url).replace("http://127.0.0.1:8000", api.url)
+    start("python", "-c", code)
+    start_trainer(start, embedded_server, api.url, training_steps=2, gradient_accumulation_steps=64).succeeds()
+    assert read_metrics(tmp_path / "run")[0][0]["policy/logprob_gap_max"] < 1e-3
 
 
 def test_a_run_with_replay_outlives_kills_of_the_api(embedded_server, start, tmp_path):
     api = start("grpo-api", replay_fraction=0.5).ready()
     env = start_env(start, embedded_server, api.url)
     trainer = start_trainer(start, embedded_server, api.url, training_steps=30, max_staleness=0)
-    for progress in ("waiting for", "step  3/30", "step 11/30", "step 20/30", "step 29/30"):
+    for progress in ("mapped", "step  3/30", "step 11/30", "step 20/30", "step 29/30"):
         trainer.until_it_says(progress)
         api.process.kill()
         api.wait()

@@ -41,12 +41,13 @@ def running(processes):
 
 
 def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
-    launcher = run(training_steps=30, dtype="bfloat16")
+    launcher = run(training_steps=30, dtype="bfloat16", top_p=0.9)
     processes = descendants(launcher)
     launcher.succeeds()
 
     assert len(processes) == 4 and not running(processes)
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
+    assert "grpo-env: warning: --top-p 0.9 biases" in launcher.output
     steps, evaluations = read_metrics(tmp_path / "run")
     assert (len(steps), len(evaluations)) == (30, 2)
     assert {"time/step", "time/sync", "time/pause", "policy/logprob_gap_mean", "format_version"} <= set(steps[0])
@@ -96,6 +97,14 @@ def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):
 
 def test_a_grader_that_returns_no_number_is_named(run):
     assert "is None; make reward() return a finite number" in run(env="Forgetful").refusal()
+
+
+def test_an_environment_that_leaves_early_ends_the_run(run):
+    assert "grpo-env exited with code 0" in run(env="Quitting").refusal()
+
+
+def test_problems_of_the_wrong_type_are_named(run):
+    assert "gave 'Say 1.' as a problem; wrap each in Problem" in run(env="Unwrapped").refusal()
 
 
 def test_a_grandchild_that_ignores_sigterm_is_ended(tmp_path):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 
 class Entry(NamedTuple):
-    """A waiting group. Ids rise in the order of arrival."""
+    """A waiting group. Entries sort oldest first: by version, then by arrival."""
 
+    version: int
     id: int
     env_id: int
     size: int

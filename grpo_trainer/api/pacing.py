@@ -1,6 +1,7 @@
 """Divides the queue's room between the environments, by their weights and minimum shares."""
 
 import math
+import re
 import uuid
 from collections import Counter
 
@@ -76,11 +77,25 @@ class Pacing:
         return granted[producer]
 
     def reserve(self, producer: Producer, limit: int) -> list[str]:
-        group_ids = [uuid.uuid4().hex for _ in range(min(limit, self.wanted(producer)))]
+        """An id begins with the version that it was granted under, so that this outlives a restart."""
+        version = self._queue.ledger.version
+        prefix = f"{version.number}-" if version else ""
+        group_ids = [prefix + uuid.uuid4().hex for _ in range(min(limit, self.wanted(producer)))]
         producer.reserved.update(group_ids)
         return group_ids
 
-    def charge(self, batch: list[Entry]) -> None:
+    def take(self, acknowledged: bool) -> list[bytes] | None:
+        """The next batch. No group overtakes an older one that is still being sampled: that one would grow stale,
+        and a run would learn from its short answers alone."""
+        reserved = (group_id for producer in self._producers.alive() for group_id in producer.reserved)
+        granted_under = [int(match[1]) for each in reserved if (match := re.match(r"([0-9]{1,15})-", each))]
+        taken = self._queue.take(self.minimums, acknowledged, newest=min(granted_under, default=math.inf))
+        if taken is None:
+            return None
+        self._charge(taken[0])
+        return taken[1]
+
+    def _charge(self, batch: list[Entry]) -> None:
         """Only what is trained on counts, so a dropped group costs its environment nothing."""
         by_id = {each.env_id: (each, share) for each, share in shares(self._producers.active()).items()}
         for entry in batch:

@@ -1,6 +1,7 @@
 """The durable queue. Through any crash it holds accepted = trained + queued + dropped, and hands out nothing stale."""
 
 import logging
+import math
 import random
 from collections.abc import Callable, Mapping
 
@@ -76,12 +77,14 @@ class GroupQueue:
             for group in fresh:
                 self._enqueue(group, (begun_under or {}).get(_env_id(group), ledger.version))
 
-    def take(self, minimums: Minimums, acknowledged: bool) -> tuple[list[Entry], list[bytes]] | None:
-        """Hand out the next step's batch: its fresh groups' entries, and all of its bodies."""
+    def take(
+        self, minimums: Minimums, acknowledged: bool, newest: float = math.inf
+    ) -> tuple[list[Entry], list[bytes]] | None:
+        """Hand out the next batch: its fresh groups' entries, none above version `newest`, and all of its bodies."""
         run = self.ledger.run
         if run is None:
             return None
-        entries = self._oldest(run.batch_size)
+        entries = [entry for entry in self._oldest(run.batch_size) if entry.version <= newest]
         for fresh_size in (self.fresh_per_batch(), run.batch_size):  # Replay gives way if the sizes leave it no place.
             if chosen := choose_batch(entries, fresh_size, minimums(fresh_size)):
                 break
@@ -171,7 +174,10 @@ class GroupQueue:
 
     def _oldest(self, batch_size: int) -> list[Entry]:
         """Of each environment and size, no more groups can matter than would fill a batch alone."""
-        sql = "SELECT id, env_id, size FROM groups WHERE step IS NULL AND env_id = ? AND size = ? ORDER BY id LIMIT ?"
+        sql = (
+            "SELECT coalesce(version, 0), id, env_id, size FROM groups "
+            "WHERE step IS NULL AND env_id = ? AND size = ? ORDER BY version, id LIMIT ?"
+        )
         kinds = (self._store.execute(sql, env_id, size, batch_size // size) for env_id, size in self.waiting())
         return sorted(Entry(*row) for rows in kinds for row in rows)
 
@@ -183,7 +189,7 @@ class GroupQueue:
         if group.weight_version is None and stamp is not None:
             group.weight_version, group.version_estimated = stamp, True
             ledger.estimated += 1
-        version = group.weight_version
+        version = group.weight_version if ledger.version else None
         if ledger.run and ledger.version and version:
             if version.attempt != ledger.version.attempt:
                 return self._count_drop("other_attempt")

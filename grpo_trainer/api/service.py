@@ -223,12 +223,9 @@ class RolloutService:
             raise Refused(
                 409, f"The next batch is step {queue.ledger.step + 1}'s, and step {request.step}'s is not held."
             )
-        taken = queue.take(self._pacing.minimums, acknowledged=request.step is None)
-        if taken is None:
-            return None
-        self._pacing.charge(taken[0])
-        self._notify()
-        return taken[1]
+        if bodies := self._pacing.take(acknowledged=request.step is None):
+            self._notify()
+        return bodies
 
     def _accept(self, groups: list[wire.Group]) -> None:
         try:

@@ -31,7 +31,7 @@ CREATE TABLE groups (
     replayed INTEGER NOT NULL DEFAULT 0
 );
 CREATE TABLE bodies (id INTEGER PRIMARY KEY REFERENCES groups ON DELETE CASCADE, json BLOB NOT NULL);
-CREATE INDEX groups_by_kind ON groups (env_id, size, id) WHERE step IS NULL;
+CREATE INDEX groups_by_kind ON groups (env_id, size, version, id) WHERE step IS NULL;
 CREATE INDEX groups_by_version ON groups (version) WHERE step IS NULL;
 CREATE INDEX groups_by_step ON groups (step) WHERE step IS NOT NULL;
 

@@ -1,5 +1,6 @@
 """The trainer's half of the update protocol, which every bridge uses."""
 
+import logging
 import threading
 import time
 import uuid
@@ -21,6 +22,8 @@ from grpo_trainer.wire.weights import (
     ServerInfo,
     WeightVersion,
 )
+
+log = logging.getLogger(__name__)
 
 
 class ServerLink:
@@ -73,6 +76,12 @@ class ServerLink:
 
     def _beat(self, leaving: threading.Event) -> None:
         client = Client("grpo-serve", self._client.url)
+        answered = True
         while not leaving.wait(HEARTBEAT_SECONDS):
-            with suppress(UserError, Refused):  # The next update meets the same fault, and reports it.
+            try:
                 client.call("POST", f"{WEIGHTS_PATH}/heartbeat", Claim(self.attempt), timeout=TRAINER_SILENCE_SECONDS)
+                answered = True
+            except (UserError, Refused) as error:  # If it lasts, the next update ends the run.
+                if answered and not leaving.is_set():
+                    log.warning("%s", error)
+                answered = False

@@ -1,6 +1,7 @@
 """Compares a live model with its files, or restores it from them, a few megabytes at a time."""
 
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from transformers import PreTrainedModel
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import find_file
+
+log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 4 * 2**20
 
@@ -31,6 +34,10 @@ class StoredWeights:
 
     def verify(self) -> None:
         """Equal shapes would hide a swap of K and V, or another checkpoint in the same folder."""
+        if self._absent:
+            log.warning(
+                "%d tensors are in no safetensors file under their own name, so go uncompared", len(self._absent)
+            )
         for name, live, stored in self._chunks():
             if not torch.equal(live, stored.to(live)):
                 raise UserError(

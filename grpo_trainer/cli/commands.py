@@ -39,8 +39,13 @@ def run_command(role: str, argv: list[str] | None = None) -> None:
 
 
 def _log_to_stderr(command: str) -> None:
+    def label(record: logging.LogRecord) -> bool:
+        record.label = "warning: " if record.levelno >= logging.WARNING else ""
+        return True
+
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(message)s", "%H:%M:%S"))
+    handler.addFilter(label)
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(label)s%(message)s", "%H:%M:%S"))
     for package in ("grpo_trainer", "vllm_patching"):
         logger = logging.getLogger(package)
         logger.addHandler(handler)

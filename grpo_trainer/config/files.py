@@ -1,6 +1,7 @@
 """Configs as YAML files. A file is turned into flags, so that both pass through one parser."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +72,7 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type is bool:
         raise UserError(f"In {path}, '{name}' is '{value}'; write true or false.")
-    return [f"{flag(name)}={value}"]
+    return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
 
 
 def _field_name(key: str) -> str:

@@ -13,6 +13,7 @@ from grpo_trainer.config.options import (
     SamplingOptions,
     TrainingOptions,
 )
+from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 
 SERVER_PORT = 9001
@@ -101,6 +102,10 @@ class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, M
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "vllm_port")
+        for name in {word.partition("=")[0] for word in self.vllm_args} & {"--host", "--port"}:
+            raise UserError(
+                f"grpo-run takes no {name}: its roles listen on loopback, at --vllm-port and --atropos-url."
+            )
         if self.atropos_url is not None:
             is_url("atropos_url", self.atropos_url)
             parts = urlsplit(self.atropos_url)

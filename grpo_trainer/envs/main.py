@@ -44,8 +44,8 @@ class Runner:
         self._config = config
         self._sampler = sampler
         self._random = random.Random(config.seed)
-        self._problems = _epochs(environment.train_problems(), self._random)
-        self._held_out = list(environment.eval_problems())
+        self._problems = _epochs(_checked(environment.train_problems()), self._random)
+        self._held_out = _checked(environment.eval_problems())
         self._producing: dict[str, asyncio.Task[None]] = {}
         self._evaluating: str | None = None
         self._last_result: wire.EvaluationResult | None = None
@@ -55,6 +55,12 @@ class Runner:
         name, evaluates = config.env.rpartition(":")[2], bool(self._held_out)
         settings = wire.EnvRegistration(config.group_size, config.max_new_tokens, name, config.weight, None, evaluates)
         queue = await join(api, settings)
+        try:
+            await self._work(queue)
+        finally:
+            await queue.leave()
+
+    async def _work(self, queue: Queue) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 limit = MAX_REQUESTS_IN_FLIGHT - len(self._producing)
@@ -95,8 +101,15 @@ class Runner:
             self._evaluating = None
 
 
-def _epochs(problems: Sequence[Problem], rng: random.Random) -> Iterator[Problem]:
-    order = list(problems)
+def _checked(problems: Sequence[Problem]) -> list[Problem]:
+    listed = list(problems)
+    for each in listed:
+        if not isinstance(each, Problem):
+            raise UserError(f"The environment gave {each!r:.60} as a problem; wrap each in Problem(prompt, answer).")
+    return listed
+
+
+def _epochs(order: list[Problem], rng: random.Random) -> Iterator[Problem]:
     if not order:
         raise UserError("The environment has no problems to train on; make train_problems() return some.")
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import uuid
+from contextlib import suppress
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
@@ -32,6 +33,11 @@ class Queue:
 
     async def report(self, result: wire.EvaluationResult) -> None:
         await self._api.call("POST", "/evaluation_result", result)
+
+    async def leave(self) -> None:
+        """Give its room back at once, if the API is there to take it."""
+        with suppress(TimeoutError, Refused, UserError):
+            await asyncio.wait_for(self._api.call("POST", "/disconnect-env", wire.EnvReference(self.env_id)), 1)
 
 
 class AtroposQueue(Queue):

@@ -1,6 +1,7 @@
 """grpo-run: starts the roles, shows the trainer's progress, and ends them all when one ends."""
 
 import logging
+import re
 import signal
 import sys
 import time
@@ -12,11 +13,15 @@ from grpo_trainer.launcher.plan import role_configs
 from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.monitoring.tail import Tail
+from grpo_trainer.net.client import Client
 
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 SHOWN_LOG_LINES = 25
+
+_WORTH_SHOWING = re.compile(r"[\d:]+ (grpo-\w+: warning: |grpo-train: waiting for (a batch|grpo-serve))")
 
 
 def main(config: RunConfig) -> None:
@@ -37,21 +42,25 @@ def main(config: RunConfig) -> None:
                 # -P keeps the working directory off the path, where a user's files could shadow a library.
                 command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", role]
                 children[role] = Child([*command, "--config", str(logs / f"{role}.yaml")], logs / f"{role}.log")
-            _supervise(children, run_dir)
+            _supervise(children, run_dir, Client("grpo-api", roles["train"].atropos_url))
         finally:
             stop(children.values())
     log.info("done; the model is in %s", run_dir.path / f"step_{config.training_steps}")
 
 
-def _supervise(children: dict[str, Child], run_dir: RunDirectory) -> None:
+def _supervise(children: dict[str, Child], run_dir: RunDirectory, api: Client) -> None:
+    logs = [Tail(child.log_path) for child in children.values()]
     while True:
         codes = {role: child.exit_code() for role, child in children.items()}
+        for line in filter(_WORTH_SHOWING.match, [line for tail in logs for line in tail.new_lines()]):
+            print(line, file=sys.stderr)
         for line in run_dir.new_progress():
             print(line, flush=True)
         if codes["train"] == 0:
             return
         for role, code in codes.items():
-            if code is not None and (role, code) != ("env", 0):  # An environment leaves just before the trainer.
+            # An environment leaves as soon as the run is finished, just before the trainer.
+            if code is not None and not ((role, code) == ("env", 0) and api.call("GET", "/status")["finished"]):
                 raise _failure(role, code, children[role])
         time.sleep(POLL_SECONDS)
 

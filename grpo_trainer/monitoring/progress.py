@@ -20,9 +20,10 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         f"version {metrics['weight_version']}",
         f"staleness {_shown(metrics['staleness/max'], 'd')}",
         f"{metrics['time/step']:.1f} s",
+        f"{metrics['queue/dropped']} groups dropped so far" if metrics["queue/dropped"] else "",
         _SKIPPED.get(metrics["train/skipped"], ""),
     ]
-    return "  ".join(parts).rstrip()
+    return "  ".join(filter(None, parts))
 
 
 def _shown(value: float | None, style: str) -> str:

@@ -11,6 +11,7 @@ import msgspec
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.monitoring.progress import progress_line
+from grpo_trainer.monitoring.tail import Tail
 from grpo_trainer.wire.rollouts import Group
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,7 @@ class RunDirectory:
         self.path = path
         self._total_steps = total_steps
         self._metrics = path / "metrics.jsonl"
-        self._read_bytes = 0
+        self._tail = Tail(self._metrics)
 
     @contextmanager
     def claimed(self, role: str) -> Iterator[None]:
@@ -54,13 +55,7 @@ class RunDirectory:
 
     def new_progress(self) -> list[str]:
         """A line for each whole record that has been added since the last call."""
-        if not self._metrics.exists():
-            return []
-        with open(self._metrics, "rb") as file:
-            file.seek(self._read_bytes)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._read_bytes += sum(map(len, lines))
-        return [progress_line(msgspec.json.decode(line), self._total_steps) for line in lines]
+        return [progress_line(msgspec.json.decode(line), self._total_steps) for line in self._tail.new_lines()]
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:

@@ -44,6 +44,7 @@ class Trainer:
                 metrics |= report.sync_metrics(self._publish(step) if step == steps[-1] else SyncReport())
                 if step == last or (config.checkpoint_interval and step % config.checkpoint_interval == 0):
                     self._save(step)
+                metrics["queue/dropped"] = self._rollouts.dropped_groups()
                 previous, clock = clock, time.monotonic()
                 self._record(step, metrics | {"time/step": clock - previous})
                 self._run_dir.record_sample(step, groups)

@@ -17,7 +17,7 @@ from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
 
-QUIET_SECONDS = 10.0
+QUIET_SECONDS = 15.0
 
 
 class Rollouts(Protocol):
@@ -31,6 +31,9 @@ class Rollouts(Protocol):
 
     def evaluate(self) -> list[wire.EvaluationResult]:
         """Have the environments answer their held-out prompts. The weights must not change meanwhile."""
+
+    def dropped_groups(self) -> int:
+        """How many have been sampled in vain since the run began."""
 
     def finish(self) -> None: ...
 
@@ -64,11 +67,13 @@ class OwnRollouts:
     def __init__(self, api: Client) -> None:
         self._call = api.call_patiently
         self._attempt = ""
+        self._dropped_before = 0
 
     def register(self, run: wire.Registration) -> None:
         assert run.weight_version is not None
         self._attempt = run.weight_version.attempt
         self._call("POST", "/register", run)
+        self._dropped_before = self.dropped_groups()
 
     def batch(self, step: int) -> list[wire.Group]:
         request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(QUIET_SECONDS)
@@ -85,8 +90,11 @@ class OwnRollouts:
         while (reply := self._call("POST", "/evaluate", request, wire.EvaluationReply)).results is None:
             waiting.say(reply.waiting_for)
         if not reply.results:
-            log.info("no live environment evaluates held-out prompts, so there is no accuracy to report")
+            log.warning("no live environment evaluates held-out prompts, so there is no accuracy to report")
         return reply.results
+
+    def dropped_groups(self) -> int:
+        return sum(self._call("GET", "/status")["dropped"].values()) - self._dropped_before
 
     def finish(self) -> None:
         self._call("POST", "/finish", Claim(self._attempt))
@@ -97,6 +105,7 @@ class AtroposRollouts:
 
     def __init__(self, api: Client) -> None:
         self._api = api
+        self._left_out = 0
         # It ignores a second registration, and would serve the first run's groups at the first run's size.
         if api.call("GET", "/info", reply_type=wire.RunInfo).batch_size != -1:
             raise UserError(f"Atropos's API at {api.url} holds an earlier run; restart it, or GET its /reset_data.")
@@ -123,6 +132,9 @@ class AtroposRollouts:
     def evaluate(self) -> list[wire.EvaluationResult]:
         return []
 
+    def dropped_groups(self) -> int:
+        return self._left_out
+
     def finish(self) -> None:
         """Environments end when they see the last step."""
 
@@ -134,5 +146,6 @@ class AtroposRollouts:
                 return group
         except msgspec.ValidationError as error:
             problem = str(error)
+        self._left_out += 1
         log.warning("left a group out of the step: %s", problem)
         return None

@@ -39,3 +39,13 @@ class Broken(Noisy):
 class Forgetful(Noisy):
     def reward(self, problem, completion):
         pass
+
+
+class Quitting(Noisy):
+    def reward(self, problem, completion):
+        raise SystemExit
+
+
+class Unwrapped(Noisy):
+    def train_problems(self):
+        return ["Say 1."]
