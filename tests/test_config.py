@@ -62,6 +62,7 @@ def test_a_saved_config_reads_back_equal(tmp_path_factory, config):
     [
         ("model: a\nlr: 1\nlr: 2", "line 3: 'lr' is set twice"),
         ("model: a\n\tlr: 1", "line 2"),
+        ("model: a\nmax_staleness:", "'max_staleness' has no value"),
         ("- model", "does not hold settings"),
         ("model: a\ntrain:\n  lr: 1", "'train' holds nested settings"),
         ("model: a\nsingle_copy: maybe", "write true or false"),

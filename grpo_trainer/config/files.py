@@ -13,7 +13,7 @@ from grpo_trainer.errors import UserError
 FORMAT_VERSION = 1
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NULLS = ("", "~", "null")
+_NULLS = ("~", "null")
 
 
 class _TextLoader(yaml.BaseLoader):
@@ -64,6 +64,8 @@ def _read(path: Path) -> dict[str, Any]:
 def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
     if value is None:
         return []
+    if value == "":
+        raise UserError(f"In {path}, '{name}' has no value; give it one, or write null for its default.")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value if name == "vllm_args" else [flag(name), *value]
     if not isinstance(value, str):
