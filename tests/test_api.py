@@ -51,7 +51,9 @@ def test_a_bad_group_is_refused_by_field_and_poisons_nothing(api):
         (posted(scores=[1]), "scores has 1"),
         (posted(scores=[1, None]), "scores"),
         (posted(masks=[[-100], [-100, 2]]), "masks[0] has 1"),
-        (posted(scores=[1, "inf"]), "scores"),
+        (posted(scores=[1, "nan"]), "scores"),
+        (posted(scores=[1e308, 1.7e308]), "scores"),
+        (posted(advantages=[[0, 1e39]]), "advantages[0]"),
         (posted(messages=[[{"role": "user"}]]), "messages[0]"),
         (posted(images=["a picture"]), "images"),
         (posted(inference_logprobs=[[-0.5]] * 2), "inference_logprobs[0] has 1"),
@@ -125,8 +127,9 @@ def test_uneven_groups_stay_apart_and_fill_a_batch_together(api):
     api.post("/register-env", ENV | {"group_size": 4})
     assert api.post("/scored_data", sized(3)) == {"status": "buffered", "buffer_size": 3}
     assert api.post("/scored_data_list", [sized(2)])["buffered"] == 1
-    reply = api.get("/batch")
-    assert reply["batch"] is None and "groups of 2 and 3 and 4 cannot add up to 4" in reply["waiting_for"]
+    assert api.get("/batch")["batch"] is None
+    api.post("/disconnect-env", {"env_id": 0})  # While it lived, a group of 4 might have come.
+    assert "groups of 2 and 3 cannot add up to 4" in api.get("/batch")["waiting_for"]
     api.post("/scored_data", sized(1))
     assert [len(each["tokens"]) for each in api.get("/batch")["batch"]] == [3, 1]
 
@@ -166,7 +169,7 @@ def test_a_full_queue_is_reported_until_the_publish_and_never_so_full_that_the_c
     api.post("/register", TRAINER | {"weight_version": version, "max_staleness": 0})
     api.post("/register-env", ENV)
     for step in range(1, 10):
-        assert status()["queue_size"] == 0
+        assert status()["queue_size"] == -2
         api.post("/scored_data_list", [posted(step, env_id=0)] * 2)
         api.get("/batch")
         for _ in range(2):
@@ -181,7 +184,7 @@ def test_a_client_that_missed_the_hold_has_its_late_groups_dropped(api):
     api.get("/status-env", {"env_id": 0})
     api.post("/publish", version | {"number": 1})
     api.post("/scored_data", posted(1, env_id=0))
-    assert [api.get("/status-env", {"env_id": 0})["queue_size"] for _ in range(3)] == [6, 6, 0]
+    assert [api.get("/status-env", {"env_id": 0})["queue_size"] for _ in range(3)] == [6, 6, -2]
     api.post("/scored_data", posted(2, env_id=0))
     assert [api.get("/status")[key] for key in ("dropped", "queue_size")] == [{"stale": 1}, 1]
 
@@ -192,3 +195,12 @@ def test_a_disconnected_environment_is_unknown(api):
     assert api.get("/status-env", {"env_id": 0})["env_weight"] == 1
     assert [api.post("/disconnect-env", {"env_id": 0})["status"] for _ in range(2)] == ["success", "failure"]
     assert api.request("GET", "/status-env", {"env_id": 0}).status_code == 404
+
+
+def test_after_a_restart_no_environment_joins_a_run_whose_trainer_may_be_dead(api, start):
+    api.post("/register", TRAINER | {"weight_version": {"attempt": "a", "number": 0}})
+    api.stop()
+    api = start("grpo-api", port=api.port).ready()
+    assert api.post("/register-env", ENV) == {"status": "wait for trainer to start"}
+    api.get("/batch")
+    assert api.post("/register-env", ENV)["status"] == "success"

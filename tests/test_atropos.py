@@ -6,6 +6,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -59,14 +60,25 @@ def test_a_stock_environment_feeds_the_trainer_on_policy(
     shared_server, start, api, stock_env, tmp_path, engine, config
 ):
     server = shared_server(engine, "llama")
-    stock_env(server, api, "stock", **config)
+    stock_env(server, api, "stock", slow_seconds=0.5, **config)
     start_trainer(start, server, api.url, training_steps=12, max_staleness=0).succeeds()
 
     steps, _ = read_metrics(tmp_path / "run")
+    print("slow share", mean(each["reward/mean"] for each in steps))
     print(f"largest gap {max(each['policy/logprob_gap_max'] for each in steps)}; {api.get('/status')}")
     assert [each["weight_version"] for each in steps] == list(range(1, 13))
     assert all(each["policy/logprob_gap_max"] < 1e-3 and each["staleness/estimated_share"] == 1 for each in steps)
+    assert mean(each["reward/mean"] for each in steps) == pytest.approx(0.5, abs=0.15)
     assert_conserved(api)
+
+
+def test_running_ahead_does_not_cost_it_its_slow_rollouts(embedded_server, start, api, stock_env, tmp_path):
+    stock_env(embedded_server, api, "stock", slow_seconds=0.5, max_batches_offpolicy=1)
+    trainer = start_trainer(start, embedded_server, api.url, training_steps=15, max_staleness=1)
+    trainer.succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    print("slow share", mean(each["reward/mean"] for each in steps), steps[-1]["queue/dropped"])
+    assert mean(each["reward/mean"] for each in steps) == pytest.approx(0.5, abs=0.15)
 
 
 def test_stock_environments_with_weights_1_and_3_get_those_shares(shared_server, start, api, stock_env, tmp_path):

@@ -61,6 +61,8 @@ class Api:
 class Run(RuleBasedStateMachine):
     """A trainer and producers that keep to the protocol, at any relative speed. Any of them, or the API, may crash."""
 
+    before_this_run = 0
+
     @initialize(staleness=st.integers(0, 2), per_publish=st.integers(1, 3), replay=st.sampled_from([0, 0.4]))
     def begin(self, staleness, per_publish, replay):
         self.folder, self.replay = Path(tempfile.mkdtemp()), replay
@@ -90,10 +92,11 @@ class Run(RuleBasedStateMachine):
         self.posted.append(self.in_flight.pop(pick % len(self.in_flight)))
         self.api.post(self.posted[-1])
 
-    @precondition(lambda self: self.posted)
+    @precondition(lambda self: self.posted[self.before_this_run :])
     @rule(pick=st.integers(0, 99))
     def a_post_is_retried(self, pick):
-        self.api.post(self.posted[pick % len(self.posted)])
+        this_run = self.posted[self.before_this_run :]
+        self.api.post(this_run[pick % len(this_run)])
 
     @rule()
     def producers_die(self):
@@ -108,6 +111,7 @@ class Run(RuleBasedStateMachine):
     @rule(resumes=st.booleans())
     def the_trainer_restarts(self, resumes):
         self.attempts += 1
+        self.before_this_run = self.before_this_run if resumes else len(self.posted)
         self.api.queue.register(registration(str(self.attempts), starting_step=5 * resumes, **self.settings_))
         self.round = {}
 
@@ -288,3 +292,23 @@ def test_slow_groups_are_not_overtaken_until_they_are_stale(store, staleness, pe
             api.queue.publish(api.queue.ledger.version.next())
     assert slow > 50 and api.queue.ledger.step > 50
     assert api.queue.ledger.dropped == {}
+
+
+def test_an_id_is_a_retry_only_within_one_environment_and_one_run(store):
+    queue = Api(store).queue
+    for accepted in (2, 4):
+        queue.register(registration(None))
+        queue.add([group(group_id="0", env_id=env_id) for env_id in (0, 1, 1)])
+        assert queue.ledger.accepted == accepted
+
+
+def test_sizes_that_fill_a_batch_only_together_do_not_stall(store):
+    api = Api(store)
+    api.queue.register(registration(batch_size=23, max_staleness=0))
+    producers = [api.producers.register(EnvRegistration(size)) for size in (6, 7, 10)]
+    for _ in range(200):
+        for each in [each for producer in producers for each in api.sample(producer)]:
+            api.post(each)
+        if api.take(True):
+            api.queue.publish(api.queue.ledger.version.next())
+    assert api.queue.ledger.step >= 60

@@ -66,6 +66,24 @@ def test_the_store_keeps_only_the_newest_groups(store):
     assert store.value("SELECT count(*) FROM replay") == 3
 
 
-def test_a_group_without_logprobs_is_not_replayed(store):
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"inference_logprobs": None},
+        {"inference_logprobs": [[1.0, 1.0]] * 2},
+        {"inference_logprobs": [[1.0, -0.5]]},
+        {"overrides": [{"set_advantage_to_zero": True}] * 2},
+    ],
+)
+def test_a_group_without_logprobs_or_without_advantages_is_not_replayed(store, fields):
     queue = replaying(store, 4, replay_fraction=0.5)
-    assert not any(step(queue, inference_logprobs=None)[1] for _ in range(3))
+    assert not any(step(queue, **fields)[1] for _ in range(3))
+
+
+def test_a_late_acknowledgement_does_not_renew_a_groups_age(store):
+    queue = replaying(store, 4, replay_fraction=0.5, replay_max_age=2)
+    queue.add([group(2), group(2)] + [group(2, scores=TIED) for _ in range(6)])
+    for _ in range(4):
+        take(queue, acknowledged=False)
+    queue.acknowledge(4)
+    assert step(queue)[1] == []

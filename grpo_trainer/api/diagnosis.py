@@ -15,7 +15,7 @@ def why_no_batch(queue: GroupQueue, producers: Producers, pacing: Pacing) -> str
 
     queued_sizes = {size for _, size in queue.waiting()}
     offered = {each.settings.group_size for each in alive}
-    if not queue.can_fill() and (queued >= needed or (offered and not any(map(queue.can_fill, offered)))):
+    if queue.lacking(offered) is None and (offered or queued >= needed):
         sizes = " and ".join(map(str, sorted(queued_sizes | offered)))
         reasons.append(f"groups of {sizes} cannot add up to {needed}; change the group size or the batch size")
 

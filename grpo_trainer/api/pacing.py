@@ -72,8 +72,9 @@ class Pacing:
             free -= chosen.settings.group_size
 
         # Groups of mixed sizes can fill the room and yet not add up to a batch.
-        if not granted and not any(reserved.values()) and not queue.can_fill():
-            return int(queue.can_fill(with_groups_of=producer.settings.group_size))
+        if not granted and not any(reserved.values()):
+            lacking = queue.lacking(each.settings.group_size for each in rivals) or []
+            return lacking.count(producer.settings.group_size)
         return granted[producer]
 
     def reserve(self, producer: Producer, limit: int) -> list[str]:

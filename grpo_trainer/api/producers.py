@@ -42,9 +42,8 @@ class Producers:
         self._by_id: dict[int, Producer] = {}
         heard = clock() - SILENCE_SECONDS + RESTART_GRACE_SECONDS
         for env_id, stored in store.execute("SELECT id, json FROM environments"):
-            self._by_id[env_id] = Producer(
-                env_id, *msgspec.json.decode(stored, type=tuple[str, EnvRegistration]), heard
-            )
+            name, settings = msgspec.json.decode(stored, type=tuple[str, EnvRegistration])
+            self._by_id[env_id] = Producer(env_id, name, settings, heard, asked=True)  # It may be in mid-rollout.
 
     def register(self, settings: EnvRegistration) -> Producer:
         # Atropos numbers each name apart, and an environment finds its own checkpoints by that name.

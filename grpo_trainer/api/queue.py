@@ -3,7 +3,7 @@
 import logging
 import math
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
@@ -52,6 +52,7 @@ class GroupQueue:
             self._store.execute("UPDATE groups SET step = NULL WHERE step IS NOT NULL")
             if earlier is not None and not resumes:
                 self._count_drop("earlier_run", self._store.execute("DELETE FROM groups").rowcount)
+                self.receipts.clear()  # A script that numbers its groups begins again.
             for (id_,) in self._store.execute("SELECT id FROM groups").fetchall():
                 group = msgspec.json.decode(self._store.value("SELECT json FROM bodies WHERE id = ?", id_), type=Group)
                 self._store.execute("DELETE FROM groups WHERE id = ?", id_)
@@ -112,7 +113,9 @@ class GroupQueue:
         """End a round of steps. The same version again means that they were skipped, and returns their room."""
         self.require_attempt(version.attempt)
         with self._store.transaction() as ledger:
-            assert ledger.run is not None
+            assert ledger.run is not None and ledger.version is not None
+            if version.number < ledger.version.number:
+                raise Refused(409, f"Version {ledger.version.number} is already published; versions only go up.")
             ledger.version, ledger.published_step = version, ledger.step
             oldest = version.number - ledger.run.max_staleness
             stale = self._store.execute("DELETE FROM groups WHERE step IS NULL AND version < ?", oldest)
@@ -163,14 +166,16 @@ class GroupQueue:
         batches -= ledger.step - ledger.published_step
         return max(min(batches, run.num_steps - ledger.step) if run.num_steps > 0 else batches, 0)
 
-    def can_fill(self, with_groups_of: int | None = None) -> bool:
-        """Whether the waiting groups add up to a batch, perhaps with any number of new ones of one size."""
+    def lacking(self, offered_sizes: Iterable[int]) -> list[int] | None:
+        """Sizes of new groups that would complete a batch: none if there is one already, None if no such groups can."""
         run = self.ledger.run
         if run is None:
-            return False
+            return None
         sizes = [entry.size for entry in self._oldest(run.batch_size)]
-        sizes += [with_groups_of] * (run.batch_size // with_groups_of) if with_groups_of else []
-        return any(oldest_exact_fill(sizes, total) for total in {self.fresh_per_batch(), run.batch_size})
+        queued = len(sizes)
+        sizes += [size for size in sorted(set(offered_sizes)) for _ in range(run.batch_size // size)]
+        fills = filter(None, (oldest_exact_fill(sizes, total) for total in (self.fresh_per_batch(), run.batch_size)))
+        return min(([sizes[index] for index in fill if index >= queued] for fill in fills), key=len, default=None)
 
     def _oldest(self, batch_size: int) -> list[Entry]:
         """Of each environment and size, no more groups can matter than would fill a batch alone."""

@@ -27,7 +27,7 @@ class Receipts:
         self._store.execute("DELETE FROM receipts WHERE expires < ?", now)
         for group in groups:
             if group.group_id is not None:
-                key, seconds = f"id:{group.group_id}", ID_SECONDS
+                key, seconds = _id_key(group.env_id, group.group_id), ID_SECONDS
             else:
                 digest = hashlib.blake2b(msgspec.json.encode(group), digest_size=16).hexdigest()
                 equals[digest] += 1  # Equal groups in one list are no retries of each other.
@@ -36,5 +36,12 @@ class Receipts:
                 fresh.append(group)
         return fresh
 
-    def has_id(self, group_id: str) -> bool:
-        return bool(self._store.value("SELECT 1 FROM receipts WHERE key = ?", f"id:{group_id}"))
+    def has_id(self, env_id: int, group_id: str) -> bool:
+        return bool(self._store.value("SELECT 1 FROM receipts WHERE key = ?", _id_key(env_id, group_id)))
+
+    def clear(self) -> None:
+        self._store.execute("DELETE FROM receipts")
+
+
+def _id_key(env_id: int | None, group_id: str) -> str:
+    return f"id:{env_id}:{group_id}"

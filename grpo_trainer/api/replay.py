@@ -7,7 +7,7 @@ import msgspec
 
 from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
-from grpo_trainer.wire.rollouts import MASKED, Group
+from grpo_trainer.wire.rollouts import NO_LOGPROB, Group, values_at
 
 PRIORITY_FLOOR = 1e-6
 
@@ -25,9 +25,8 @@ class Replay:
         if not self._options.replay_fraction:
             return
         group = msgspec.json.decode(body, type=Group)
-        advantage = _mean_advantage(group)
-        # Without the sampler's log-probs, nothing would correct for the policy having moved since.
-        if advantage == 0 or not all(group.inference_logprobs or [None]):
+        advantage = _replay_value(group)
+        if advantage == 0:
             return
         group.replayed = True
         values = (step, len(group.tokens), fmean(group.scores), advantage, msgspec.json.encode(group))
@@ -45,13 +44,17 @@ class Replay:
         # Less than one group is carried over, so a store that was empty causes no burst later.
         largest = self._store.value("SELECT max(size) FROM replay") or 0
         ledger.replay_credit = min(self._due(batch_size) - sum(plan.values()), max(largest - PRIORITY_FLOOR, 0))
-        self._store.execute("DELETE FROM replay WHERE step <= ?", ledger.step + 1 - self._options.replay_max_age)
+        self._store.execute("DELETE FROM replay WHERE step <= ?", self._oldest_step())
         self._plan = None
         return taken
 
     def clear(self) -> None:
         self._store.execute("DELETE FROM replay")
         self._store.ledger.replay_credit, self._plan = 0.0, None
+
+    def _oldest_step(self) -> int:
+        """The earliest step whose groups the next batch may hold."""
+        return self._store.ledger.step + 1 - self._options.replay_max_age
 
     def _due(self, batch_size: int) -> float:
         return self._store.ledger.replay_credit + self._options.replay_fraction * batch_size
@@ -69,18 +72,22 @@ class Replay:
 
     def _drawn(self) -> list[tuple[int, int]]:
         """All groups, in the order of a draw without replacement, in proportion to priority."""
-        rows = self._store.execute(f"SELECT id, size, {self._options.replay_priority} FROM replay").fetchall()
+        sql = f"SELECT id, size, {self._options.replay_priority} FROM replay WHERE step >= ?"
+        rows = self._store.execute(sql, self._oldest_step()).fetchall()
         lowest = min([0.0, *(priority for _, _, priority in rows)])
         rows.sort(key=lambda row: self._rng.expovariate(row[2] - lowest + PRIORITY_FLOOR))
         return [(id_, size) for id_, size, _ in rows]
 
 
-def _mean_advantage(group: Group) -> float:
+def _replay_value(group: Group) -> float:
     """The mean absolute advantage, in units of reward: standardised, every group would score about the same."""
-    if any(group.advantages or []):
-        pairs = (
-            pair for row in zip(group.advantages or [], group.masks, strict=False) for pair in zip(*row, strict=False)
-        )
-        return fmean([abs(value) for value, mask in pairs if mask != MASKED] or [0])
-    mean = fmean(group.scores)
-    return 0.0 if group.tied else fmean(abs(score - mean) for score in group.scores)
+    mean, rows = fmean(group.scores), []
+    for row, score in enumerate(group.scores):
+        positions = group.trained_positions(row)
+        # Without the sampler's log-probs, nothing would correct for the policy having moved since.
+        if any(value > 0 for value in values_at(group.inference_logprobs, row, positions, NO_LOGPROB)):
+            return 0.0
+        advantages = values_at(group.advantages, row, positions, default=0.0 if group.tied else score - mean)
+        counts = advantages and not group.override(row, "set_advantage_to_zero")
+        rows.append(fmean(map(abs, advantages)) if counts else 0.0)
+    return fmean(rows)

@@ -114,8 +114,15 @@ class RolloutService:
     # For the trainer
 
     async def register(self, run: wire.Registration) -> Json:
-        earlier = self._queue.ledger.version
+        earlier, earlier_run = self._queue.ledger.version, self._queue.ledger.run
         self._queue.register(run)
+        self._trainer_heard = True
+        changed = earlier_run and (earlier_run.batch_size, earlier_run.max_token_len) != (
+            run.batch_size,
+            run.max_token_len,
+        )
+        if changed and (names := [each.name for each in self._producers.alive() if each.asked or each.holds_seen]):
+            log.warning("restart %s: Atropos environments keep the last run's batch size and length", ", ".join(names))
         self._stock.version_changed(earlier)
         self._evaluation, self._last_refusal = Evaluation(), None
         log.info("a trainer registered, with %d sequences a step", run.batch_size)
@@ -123,6 +130,7 @@ class RolloutService:
         return {"uuid": uuid.uuid4().int}
 
     async def batch(self, request: wire.BatchRequest) -> Json:
+        self._trainer_heard = True
         find = partial(self._batch_for, request)
         bodies = await self._poll(find) if request.wait else find()
         if self._queue.ledger.run is None:
@@ -144,6 +152,7 @@ class RolloutService:
         self._notify()
 
     async def evaluate(self, request: wire.EvaluationRequest) -> wire.EvaluationReply:
+        self._trainer_heard = True
         if request.evaluation_id != self._evaluation.id:
             self._evaluation = Evaluation(request.evaluation_id)
             self._notify()
@@ -161,7 +170,8 @@ class RolloutService:
 
     async def register_env(self, settings: wire.EnvRegistration) -> wire.EnvAdmission:
         ledger, run = self._queue.ledger, self._queue.ledger.run
-        if run is None or ledger.finished:
+        # A stored run may be a dead one, and an Atropos environment would keep its settings for good.
+        if run is None or ledger.finished or (ledger.version and not self._trainer_heard):
             return wire.EnvAdmission("wait for trainer to start")
         producer = self._producers.register(settings)
         log.info("environment %s registered", producer.name)
@@ -186,8 +196,9 @@ class RolloutService:
 
     async def reserve(self, request: wire.ReserveRequest) -> wire.Reservation:
         producer = self._producers.heard_from(request.env_id)
+        producer.asked = False
         # Its own list is the truth, which also restores its reservations after a restart.
-        producer.reserved = {each for each in request.holding if not self._queue.receipts.has_id(each)}
+        producer.reserved = {each for each in request.holding if not self._queue.receipts.has_id(producer.env_id, each)}
         return await self._poll(lambda: self._work_for(producer, request)) or wire.Reservation([], -1)
 
     async def scored_data(self, group: wire.Group) -> Json:
@@ -211,6 +222,7 @@ class RolloutService:
         self._pacing = Pacing(self._queue, self._producers)
         self._stock = StockPacing(self._queue, self._producers, self._pacing)
         self._evaluation = Evaluation()
+        self._trainer_heard = False
         self._latest: wire.Group | None = None
         self._last_refusal = None
 

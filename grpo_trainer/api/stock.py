@@ -1,18 +1,22 @@
 """Paces unmodified Atropos environments, which decide from /status-env alone how much to sample.
 
-With K its max_batches_offpolicy (3 by default), B the batch size, G its group size and Q `queue_size`, such a client:
-- cancels all of its rollouts when Q * G >= K * B, or when int(B * (unallocated_fraction + its own minimum)) is -1;
+With K its max_batches_offpolicy, B the batch size, G its group size, Q `queue_size`, and
+D = int(B * (unallocated_fraction + its own minimum)), such a client:
+- keeps K * D // G - Q rollouts running, and cancels any beyond that;
+- cancels all of them when Q * G >= K * B, or when D is -1;
 - exits when current_step + Q * G // B passes its total_steps.
-We know neither K nor total_steps, so the fraction does the holding, and Q is as full as cannot make it exit early.
+We know neither K nor total_steps. So D = -1 holds it, beside a Q as full as cannot make it exit early. And D = 0 with
+a negative Q makes it run just the rollouts that are wanted: given more, its quickest would always win the room.
 """
 
 from grpo_trainer.api.pacing import Pacing, weight
 from grpo_trainer.api.producers import Producer, Producers
 from grpo_trainer.api.queue import GroupQueue
-from grpo_trainer.wire.rollouts import EnvStatus
+from grpo_trainer.wire.rollouts import EnvStatus, Registration
 from grpo_trainer.wire.weights import WeightVersion
 
 FULL_BATCHES = 3
+PLENTY = 10**6
 HOLDS_TO_FLUSH = 2
 """Its second poll shows that it has acted on the answer to the first."""
 
@@ -29,21 +33,34 @@ class StockPacing:
         assert run is not None, "an environment is admitted only after a trainer"
         if producer.holds_seen >= HOLDS_TO_FLUSH:
             producer.begun_under = None
-        producer.asked = producer.begun_under is None and self._pacing.wanted(producer) > 0
-        producer.holds_seen = 0 if producer.asked else producer.holds_seen + 1
+        wanted = 0 if producer.begun_under else self._pacing.wanted(producer)
+        producer.asked = wanted > 0
+        producer.holds_seen = 0 if wanted else producer.holds_seen + 1
 
-        own = self._queue.waiting_sequences(producer.env_id) // settings.group_size
-        groups, fraction = own, 1.0
-        if not producer.asked:
-            groups = max(own, -(-FULL_BATCHES * run.batch_size // settings.group_size))
-            fraction = -1.5 / run.batch_size - (settings.min_batch_allocation or 0)
+        status = self._plain_status(producer, run)
+        minimum, size = settings.min_batch_allocation or 0, settings.group_size
+        if not wanted:
+            status.queue_size = max(status.queue_size, -(-FULL_BATCHES * run.batch_size // size))
+            status.unallocated_fraction = -1.5 / run.batch_size - minimum
+        elif ledger.version is not None:
+            status.queue_size, status.unallocated_fraction = -wanted, 0.0 - minimum
+            if minimum:  # Else it would add rollouts to fill a queue of its own.
+                status.self_queue_size = PLENTY
         if ledger.step < run.num_steps:
-            groups = min(groups, (run.num_steps - ledger.step) * run.batch_size // settings.group_size)
+            status.queue_size = min(status.queue_size, (run.num_steps - ledger.step) * run.batch_size // size)
+        return status
 
-        alive = self._producers.alive()
+    def _plain_status(self, producer: Producer, run: Registration) -> EnvStatus:
+        """The figures in Atropos's own sense, which a trainer without versions leaves as they are."""
+        settings, alive = producer.settings, self._producers.alive()
+        own = self._queue.waiting_sequences(producer.env_id) // settings.group_size
+        unallocated = 1 - sum(each.settings.min_batch_allocation or 0 for each in alive)
+        one_more = (own + 1.5) * settings.group_size / run.batch_size - (settings.min_batch_allocation or 0)
+        fraction = min(max(unallocated, one_more, 0.0), 1.0)  # Never too small for the group that we wait for.
         load = {each: weight(each) * max(each.settings.max_token_length, 1) for each in alive}
         largest = max(each.settings.group_size for each in alive)
-        return EnvStatus(ledger.step, groups, own, largest, fraction, max(load[producer] / sum(load.values()), 0.01))
+        share = max(load[producer] / sum(load.values()), 0.01)
+        return EnvStatus(self._queue.ledger.step, own, own, largest, fraction, share)
 
     def version_changed(self, earlier: WeightVersion | None) -> None:
         """A step can be quicker than a poll. Whoever has not cancelled its rollouts yet is held until it has."""

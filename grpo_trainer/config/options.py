@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from tyro.conf import Suppress, arg
 
 from grpo_trainer.config.checks import in_range, require
+from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,8 +71,7 @@ class SamplingOptions(Options):
         super().__post_init__()
         in_range(self, "group_size", low=2, high=1024)
         in_range(self, "max_new_tokens", low=1)
-        # vLLM silently raises a lower temperature to 0.01, and 0 gives a group of equal answers.
-        in_range(self, "temperature", low=0.01)
+        in_range(self, "temperature", low=MIN_TEMPERATURE)
         in_range(self, "top_p", low=0, high=1, above=True)
 
 

@@ -15,6 +15,7 @@ from grpo_trainer.config.options import (
 )
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
+from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 SERVER_PORT = 9001
 API_PORT = 8000
@@ -85,7 +86,7 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        in_range(self, "temperature", low=0.01)
+        in_range(self, "temperature", low=MIN_TEMPERATURE)
 
 
 @dataclass(frozen=True, kw_only=True)

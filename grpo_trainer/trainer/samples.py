@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from grpo_trainer.trainer.objective import group_advantages
-from grpo_trainer.wire.rollouts import MASKED, Group
+from grpo_trainer.wire.generation import MIN_TEMPERATURE
+from grpo_trainer.wire.rollouts import Group, values_at
 from grpo_trainer.wire.weights import WeightVersion
 
 
@@ -30,26 +31,21 @@ def samples_of(group: Group, default_temperature: float = 1.0) -> list[Sample]:
     graded = [row for row in range(len(group.tokens)) if not group.is_supervised(row)]
     relative = dict(zip(graded, group_advantages([float(group.scores[row]) for row in graded]), strict=True))
     samples = []
-    for row, mask in enumerate(group.masks):
-        positions = [at for at in range(1, len(mask)) if mask[at] != MASKED]  # Nothing predicts the first token.
+    for row in range(len(group.tokens)):
+        positions = group.trained_positions(row)
         if not positions:
             continue
-        advantages = _at(group.advantages, row, positions, default=relative.get(row, 1.0))
+        advantages = values_at(group.advantages, row, positions, default=relative.get(row, 1.0))
         if group.override(row, "set_advantage_to_zero"):
             advantages = [0.0] * len(positions)
         # At a ratio of 1 and an advantage of 1, the objective's gradient is that of plain cross-entropy.
         supervised = row not in relative
-        sent = _at(None if supervised else group.inference_logprobs, row, positions, default=math.nan)
+        sent = values_at(None if supervised else group.inference_logprobs, row, positions, default=math.nan)
         logprobs = [value if value <= 0 else math.nan for value in sent]
-        temperature = 1.0 if supervised else group.temperature(row, default_temperature)
+        temperature = 1.0 if supervised else max(group.temperature(row, default_temperature), MIN_TEMPERATURE)
         tokens = group.tokens[row][: positions[-1] + 1]
         samples.append(Sample(tokens, temperature, group.weight_version, positions, logprobs, advantages))
     return samples
-
-
-def _at(rows: list[list[float]] | None, row: int, positions: list[int], default: float) -> list[float]:
-    values = rows[row] if rows and row < len(rows) else None
-    return [values[at] if values else default for at in positions]
 
 
 def micro_batches(samples: list[Sample], max_tokens: int) -> list[list[Sample]]:

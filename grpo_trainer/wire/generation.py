@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 
 from grpo_trainer.wire.weights import WeightVersion
 
+MIN_TEMPERATURE = 0.01
+"""Engines raise any lower one, but 0, to this."""
 LOGPROB_FLOOR = -9999.0
 """JSON has no minus infinity."""
 

@@ -46,6 +46,11 @@ class Group(Struct):
     def tied(self) -> bool:
         return min(self.scores) == max(self.scores)
 
+    def trained_positions(self, row: int) -> list[int]:
+        """Never the first, which nothing predicts."""
+        mask = self.masks[row]
+        return [at for at in range(1, len(mask)) if mask[at] != MASKED]
+
     def is_supervised(self, row: int) -> bool:
         return bool(self.override(row, "sft") or (self.group_overrides or {}).get("sft"))
 
@@ -56,6 +61,12 @@ class Group(Struct):
         """The temperature that a row was sampled at, looked up in Atropos's order."""
         shared = (source.get("temperature") for source in (self.generation_params, self.group_overrides) if source)
         return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), default)
+
+
+def values_at(rows: list[list[float]] | None, row: int, positions: list[int], default: float) -> list[float]:
+    """Read an optional per-token field, whose list may end early or have empty rows."""
+    values = rows[row] if rows and row < len(rows) else []
+    return [values[at] if at < len(values) else default for at in positions]
 
 
 class Registration(Struct, kw_only=True):

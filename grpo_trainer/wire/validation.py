@@ -1,9 +1,12 @@
 """What makes a group unusable. Each answer names the field."""
 
-import math
 from collections.abc import Sequence
+from math import isnan
 
 from grpo_trainer.wire.rollouts import Group, Registration
+
+LARGEST_NUMBER = 1e9
+"""Beyond it, sums and squares could overflow in float32, and spoil the whole step."""
 
 
 def malformed(group: Group) -> str | None:
@@ -14,8 +17,8 @@ def malformed(group: Group) -> str | None:
     for field, values in (("scores", group.scores), ("masks", group.masks)):
         if len(values) != size:
             return f"{field} has {len(values)} items for {size} sequences; send one for each."
-    if not all(map(math.isfinite, group.scores)):
-        return "scores holds a value that is not finite."
+    if not _in_range(group.scores):
+        return f"scores holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     for row, tokens in enumerate(group.tokens):
         if not tokens or min(tokens) < 0:
             return f"tokens[{row}] is empty or holds a negative id; send the prompt's and the answer's ids."
@@ -42,7 +45,7 @@ def unfit_for(run: Registration, group: Group) -> str | None:
         return "images is set, but the trainer learns from text alone."
     for row in range(len(group.tokens)):
         temperature = group.temperature(row, default=1.0)
-        if not isinstance(temperature, int | float) or temperature <= 0:
+        if not isinstance(temperature, int | float) or not 0 < temperature < LARGEST_NUMBER:
             return f"temperature is {temperature!r}; training data must be sampled at a temperature above 0."
     return _misaligned(group, "advantages", group.advantages)
 
@@ -63,6 +66,11 @@ def _misaligned(group: Group, field: str, rows: Sequence[Sequence[float]] | None
     for row, (values, tokens) in enumerate(zip(rows or [], group.tokens, strict=False)):
         if len(values) != len(tokens) and (values or field == "masks"):
             return f"{field}[{row}] has {len(values)} values for {len(tokens)} tokens; include the prompt's positions."
-        if field != "masks" and not all(map(math.isfinite, values)):
-            return f"{field}[{row}] holds a value that is not finite."
+        if field != "masks" and not _in_range(values):
+            return f"{field}[{row}] holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     return None
+
+
+def _in_range(values: Sequence[float]) -> bool:
+    """The sum catches a NaN, which comparisons pass over."""
+    return not values or (min(values) >= -LARGEST_NUMBER and max(values) <= LARGEST_NUMBER and not isnan(sum(values)))

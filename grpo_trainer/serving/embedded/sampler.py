@@ -4,9 +4,7 @@ import torch
 from torch import Tensor
 
 from grpo_trainer.serving.embedded.sequence import Sequence
-from grpo_trainer.wire.generation import LOGPROB_FLOOR, Sampling, TokenLogprobs
-
-MIN_TEMPERATURE = 0.01
+from grpo_trainer.wire.generation import LOGPROB_FLOOR, MIN_TEMPERATURE, Sampling, TokenLogprobs
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[TokenLogprobs]:
