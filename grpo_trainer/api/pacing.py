@@ -73,8 +73,8 @@ class Pacing:
 
         # Groups of mixed sizes can fill the room and yet not add up to a batch.
         if not granted and not any(reserved.values()):
-            lacking = queue.lacking(each.settings.group_size for each in rivals) or []
-            return lacking.count(producer.settings.group_size)
+            sizes = queue.lacking(each.settings.group_size for each in rivals) or []
+            return sizes.count(producer.settings.group_size)
         return granted[producer]
 
     def reserve(self, producer: Producer, limit: int) -> list[str]:
