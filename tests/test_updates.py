@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from tests.support.models import gap, load
-from tests.support.streams import PROMPT, check_no_mixed_versions, update_under_load
+from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, nudge
 
 KILLED_IN_MID_WRITE = """
@@ -24,7 +24,7 @@ def test_under_load_every_token_comes_from_exactly_one_version_and_no_request_fa
     with bridge_to(any_server) as bridge:
         answers, versions = update_under_load(any_server, bridge)
     assert {len(ids) for choices, _ in answers for ids, _ in choices} == {3, 120}
-    check_no_mixed_versions(answers, versions)
+    assert_no_mixed_versions(answers, versions)
 
 
 def test_a_request_waits_through_a_pause_and_gets_the_new_version(server):
@@ -40,7 +40,7 @@ def test_a_request_waits_through_a_pause_and_gets_the_new_version(server):
         assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
 
 
-def check_torn_until_mended(server):
+def assert_torn_until_mended(server):
     for method, path in (("GET", "/health"), ("POST", "/generate"), ("POST", "/v1/completions")):
         response = server.request(method, path, {"prompt": PROMPT})
         assert (response.status_code, "torn" in response.text) == (503, True)
@@ -54,14 +54,14 @@ def test_an_error_in_mid_write_closes_the_server_until_a_new_trainer_mends_it(se
         bridge.before_write()
         nudge(next(bridge.model.parameters()))
         raise MemoryError
-    check_torn_until_mended(server)
+    assert_torn_until_mended(server)
 
 
 def test_so_does_a_trainer_that_is_killed_in_mid_write(server, pytestconfig):
     command = [sys.executable, "-c", KILLED_IN_MID_WRITE, server.model, str(server.port)]
     assert subprocess.run(command, cwd=pytestconfig.rootpath).returncode == -9
     server.until(lambda: server.get("/v1/weights")["state"] == "torn")
-    check_torn_until_mended(server)
+    assert_torn_until_mended(server)
 
 
 def test_only_the_attached_trainer_may_pause_and_only_a_pause_may_be_published(server):

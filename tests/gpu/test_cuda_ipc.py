@@ -8,7 +8,7 @@ import torch
 from grpo_trainer.errors import Refused
 from tests.support.models import gap, load
 from tests.support.roles import read_metrics
-from tests.support.streams import PROMPT, check_no_mixed_versions, update_under_load
+from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS, bridge_to, nudge
 
 
@@ -45,7 +45,7 @@ def test_no_forward_pass_sees_two_versions(start, model_folder, engine):
     flags = {"model": model_folder("qwen2"), "engine": engine, "dtype": "float32", "gpu_memory_utilization": 0.2}
     server = start("grpo-serve", **flags).ready()
     with bridge_to(server) as bridge:
-        check_no_mixed_versions(
+        assert_no_mixed_versions(
             *update_under_load(server, bridge), tolerance=1e-4 if engine == "transformers" else 1e-2
         )
 

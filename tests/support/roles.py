@@ -14,6 +14,7 @@ import requests
 from grpo_trainer.net.ports import free_ports
 
 BIN = Path(sys.executable).parent
+DEVICES = {"CUDA_VISIBLE_DEVICES": ""}  # The tolerances are a CPU's; tests/gpu lifts this.
 DEADLINE_SECONDS = 300  # Only a hang reaches it.
 
 
@@ -32,7 +33,7 @@ class Role:
             self.process = subprocess.Popen(
                 [BIN / command, *arguments, *words(**flags)],
                 cwd=folder,
-                env=os.environ | (env or {}),
+                env=os.environ | DEVICES | (env or {}),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,

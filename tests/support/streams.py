@@ -48,7 +48,7 @@ def versions_of_tokens(versions, ids, logprobs, tolerance):
     return [set(column.lt(tolerance).nonzero().flatten().tolist()) for column in gaps.T]
 
 
-def check_no_mixed_versions(answers, versions, tolerance=1e-4):
+def assert_no_mixed_versions(answers, versions, tolerance=1e-4):
     spanning = 0
     for choices, stated in answers:
         first_tokens = set()
