@@ -64,7 +64,7 @@ def test_with_a_plain_client_the_server_ends_up_serving_the_checkpoint(any_serve
     [
         ("transformers", "env train api serve"),
         ("transformers", "api serve train env"),
-        ("vllm", "train env serve api"),
+        pytest.param("vllm", "train env serve api", marks=pytest.mark.slow),
     ],
 )
 def test_roles_start_in_any_order_and_say_what_they_wait_for(engine, order, start, model_folder, tmp_path):
@@ -96,6 +96,7 @@ def test_roles_start_in_any_order_and_say_what_they_wait_for(engine, order, star
     assert gap(load(tmp_path / "run/step_3"), LONG_PROMPT, ids, logprobs) < 1e-3
 
 
+@pytest.mark.parametrize("server", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("sync_every", [1, 3])
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_it_never_stalls_although_steps_are_skipped(server, start, api, tmp_path, staleness, sync_every):
