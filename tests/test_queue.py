@@ -312,3 +312,10 @@ def test_sizes_that_fill_a_batch_only_together_do_not_stall(store):
         if api.take(True):
             api.queue.publish(api.queue.ledger.version.next())
     assert api.queue.ledger.step >= 60
+
+
+def test_with_replay_no_fresh_group_is_sampled_in_vain(store):
+    api = Api(store, replay_fraction=0.5)
+    api.queue.register(registration(max_staleness=2))
+    api.run_steps([api.producers.register(EnvRegistration(2))], 10)
+    assert (api.queue.ledger.replayed, api.queue.ledger.dropped) == (27, {})

@@ -51,14 +51,14 @@ class Pacing:
 
     def wanted(self, producer: Producer) -> int:
         """How many more groups it should begin now."""
-        queue, fresh_size = self._queue, self._queue.fresh_per_batch()
-        if queue.batches_ahead() == 0:
+        queue, room = self._queue, self._queue.room()
+        if room == 0:
             return 0
         rivals = shares(list(dict.fromkeys([*self._producers.active(), producer])))
         reserved = {each: len(each.reserved) * each.settings.group_size for each in rivals}
         held = {each: queue.waiting_sequences(each.env_id) + reserved[each] for each in rivals}
-        free = queue.batches_ahead() * fresh_size - queue.waiting_sequences() - sum(reserved.values())
-        owed = self.minimums(fresh_size)
+        free = room - queue.waiting_sequences() - sum(reserved.values())
+        owed = self.minimums(queue.fresh_per_batch())
 
         granted: Counter[Producer] = Counter()
         while (lacking := [each for each in rivals if held[each] < owed.get(each.env_id, 0)]) or free > 0:

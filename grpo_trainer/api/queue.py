@@ -28,7 +28,7 @@ Minimums = Callable[[int], Mapping[int, int]]
 class GroupQueue:
     def __init__(self, store: Store, options: QueueOptions, seed: int | None = None) -> None:
         self._store = store
-        self._max_groups = options.max_queued_groups
+        self._options = options
         self._replay = Replay(store, options, random.Random(seed))
         self.receipts = Receipts(store)
 
@@ -63,16 +63,14 @@ class GroupQueue:
 
     def add(self, groups: list[Group], begun_under: Mapping[int, WeightVersion] | None = None) -> None:
         """Accept all or none. A group without a version gets the current one, unless `begun_under` has its env's."""
-        run = self.ledger.run
+        run, limit = self.ledger.run, self._options.max_queued_groups
         for index, group in enumerate(groups):
             if problem := malformed(group) or (run and unfit_for(run, group)):
                 raise Refused(422, f"Group {index}: {problem}" if len(groups) > 1 else problem)
         with self._store.transaction() as ledger:
             fresh = self.receipts.first_arrivals(groups)
-            if fresh and sum(self.waiting().values()) + len(fresh) > self._max_groups:
-                raise Refused(
-                    503, f"The queue is full ({self._max_groups} groups); wait, or raise --max-queued-groups."
-                )
+            if fresh and sum(self.waiting().values()) + len(fresh) > limit:
+                raise Refused(503, f"The queue is full ({limit} groups); wait, or raise --max-queued-groups.")
             ledger.accepted += len(fresh)
             ledger.duplicates += len(groups) - len(fresh)
             for group in fresh:
@@ -155,7 +153,15 @@ class GroupQueue:
         run = self.ledger.run
         return run.batch_size - self._replay.planned_sequences(run.batch_size) if run else 0
 
-    def batches_ahead(self) -> int:
+    def room(self) -> int:
+        """How many fresh sequences the batches ahead need. Replay will fill its part of the later ones."""
+        ahead, run = self._batches_ahead(), self.ledger.run
+        if ahead == 0 or run is None:
+            return 0
+        fresh = self.fresh_per_batch()
+        return fresh + (ahead - 1) * min(fresh, int(run.batch_size * (1 - self._options.replay_fraction)))
+
+    def _batches_ahead(self) -> int:
         """How many more batches, if sampled now, would be trained on before they grow too stale."""
         ledger, run = self.ledger, self.ledger.run
         if run is None or ledger.finished:
