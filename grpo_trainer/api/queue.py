@@ -54,7 +54,7 @@ class GroupQueue:
                 self._count_drop("earlier_run", self._store.execute("DELETE FROM groups").rowcount)
                 self.receipts.clear()  # A script that numbers its groups begins again.
             for (id_,) in self._store.execute("SELECT id FROM groups").fetchall():
-                group = msgspec.json.decode(self._store.value("SELECT json FROM bodies WHERE id = ?", id_), type=Group)
+                group = msgspec.json.decode(self._body(id_), type=Group)
                 self._store.execute("DELETE FROM groups WHERE id = ?", id_)
                 if unfit_for(run, group):
                     self._count_drop("unfit")
@@ -214,16 +214,18 @@ class GroupQueue:
         self._store.execute("INSERT INTO bodies VALUES (?, ?)", id_, body)
 
     def _settle(self, first_step: int, last_step: int) -> None:
-        sql = (
-            "SELECT id, step, replayed, json FROM groups JOIN bodies USING (id) WHERE step BETWEEN ? AND ? ORDER BY id"
-        )
-        for id_, step, replayed, body in self._store.execute(sql, first_step, last_step).fetchall():
-            self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+        sql = "SELECT id, step, replayed FROM groups WHERE step BETWEEN ? AND ? ORDER BY id"
+        for id_, step, replayed in self._store.execute(sql, first_step, last_step).fetchall():
             if replayed:
                 self.ledger.replayed += 1
             else:
                 self.ledger.trained += 1
-                self._replay.keep(body, step)
+                if self._options.replay_fraction:
+                    self._replay.keep(self._body(id_), step)
+            self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+
+    def _body(self, id_: int) -> bytes:
+        return self._store.value("SELECT json FROM bodies WHERE id = ?", id_)
 
     def _count_drop(self, reason: str, count: int = 1) -> None:
         dropped = self.ledger.dropped

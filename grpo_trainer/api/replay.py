@@ -22,8 +22,6 @@ class Replay:
         self._plan: dict[int, int] | None = None
 
     def keep(self, body: bytes, step: int) -> None:
-        if not self._options.replay_fraction:
-            return
         group = msgspec.json.decode(body, type=Group)
         advantage = _replay_value(group)
         if advantage == 0:

@@ -70,8 +70,8 @@ class RolloutService:
 
     # For anyone
 
-    async def health(self) -> Json:
-        return {"message": wire.API_NAME}
+    async def health(self) -> wire.Greeting:
+        return wire.Greeting(wire.API_NAME)
 
     async def status(self) -> Json:
         ledger, waiting = self._queue.ledger, sum(self._queue.waiting().values())
@@ -90,9 +90,9 @@ class RolloutService:
             "environments": [each.name for each in self._producers.alive()],
         }
 
-    async def info(self) -> Json:
+    async def info(self) -> wire.RunInfo:
         run = self._queue.ledger.run
-        return {"batch_size": run.batch_size if run else -1, "max_token_len": run.max_token_len if run else -1}
+        return wire.RunInfo(run.batch_size, run.max_token_len) if run else wire.RunInfo(-1, -1)
 
     async def wandb_info(self) -> Json:
         run = self._queue.ledger.run
