@@ -13,9 +13,9 @@ import torch
 import tyro
 from transformers import AutoModelForCausalLM
 
-from grpo_trainer.bridge.attach import weightless_model
 from grpo_trainer.bridge.opening import open_bridge
 from grpo_trainer.config.roles import SERVER_PORT, TrainConfig
+from grpo_trainer.models import weightless_model
 
 
 def private_bytes() -> int:

@@ -1,4 +1,6 @@
-"""The two errors that cross package borders."""
+"""The errors that cross package borders."""
+
+from collections.abc import Collection
 
 USER_ERROR_EXIT_CODE = 2
 
@@ -7,9 +9,21 @@ class UserError(Exception):
     """A fault that the user can mend. The message is one sentence with the cause and the remedy."""
 
 
+class Unsupported(UserError):
+    """This engine, device or model cannot do it, and nothing is broken."""
+
+    STATUS = 501
+
+
 class Refused(Exception):
     """An HTTP error: raised by a handler to answer with it, and by a client that received it."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def listed(names: Collection[str]) -> str:
+    """For a message: the first few names, and a count of the rest."""
+    first = list(names)[:3]
+    return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")

@@ -1,32 +1,62 @@
 """vLLM behind our engine interface. It runs in the server's front end."""
 
 import uuid
+from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any
 
 import msgspec
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
+from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from grpo_trainer.bridge.memory import dtype_name
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.model_files import canonical_name
+from grpo_trainer.serving.adapters import Adapter, Adapters
+from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, Sampling, TokenLogprobs
-from grpo_trainer.wire.weights import Manifest, ModelInfo, Sentinels, WeightVersion
+from grpo_trainer.wire.weights import ModelInfo, WeightVersion
+from vllm_patching.launch import CANNOT_SLEEP
+from vllm_patching.model import lora_request
 
 
 class VllmEngine:
     info: ModelInfo
 
+    def __init__(self) -> None:
+        self.workers = Workers(lambda *call: self._client.collective_rpc("grpo_answer", args=call))
+        self.adapters = Adapters(self.workers)
+        self._cache_asleep = False
+
     def connect(self, client: Any, model_name: str) -> None:
         """vLLM asks for the routes first, and hands over its engine client afterwards."""
         self._client = client
         self._tokenizer = client.renderer.get_tokenizer()
-        config = client.model_config
+        config, lora = client.model_config, client.vllm_config.lora_config
         self.info = ModelInfo(
-            "vllm", canonical_name(model_name), dtype_name(config.dtype), config.get_vocab_size(), config.max_model_len
+            "vllm",
+            canonical_name(model_name),
+            dtype_name(config.dtype),
+            config.get_vocab_size(),
+            config.max_model_len,
+            config.quantization,
+            lora.max_lora_rank if lora else 0,
         )
+        # Each of vLLM's routes generates through this method, so here the served name comes to mean the adapter.
+        self._stream, client.generate = client.generate, self._stream_from_policy
+
+    async def _stream_from_policy(
+        self, *arguments: Any, lora_request: Any = None, **options: Any
+    ) -> AsyncIterator[Any]:
+        with self.adapters.lease() as adapter:
+            stream = self._stream(*arguments, lora_request=lora_request or _request_for(adapter), **options)
+            async with aclosing(stream):
+                async for output in stream:
+                    yield output
 
     def encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text)
@@ -38,7 +68,13 @@ class VllmEngine:
         fields = msgspec.structs.asdict(sampling) | {"logit_bias": sampling.logit_bias or None}
         try:
             params = SamplingParams(**fields, output_kind=RequestOutputKind.FINAL_ONLY)
-            *_, output = [each async for each in self._client.generate(tokens_input(prompt), params, uuid.uuid4().hex)]
+            with self.adapters.lease() as adapter:
+                stream = self._stream(
+                    tokens_input(prompt), params, uuid.uuid4().hex, lora_request=_request_for(adapter)
+                )
+                *_, output = [each async for each in stream]
+        except EngineDeadError:
+            raise Refused(503, "vLLM's engine has stopped; send the request again once it is back.") from None
         except (VLLMClientError, ValueError) as error:
             raise Refused(400, str(error)) from None
 
@@ -49,7 +85,8 @@ class VllmEngine:
             ids = list(each.token_ids)
             logprobs = [_logprobs(token, at) for token, at in zip(ids, each.logprobs, strict=True)]
             completions.append(Completion(ids, logprobs, each.text, each.finish_reason))
-        generation = Generation(completions, _oldest([each.weight_versions[0].version for each in output.outputs]))
+        labels = [each.weight_versions[0].version for each in output.outputs]
+        generation = Generation(completions, adapter.version if adapter else _oldest(labels))
         if sampling.prompt_logprobs is not None:
             scored = zip(prompt, output.prompt_logprobs, strict=True)
             generation.prompt_logprobs = [at and _logprobs(token, at) for token, at in scored]
@@ -59,21 +96,30 @@ class VllmEngine:
         # "keep" freezes the requests in flight; clearing the cache preempts them, and raises if a block survives.
         await self._client.pause_generation(mode="keep", clear_cache=True)
 
-    async def resume(self, version: WeightVersion) -> None:
-        await self._client.update_weight_version(msgspec.json.encode(version).decode())
+    async def resume(self, version: WeightVersion | None) -> None:
+        if version:
+            await self._client.update_weight_version(msgspec.json.encode(version).decode())
+        if self._cache_asleep:  # Only now, as vLLM goes on as soon as it is wholly awake.
+            await self._client.wake_up(["kv_cache"])
+            self._cache_asleep = False
         await self._client.resume_generation()
 
-    async def export_weights(self) -> Manifest:
-        return await self._ask_worker("grpo_export", Manifest)
+    def require_sleep(self) -> None:
+        if current_platform.is_cpu():
+            raise Unsupported(CANNOT_SLEEP)
+        if not self._client.model_config.enable_sleep_mode:
+            raise UserError("This vLLM server cannot sleep; start it with --enable-sleep-mode.")
 
-    async def read_sentinels(self) -> Sentinels:
-        return await self._ask_worker("grpo_sentinels", Sentinels)
+    async def sleep(self, level: int) -> None:
+        await self._client.sleep(level, "keep")
+        self._cache_asleep = True
 
-    async def _ask_worker(self, method: str, reply_type: Any) -> Any:
-        reply, *_ = await self._client.collective_rpc(method)
-        if "refusal" in reply:
-            raise UserError(reply["refusal"])
-        return msgspec.convert(reply["value"], reply_type)
+    async def wake_weights(self) -> None:
+        await self._client.wake_up(["weights"])
+
+
+def _request_for(adapter: Adapter | None) -> Any:
+    return adapter and lora_request(adapter.number, adapter.folder)
 
 
 def _logprobs(token: int, position: dict[int, Any]) -> TokenLogprobs:

@@ -7,13 +7,17 @@ from argparse import Namespace
 from importlib import metadata
 from typing import Any, NoReturn
 
+from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported, UserError
 
 log = logging.getLogger(__name__)
 
 TESTED_VERSION = (0, 32)
 PLUGIN_NAME = "grpo_trainer"
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+DEFAULT_MAX_LORA_RANK = 64
+CANNOT_SLEEP = "vLLM cannot sleep on a CPU; colocate with --engine transformers, or choose another bridge."
 
 _WRONG_LOGPROBS = "the trainer needs the log-probs of the distribution that was sampled, free of hidden defaults"
 _ONE_FRONT_END = "one process must see every weight update; start several servers instead"
@@ -40,6 +44,11 @@ def serve(config: ServeConfig) -> None:
     from vllm.entrypoints.launchers.api_server.entry import run_server
 
     uvloop.run(run_server(_parse(server_flags(config, on_cpu))))
+
+
+def check_flags(config: ServeConfig) -> None:
+    """Refuse in a moment what this machine's vLLM cannot do."""
+    server_flags(config, _runs_on_cpu(installed_version()))
 
 
 def installed_version() -> str:
@@ -78,7 +87,16 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     }
     if config.gpu_memory_utilization is not None and not on_cpu:
         settings["gpu_memory_utilization"] = config.gpu_memory_utilization
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    if config.served_model_name:
+        settings["served_model_name"] = config.served_model_name
+    if config.enable_lora:
+        wanted = config.max_lora_rank or DEFAULT_MAX_LORA_RANK
+        settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
+        settings["max_loras"] = 2  # Answers in flight go on with the old adapter, beside the new.
+    if config.enable_sleep_mode and on_cpu:
+        raise Unsupported(CANNOT_SLEEP)
+    flags = [f"{flag(name)}={value}" for name, value in settings.items()]
+    flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config, name)]
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.vllm_args]
 
@@ -134,7 +152,7 @@ def _parse(flags: list[str]) -> Namespace:
     args = parser.parse_args(flags)
     for name, (allowed, reason) in _FIXED.items():
         if getattr(args, name, allowed[0]) not in allowed:
-            raise UserError(f"Leave out --{name.replace('_', '-')}: {reason}.")
+            raise UserError(f"Leave out {flag(name)}: {reason}.")
     configure_logging_from_args(args)
     validate_parsed_serve_args(args)
     return args

@@ -1,27 +1,16 @@
 """Builds the trainer's model on the server's memory. Every tensor is mapped in both directions, or none is."""
 
 import math
-from collections.abc import Collection
 
 import torch
-from accelerate import init_empty_weights
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from grpo_trainer.bridge.memory import open_block
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, listed
 from grpo_trainer.wire.weights import Manifest, TensorPlace
 
-REMEDY = "serve the model that you train, dense and unquantised"
-
-
-def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
-    config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
-    with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    model.tie_weights()
-    return model
+REMEDY = "use --weight-bridge-mode shared_vllm --use-shared-memory, which copies them"
 
 
 def attach(model: PreTrainedModel, manifest: Manifest) -> None:
@@ -39,6 +28,8 @@ def attach(model: PreTrainedModel, manifest: Manifest) -> None:
         for name in names:
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, shared)
+    if blocks[0].is_cuda:
+        torch.cuda.set_device(blocks[0].device)
     for buffer in model.buffers():
         buffer.data = buffer.to(blocks[0].device)
 
@@ -48,15 +39,15 @@ def _match(tied: list[list[str]], own: dict[str, Tensor], served: dict[str, Tens
     missing = [names[0] for names in tied if not any(name in served for name in names)]
     unknown = [name for name in served if name not in own]
     if missing or unknown:
-        faults = [f"the server lacks {_listed(missing)}"] if missing else []
-        faults += [f"the trainer's model lacks {_listed(unknown)}"] if unknown else []
+        faults = [f"the server lacks {listed(missing)}"] if missing else []
+        faults += [f"the trainer's model lacks {listed(unknown)}"] if unknown else []
         raise UserError(f"Cannot share the weights, as {' and '.join(faults)}; {REMEDY}.")
 
     owners: dict[TensorPlace, str] = {}
     for names in tied:
         place, *others = {served[name] for name in names if name in served}
         if others:
-            raise UserError(f"The model ties {_listed(names)}, but the server holds them apart; {REMEDY}.")
+            raise UserError(f"The model ties {listed(names)}, but the server holds them apart; {REMEDY}.")
         if place in owners:
             raise UserError(f"The server ties {owners[place]} to {names[0]}, but the model does not; {REMEDY}.")
         if place.shape != (shape := tuple(own[names[0]].shape)):
@@ -71,8 +62,3 @@ def _view(block: Tensor, place: TensorPlace) -> Tensor:
     view = block[place.offset_bytes : place.offset_bytes + size_bytes].view(dtype).view(place.shape)
     # DLPack gives the same memory a storage of its own; else saving would take neighbours for ties, and clone them.
     return torch.from_dlpack(view)
-
-
-def _listed(names: Collection[str]) -> str:
-    first = list(names)[:3]
-    return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")

@@ -22,9 +22,14 @@ class Bridge(Protocol):
     model: PreTrainedModel
     """The model to train. When the bridge opens, the server serves its weights as `version`."""
     version: WeightVersion
+    unpublished: bool
+    """Whether the model has been written to since."""
+
+    def before_step(self) -> None:
+        """Call before computing gradients. The server may generate nothing from now until `publish`."""
 
     def before_write(self) -> None:
         """Call before changing a parameter. The server may generate nothing from now until `publish`."""
 
     def publish(self) -> SyncReport:
-        """Make the model's weights the server's next version, and prove that they arrived."""
+        """Make the model's weights the server's, as the next version if they changed, and prove that they arrived."""

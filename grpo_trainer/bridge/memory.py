@@ -1,11 +1,12 @@
-"""Memory that two processes can map. This is the only place where a CPU and a GPU differ."""
+"""Devices, and memory that two processes can map. Here, and in channels.py, a CPU and a GPU differ."""
 
 import ctypes
 import mmap
 import os
 import uuid
-from collections.abc import Iterable
-from contextlib import suppress
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -20,6 +21,42 @@ _ALIGNMENT_BYTES = 64
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def device_id(device: torch.device) -> str:
+    """The same in every process, however each numbers its GPUs."""
+    return f"GPU-{_gpu_uuid(device.index or 0)}" if device.type == "cuda" else "cpu"
+
+
+def nccl_version(device: torch.device) -> str | None:
+    return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
+
+
+@contextmanager
+def own_stream(device: torch.device) -> Iterator[None]:
+    """For a thread beside an engine's, which would otherwise work on GPU 0, and on the engine's stream."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.set_device(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        try:
+            yield
+        finally:
+            synchronize(device)
+
+
+def release_cached_gpu_memory() -> None:
+    """So that another process can have it. Without a GPU, this does nothing."""
+    torch.cuda.empty_cache()
 
 
 def synchronize(device: torch.device) -> None:
@@ -40,12 +77,14 @@ def open_block(block: Block) -> Tensor:
 
 def _move_to_shared_file(tensors: list[Tensor]) -> dict[int, Block]:
     """The file has no path, so it cannot outlive its users, and a container's small /dev/shm does not limit it."""
-    spans = [-(-tensor.nbytes // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for tensor in tensors]
+    spans = [aligned(tensor.nbytes) for tensor in tensors]
     name = f"grpo-weights-{uuid.uuid4().hex}"
     descriptor = os.memfd_create(name)
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, sum(spans))
-    memory = torch.frombuffer(mmap.mmap(descriptor, sum(spans)), dtype=torch.uint8)
+    mapping = mmap.mmap(descriptor, sum(spans))
+    weakref.finalize(mapping, os.close, descriptor)
+    memory = torch.frombuffer(mapping, dtype=torch.uint8)
     for tensor, span in zip(tensors, memory.split(spans), strict=True):
         tensor.data = span[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
         release_freed_memory()
@@ -65,8 +104,8 @@ def _open_shared_file(block: SharedFile) -> Tensor:
             with open(path, "r+b") as file:
                 return torch.frombuffer(mmap.mmap(file.fileno(), block.size_bytes), dtype=torch.uint8)
     raise UserError(
-        "The server's weights are in memory that this process cannot reach; "
-        "run the trainer and the server as the same user, on the same host and in the same container."
+        "The trainer and the server cannot reach each other's memory; "
+        "run them as the same user, on the same host and in the same container."
     )
 
 
@@ -74,7 +113,7 @@ def _share_cuda(tensors: list[Tensor]) -> dict[int, Block]:
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         setting = os.environ.get(variable, "").replace(" ", "").lower()
         if "expandable_segments:true" in setting or "backend:cudamallocasync" in setting:
-            raise UserError(f"CUDA IPC cannot share memory under {variable}={setting}; start the server without it.")
+            raise UserError(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
     blocks: dict[int, Block] = {}
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if storage.data_ptr() not in blocks:
@@ -88,10 +127,9 @@ def _open_cuda(block: CudaAllocation) -> Tensor:
     index = next((each for each in range(torch.cuda.device_count()) if _gpu_uuid(each) == block.gpu_uuid), None)
     if index is None:
         raise UserError(
-            f"The server's weights are on GPU-{block.gpu_uuid}, which the trainer cannot see; "
-            "run it on the server's host, with that GPU in CUDA_VISIBLE_DEVICES."
+            f"The weights are on GPU-{block.gpu_uuid}, which the trainer and the server do not both see; "
+            "run them on one host, with that GPU in CUDA_VISIBLE_DEVICES."
         )
-    torch.cuda.set_device(index)
     torch.cuda.init()
     storage = torch.UntypedStorage._new_shared_cuda(
         index,

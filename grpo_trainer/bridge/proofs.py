@@ -1,4 +1,4 @@
-"""Shared memory would pass any checksum. These two checks prove it instead."""
+"""The proofs beyond checksums, which shared memory would always pass."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,11 +10,11 @@ from grpo_trainer.bridge.export import read_sentinels, sentinel_cells
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.errors import UserError
-from grpo_trainer.wire.weights import Sentinels
+from grpo_trainer.wire.weights import ModelInfo, Sentinels
 
 PROBE_TEXT = "A ferry leaves the harbour at 7, and 14 + 9 people wave from its deck."
 
-_REMEDY = "report this with the engine's version, and try --engine transformers"
+_REMEDY = "run grpo-doctor on this model, and report what it prints"
 
 
 def prove_shared(tensors: Mapping[str, Tensor], read_on_server: Callable[[], Sentinels]) -> None:
@@ -34,6 +34,15 @@ def prove_shared(tensors: Mapping[str, Tensor], read_on_server: Callable[[], Sen
     for name, values in seen.items():
         if values != written[name]:
             raise UserError(f"The server did not see a write to {name}, so it holds a copy of its own; {_REMEDY}.")
+
+
+def tolerance(served: ModelInfo, device: torch.device) -> float:
+    """The mean gap between two sides' log-probs that equal weights can give."""
+    if served.quantization:
+        return 1.0
+    if served.dtype != "float32":
+        return 0.25
+    return 1e-3 if device.type == "cpu" else 2e-2  # GPU kernels may round float32 to TF32.
 
 
 class Probe:
@@ -57,17 +66,12 @@ class Probe:
         # In 16 bits the tolerance is wide, so a server that has not moved at all is caught apart.
         self._first = first_served, first_own = self._first or (served, own)
         unmoved = torch.equal(served, first_served) and (own - first_own).abs().mean() > 0.05
-        if unmoved or not gap <= self._tolerance():
+        if unmoved or not gap <= tolerance(self._link.served, self._model.device):
             raise UserError(
                 f"The server's log-probs differ from the trainer's by {gap:.2g} on average, "
                 f"so it does not compute from the trainer's weights; {_REMEDY}."
             )
         return gap
-
-    def _tolerance(self) -> float:
-        if self._model.dtype != torch.float32:
-            return 0.25
-        return 1e-3 if self._model.device.type == "cpu" else 2e-2  # GPU kernels may round float32 to TF32.
 
     @torch.no_grad()
     def _own_logprobs(self, prompt: list[int]) -> Tensor:

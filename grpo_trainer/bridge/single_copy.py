@@ -1,69 +1,62 @@
 """The single-copy bridge: the trainer's parameters are the server's, so the optimizer step is the write."""
 
 import logging
-import time
 
 import torch
+from transformers import PreTrainedModel
 
-from grpo_trainer.bridge.attach import attach, weightless_model
-from grpo_trainer.bridge.interface import SyncReport
+from grpo_trainer.bridge.attach import attach
+from grpo_trainer.bridge.base import ProbedBridge
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import release_freed_memory, synchronize
-from grpo_trainer.bridge.proofs import Probe, prove_shared
+from grpo_trainer.bridge.proofs import prove_shared
 from grpo_trainer.bridge.stored import StoredWeights
+from grpo_trainer.models import weightless_model
 from grpo_trainer.wire.weights import Manifest, Sentinels, WeightVersion
 
 log = logging.getLogger(__name__)
 
 
-class SingleCopyBridge:
-    def __init__(self, link: ServerLink, model_name: str, pristine: bool) -> None:
+class SharedModel:
+    def __init__(self, link: ServerLink, model_name: str) -> None:
+        """Map the server's tensors. Whatever can be refused is refused here, which leaves the server as it was."""
         self._link = link
-        self._paused_at: float | None = None
-        self._pausing_seconds = 0.0
-        self.model = weightless_model(model_name, getattr(torch, link.served.dtype)).eval()  # No dropout in a ratio.
-        attach(self.model, link.ask("export", Manifest))
-        self._probe = Probe(link, self.model)
-
-        # Whatever can be refused is refused before the pause, which leaves the server as it was.
-        stored = StoredWeights(model_name, self.model)
-        if pristine:
-            stored.verify()
+        self._model_name = model_name
+        self._model = weightless_model(model_name, getattr(torch, link.served.dtype))
+        attach(self._model, link.ask("export", Manifest))
+        self._stored = StoredWeights(model_name, self._model)
+        if link.pristine:
+            self._stored.verify()
         else:
-            stored.require_restorable()
-        self.before_write()
-        if not pristine:
-            log.warning("an earlier trainer changed the server's weights; restoring them from %s", model_name)
-            stored.restore()
-        prove_shared(self.model.state_dict(), lambda: link.ask("sentinels", Sentinels))
-        report = self._publish(WeightVersion(link.attempt, 0))
+            self._stored.require_restorable()
+
+    def proved(self) -> PreTrainedModel:
+        """The model, with the values of its files. The server is left paused."""
+        link, model = self._link, self._model
+        link.pause()
+        if not link.pristine:
+            log.warning("an earlier trainer changed the server's weights; restoring them from %s", self._model_name)
+            self._stored.restore()
+        prove_shared(model.state_dict(), lambda: link.ask("sentinels", Sentinels))
+        synchronize(model.device)
+        parameters = list(model.parameters())
+        log.info(
+            "single-copy: mapped %d parameters (%.0f MB, %s, %s); the server saw the sentinels",
+            *(len(parameters), sum(each.nbytes for each in parameters) / 1e6, link.served.dtype, model.device),
+        )
+        return model
+
+
+class SingleCopyBridge(ProbedBridge):
+    def __init__(self, link: ServerLink, shared: SharedModel) -> None:
+        super().__init__(link, shared.proved())
+        self._sync(self.version)
         release_freed_memory()
 
-        parameters = list(self.model.parameters())
-        log.info(
-            "single-copy: mapped %d parameters (%.0f MB, %s, %s); the server saw the sentinels; probe gap %.1e",
-            len(parameters),
-            sum(each.nbytes for each in parameters) / 1e6,
-            link.served.dtype,
-            self.model.device,
-            report.probe_gap,
-        )
-
     def before_write(self) -> None:
-        if self._paused_at is None:
-            self._paused_at = time.monotonic()
-            self._link.ask("pause")
-            self._pausing_seconds = time.monotonic() - self._paused_at
+        super().before_write()
+        self._link.pause()
 
-    def publish(self) -> SyncReport:
-        return self._publish(self.version.next())
-
-    def _publish(self, version: WeightVersion) -> SyncReport:
-        assert self._paused_at is not None, "before_write() comes first"
+    def _deliver(self, version: WeightVersion) -> tuple[int, float]:
         synchronize(self.model.device)
-        written_at = time.monotonic()
-        self._link.publish(version)
-        pause_seconds = time.monotonic() - self._paused_at
-        self.version, self._paused_at = version, None
-        gap = self._probe.check()
-        return SyncReport(0, self._pausing_seconds + time.monotonic() - written_at, pause_seconds, gap)
+        return 0, self._link.publish(version)

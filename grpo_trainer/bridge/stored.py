@@ -41,7 +41,8 @@ class StoredWeights:
         for name, live, stored in self._chunks():
             if not torch.equal(live, stored.to(live)):
                 raise UserError(
-                    f"The server's {name} differs from the files of '{self._model_name}'; start the server again."
+                    f"The server's {name} differs from the files of '{self._model_name}'; "
+                    "start the server again, or if it rearranges this model, use --use-shared-memory."
                 )
 
     def require_restorable(self) -> None:

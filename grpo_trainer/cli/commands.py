@@ -1,15 +1,23 @@
 """The console scripts. Each imports its role only after its flags are read, so --help and mistakes are quick."""
 
 import importlib
-import logging
 import os
 import signal
 import sys
 from functools import partial
 
 from grpo_trainer.cli.flags import parse
-from grpo_trainer.config.roles import ApiConfig, EnvConfig, RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.config.roles import (
+    ApiConfig,
+    DoctorConfig,
+    EnvConfig,
+    MergeConfig,
+    RunConfig,
+    ServeConfig,
+    TrainConfig,
+)
 from grpo_trainer.errors import USER_ERROR_EXIT_CODE, Refused, UserError
+from grpo_trainer.logs import log_to_stderr
 
 _ROLES: dict[str, tuple[type, str]] = {
     "serve": (ServeConfig, "grpo_trainer.serving.main"),
@@ -17,13 +25,15 @@ _ROLES: dict[str, tuple[type, str]] = {
     "env": (EnvConfig, "grpo_trainer.envs.main"),
     "train": (TrainConfig, "grpo_trainer.trainer.main"),
     "run": (RunConfig, "grpo_trainer.launcher.main"),
+    "doctor": (DoctorConfig, "grpo_trainer.doctor.main"),
+    "merge": (MergeConfig, "grpo_trainer.merge"),
 }
 
 
 def run_command(role: str, argv: list[str] | None = None) -> None:
     config_type, module = _ROLES[role]
     command = f"grpo-{role}"
-    _log_to_stderr(command)
+    log_to_stderr(command)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
     # As an exit, a signal unwinds the stack, so that a role lets go of what it holds.
@@ -38,23 +48,10 @@ def run_command(role: str, argv: list[str] | None = None) -> None:
         sys.exit(USER_ERROR_EXIT_CODE)
 
 
-def _log_to_stderr(command: str) -> None:
-    def label(record: logging.LogRecord) -> bool:
-        record.label = "warning: " if record.levelno >= logging.WARNING else ""
-        return True
-
-    handler = logging.StreamHandler()
-    handler.addFilter(label)
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(label)s%(message)s", "%H:%M:%S"))
-    for package in ("grpo_trainer", "vllm_patching"):
-        logger = logging.getLogger(package)
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-
-
 serve = partial(run_command, "serve")
 api = partial(run_command, "api")
 env = partial(run_command, "env")
 train = partial(run_command, "train")
 run = partial(run_command, "run")
+doctor = partial(run_command, "doctor")
+merge = partial(run_command, "merge")

@@ -1,6 +1,7 @@
 """The checks that configs share. Each error names the flag."""
 
 import math
+import re
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -37,3 +38,16 @@ def is_url(field: str, url: str) -> None:
     except ValueError:
         valid = False
     require(valid, f"{flag(field)} is '{url}'; give a URL such as http://127.0.0.1:8000.")
+
+
+def layer_indices(field: str, text: str, layer_count: int = 10_000) -> set[int]:
+    """Read a list such as 0-3,28."""
+    found: set[int] = set()
+    for item in text.split(","):
+        span = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", item)
+        require(span is not None, f"{flag(field)} is '{text}'; give layer numbers and ranges, such as 0-3,28.")
+        assert span
+        first, last = int(span[1]), int(span[2] or span[1])
+        require(first <= last < layer_count, f"{flag(field)} has '{item}'; count upwards within 0-{layer_count - 1}.")
+        found.update(range(first, last + 1))
+    return found

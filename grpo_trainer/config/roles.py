@@ -1,7 +1,11 @@
 """One config for each command. The docstrings are the commands' help."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
 from urllib.parse import urlsplit
+
+from tyro.conf import arg
 
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import (
@@ -78,8 +82,11 @@ class EnvConfig(PeerOptions, SamplingOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
-    """Learn from the rollout API's batches, and get each update into the server."""
+class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
+    """Learn from the rollout API's batches, and get each update into the server.
+
+    With --weight-bridge-mode none it starts the server, which gets the engine's flags and any that are not listed here.
+    """
 
     temperature: float = 1.0
     """What a group was sampled at if it does not say, as Atropos environments seldom do."""
@@ -87,6 +94,10 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "temperature", low=MIN_TEMPERATURE)
+        if self.weight_bridge_mode == "none":
+            _require_trainable(self)
+        elif self.vllm_args:
+            raise UserError(f"grpo-train does not take '{self.vllm_args[0]}'; see grpo-train --help.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,10 +114,7 @@ class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, M
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "vllm_port")
-        for name in {word.partition("=")[0] for word in self.vllm_args} & {"--host", "--port"}:
-            raise UserError(
-                f"grpo-run takes no {name}: its roles listen on loopback, at --vllm-port and --atropos-url."
-            )
+        _require_trainable(self)
         if self.atropos_url is not None:
             is_url("atropos_url", self.atropos_url)
             parts = urlsplit(self.atropos_url)
@@ -120,10 +128,46 @@ class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, M
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it.",
         )
         require(
-            self.tensor_parallel_size == 1,
-            "Single-copy needs the whole model in one worker; use --tensor-parallel-size 1.",
+            self.tensor_parallel_size == 1 or not self.single_copy,
+            "Single-copy needs the whole model in one worker; use --tensor-parallel-size 1, or --use-shared-memory.",
         )
-        require(
-            self.dtype != "float16",
-            "Gradients underflow in float16; use --dtype bfloat16 or float32.",
+
+
+BridgeName = Literal["single-copy", "broadcast", "colocated", "lora", "lora-single-copy", "restart"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoctorConfig(EngineOptions):
+    """Prove each weight bridge on this machine's hardware. Flags not listed here go to vLLM."""
+
+    model_name: Annotated[str | None, arg(aliases=["--model"])] = None
+    """A Hugging Face model name, or a folder. By default a tiny random model."""
+    bridges: tuple[BridgeName, ...] = ()
+    """Which to try. By default all."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_trainable(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Options):
+    """Merge a LoRA adapter into its base, as a plain model."""
+
+    adapter: Path
+    """An adapter_step_N folder."""
+    output: Path
+    """The folder to make."""
+    model_name: Annotated[str | None, arg(aliases=["--model"])] = None
+    """The base. By default the one that the adapter names."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """16 bits halve the size, and round away part of a small adapter."""
+
+
+def _require_trainable(config: EngineOptions) -> None:
+    """For a command that starts a server to train against."""
+    for name in {word.partition("=")[0] for word in config.vllm_args} & {"--host", "--port"}:
+        raise UserError(
+            f"Only grpo-serve and grpo-api take {name}; a server that is started for you is on --vllm-port."
         )
+    require(config.dtype != "float16", "Gradients underflow in float16; use --dtype bfloat16 or float32.")

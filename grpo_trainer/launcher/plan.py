@@ -1,11 +1,13 @@
-"""Splits grpo-run's config into one for each role."""
+"""Splits a config into one for each role that its command starts."""
 
 import dataclasses
 from typing import Any
 from urllib.parse import urlsplit
 
 from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import ApiConfig, EnvConfig, RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
 
 VLLM_SHARE_OF_GPU = 0.35
@@ -22,17 +24,42 @@ def role_configs(config: RunConfig) -> dict[str, Any]:
         listen(LOOPBACK, api_port, "--atropos-url").close()
 
     peers = {"vllm_port": server_port, "atropos_url": f"http://{LOOPBACK}:{api_port}"}
-    share = config.gpu_memory_utilization or VLLM_SHARE_OF_GPU
+    serve, owned = server_for(config, server_port), config.weight_bridge_mode == "none"
     return {
-        "serve": _part(
-            ServeConfig, config, port=server_port, engine=choose_engine(config), gpu_memory_utilization=share
-        ),
-        "api": _part(ApiConfig, config, port=api_port, state_dir=config.state_dir or config.save_path / "queue"),
-        "env": _part(EnvConfig, config, **peers),
-        "train": _part(TrainConfig, config, **peers),
+        **({} if owned else {"serve": serve}),
+        "api": part(ApiConfig, config, port=api_port, state_dir=config.state_dir or config.save_path / "queue"),
+        "env": part(EnvConfig, config, **peers),
+        "train": part(TrainConfig, config, **peers, **({} if owned else vars(EngineOptions()))),
     }
 
 
-def _part(config_type: type, config: RunConfig, **chosen: Any) -> Any:
+def server_for(config: RunConfig | TrainConfig, port: int) -> ServeConfig:
+    """A server that can do what the config's bridge asks of it."""
+    return part(
+        ServeConfig,
+        config,
+        port=port,
+        engine=choose_engine(config),
+        gpu_memory_utilization=config.gpu_memory_utilization or VLLM_SHARE_OF_GPU,
+        enable_lora=config.enable_lora or config.uses_lora,
+        max_lora_rank=config.max_lora_rank or (config.lora_r if config.uses_lora else None),
+        enable_sleep_mode=config.enable_sleep_mode or config.colocate,
+        served_model_name=config.served_model_name or config.model_name,
+    )
+
+
+def owned_server(config: TrainConfig) -> ServeConfig:
+    """The server that a trainer in legacy mode starts."""
+    try:
+        listen(LOOPBACK, config.vllm_port, "--vllm-port").close()
+    except UserError as error:
+        raise UserError(
+            f"{error} With --weight-bridge-mode none, the default, the trainer starts a server of its own; "
+            "to use one that is running, pass --weight-bridge-mode shared_vllm."
+        ) from None
+    return server_for(config, config.vllm_port)
+
+
+def part(config_type: type, config: Any, **chosen: Any) -> Any:
     names = {field.name for field in dataclasses.fields(config_type)}
     return config_type(**{name: value for name, value in vars(config).items() if name in names} | chosen)

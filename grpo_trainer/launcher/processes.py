@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,12 +18,13 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Child:
-    def __init__(self, command: list[str], log_path: Path) -> None:
+    def __init__(self, command: list[str], log_path: Path, variables: Mapping[str, str] | None = None) -> None:
         self.log_path = log_path
         prctl = ctypes.CDLL(None).prctl
-        with open(log_path, "wb") as log:
+        with open(log_path, "ab") as log:
             self._process = subprocess.Popen(
                 command,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -64,14 +65,14 @@ class Child:
         return False
 
 
-def stop(children: Iterable[Child]) -> None:
+def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS) -> None:
     """End the children and their descendants. A second Ctrl-C cannot cut this short."""
     children = list(children)
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _STOP_SIGNALS}
     try:
         for child in children:
             child.terminate()
-        deadline = time.monotonic() + GRACE_SECONDS
+        deadline = time.monotonic() + grace_seconds
         while any(child.exit_code() is None for child in children) and time.monotonic() < deadline:
             time.sleep(0.05)
         for child in children:

@@ -41,9 +41,12 @@ class RunDirectory:
                 raise UserError(
                     f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
                 ) from None
-            if self._metrics.exists() or any(self.path.glob("step_*")):
+            if self._metrics.exists() or any(self.path.glob("*step_[0-9]*")):
                 raise UserError(f"{self.path} holds an earlier run; choose another --save-path, or remove that folder.")
             yield
+
+    def checkpoint(self, step: int, adapter: bool) -> Path:
+        return self.path / f"{'adapter_' if adapter else ''}step_{step}"
 
     def record_metrics(self, metrics: Metrics) -> None:
         _append(self._metrics, metrics)

@@ -1,6 +1,7 @@
 """The trainer's blocking client."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -28,7 +29,7 @@ class Client:
         self._session.trust_env = False  # A proxy for downloads must not carry traffic between roles.
 
     def call(
-        self, method: str, path: str, body: Any = None, reply_type: Any = Any, timeout: float = TIMEOUT_SECONDS
+        self, method: str, path: str, body: Any = None, reply_type: Any = Any, timeout: float | None = TIMEOUT_SECONDS
     ) -> Any:
         data = None if body is None else msgspec.json.encode(body)
         # A kept connection can be closed by the peer just as it is reused, which would look like the peer's death.
@@ -41,8 +42,13 @@ class Client:
             ) from error
         return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
 
-    def call_patiently(self, method: str, path: str, body: Any = None, reply_type: Any = Any) -> Any:
-        """Outwait a peer that is starting, restarting, or cannot serve for now. The call must be safe to repeat."""
+    def call_patiently(
+        self, method: str, path: str, body: Any = None, reply_type: Any = Any, check: Callable[[], None] = lambda: None
+    ) -> Any:
+        """Outwait a peer that is starting, restarting, or cannot serve for now. The call must be safe to repeat.
+
+        `check` raises if the peer will never answer.
+        """
         waiting = Waiting()
         while True:
             try:
@@ -53,4 +59,5 @@ class Client:
                 if error.status != 503:
                     raise
                 waiting.say(f"{self.peer}, which says: {error}")
+            check()
             time.sleep(RETRY_SECONDS)

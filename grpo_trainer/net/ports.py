@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 log = logging.getLogger(__name__)
 
 
-def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host") -> socket.socket:
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -21,7 +21,7 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
             raise UserError(
                 f"Port {port} is already in use; stop what holds it, or choose another with {flag}."
             ) from None
-        raise UserError(f"Cannot listen on {host}:{port} ({error.strerror}); check --host and {flag}.") from None
+        raise UserError(f"Cannot listen on {host}:{port} ({error.strerror}); check {host_flag} and {flag}.") from None
     if not ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("%s is open to other machines, and no route asks for a password", host)
     return listener

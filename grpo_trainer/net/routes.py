@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import Refused, Unsupported, UserError
 
 JSON = "application/json"
 
@@ -35,6 +35,8 @@ class Route:
             return 200, reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         except Refused as error:
             return error.status, error_body(str(error))
+        except Unsupported as error:
+            return error.STATUS, error_body(str(error))
         except (UserError, msgspec.ValidationError) as error:
             return 422, error_body(str(error))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -2,12 +2,17 @@
 
 from typing import Protocol
 
+from grpo_trainer.serving.adapters import Adapters
+from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.generation import Generation, Sampling
-from grpo_trainer.wire.weights import Manifest, ModelInfo, Sentinels, WeightVersion
+from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 
 
 class Engine(Protocol):
     info: ModelInfo
+    workers: Workers
+    adapters: Adapters
+    """Every request for the served model holds a lease on the current one."""
 
     def encode(self, text: str) -> list[int]: ...
 
@@ -19,11 +24,14 @@ class Engine(Protocol):
     async def pause(self) -> None:
         """Return once no forward pass is running and every cached key and value is forgotten."""
 
-    async def resume(self, version: WeightVersion) -> None:
-        """Label the weights, and go on. Requests in flight keep their tokens, and compute their cache again."""
+    async def resume(self, version: WeightVersion | None) -> None:
+        """Label the weights, wake the cache, and go on. Requests in flight keep their tokens."""
 
-    async def export_weights(self) -> Manifest:
-        """Make the weights mappable by another process. Every call returns the same memory."""
+    def require_sleep(self) -> None:
+        """Raise unless the engine can sleep."""
 
-    async def read_sentinels(self) -> Sentinels:
-        """Read them from the parameters that the model holds now, not from what was exported."""
+    async def sleep(self, level: int) -> None:
+        """Pause, and release the memory of the cache and the weights. At level 1, the CPU keeps a copy of these."""
+
+    async def wake_weights(self) -> None:
+        """Take their memory back, and stay paused."""

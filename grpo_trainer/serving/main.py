@@ -1,6 +1,7 @@
 """grpo-serve: checks what can be checked in a moment, then starts an engine."""
 
 import logging
+import os
 
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.roles import ServeConfig
@@ -15,6 +16,8 @@ def main(config: ServeConfig) -> None:
     listen(config.host, config.port).close()
     require_model(config.model_name)
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
+    if config.vllm_gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = config.vllm_gpu
     if engine == "vllm":
         from vllm_patching.launch import serve
     else:

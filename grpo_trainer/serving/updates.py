@@ -3,15 +3,15 @@
 import asyncio
 import logging
 import os
-import time
-from collections.abc import Callable
-from typing import Literal
 
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.bridge.checksums import mismatches
+from grpo_trainer.errors import Refused, UserError, listed
 from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.engine import Engine
+from grpo_trainer.serving.state import WeightState
+from grpo_trainer.wire import transfers
+from grpo_trainer.wire.transfers import AdapterPart, Checksums, OpenGroup, Sleep, StageAdapter, Update, Wake
 from grpo_trainer.wire.weights import (
-    TRAINER_SILENCE_SECONDS,
     WEIGHTS_PATH,
     Attached,
     Claim,
@@ -19,92 +19,195 @@ from grpo_trainer.wire.weights import (
     Sentinels,
     ServerInfo,
     WeightVersion,
+    WorkerInfo,
 )
 
 log = logging.getLogger(__name__)
 
-TORN = "A trainer stopped in the middle of an update, so the weights may be torn; start a trainer to mend them."
+TORN = "The weights may be torn, or were discarded, and no trainer has proved new ones; start a trainer to mend them."
 
 
 class WeightUpdates:
-    def __init__(self, engine: Engine, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._clock = clock
-        self._version: WeightVersion | None = None
-        self._owner: str | None = None
-        self._owner_heard = 0.0
-        self._writer: str | None = None  # The attempt that paused the engine, until it publishes.
-        self._pristine = True
+        self._state = WeightState()
         self._switching = asyncio.Lock()
+        self._announced: list[str] = []
+        self._own_paths = {route.path for route in self.routes()}
 
     def routes(self) -> list[Route]:
+        claims = (self.attach, self.heartbeat, self.export, self.pause, self.sentinels, self.detach)
         return [
             Route("GET", WEIGHTS_PATH, self.info),
-            Route("POST", f"{WEIGHTS_PATH}/attach", self.attach, Claim),
-            Route("POST", f"{WEIGHTS_PATH}/heartbeat", self.heartbeat, Claim),
-            Route("POST", f"{WEIGHTS_PATH}/export", self.export, Claim),
-            Route("POST", f"{WEIGHTS_PATH}/pause", self.pause, Claim),
-            Route("POST", f"{WEIGHTS_PATH}/sentinels", self.sentinels, Claim),
+            *(Route("POST", f"{WEIGHTS_PATH}/{handler.__name__}", handler, Claim) for handler in claims),
+            Route("POST", f"{WEIGHTS_PATH}/verify", self.verify, Update),
+            Route("POST", f"{WEIGHTS_PATH}/adapter_part", self.adapter_part, AdapterPart),
+            Route("POST", f"{WEIGHTS_PATH}/adapter", self.adapter, StageAdapter),
             Route("POST", f"{WEIGHTS_PATH}/publish", self.publish, WeightVersion),
-            Route("POST", f"{WEIGHTS_PATH}/detach", self.detach, Claim),
+            Route("POST", transfers.OPEN_GROUP_PATH, self.open_group, OpenGroup),
+            Route("POST", transfers.UPDATE_PATH, self.update, Update),
+            Route("POST", transfers.SLEEP_PATH, self.sleep, Sleep),
+            Route("POST", transfers.WAKE_PATH, self.wake, Wake),
+            Route("GET", "/is_sleeping", self.is_sleeping),
         ]
-
-    @property
-    def state(self) -> Literal["serving", "paused", "torn"]:
-        if self._writer is None:
-            return "serving"
-        return "paused" if self._writer == self._owner and self._owner_alive() else "torn"
 
     def refuses(self, path: str) -> bool:
         """Torn weights close every route but those that mend them."""
-        return self.state == "torn" and not path.startswith(WEIGHTS_PATH)
+        return self._state.name == "torn" and path not in self._own_paths
 
     async def info(self) -> ServerInfo:
-        return ServerInfo(self._engine.info, self.state, self._version)
+        return ServerInfo(self._engine.info, self._state.name, self._state.version)
 
     async def attach(self, claim: Claim) -> Attached:
         if os.environ.get("VLLM_ENABLE_SHARED_WEIGHTS") == "0":
             raise UserError("The server was started with VLLM_ENABLE_SHARED_WEIGHTS=0; start it again without that.")
-        if self._owner != claim.attempt and self._owner_alive():
-            raise Refused(409, "Another trainer is attached to the server; stop it, or start a server for this one.")
-        self._owner, self._owner_heard = claim.attempt, self._clock()
-        log.info("trainer %s attached", claim.attempt)
-        return Attached(self._pristine)
+        self._state.claim(claim.attempt)
+        await self._engine.workers.run_job("leave")  # The last trainer's update may still be writing.
+        async with self._switching:
+            self._engine.adapters.unstage()
+            await self._wake_weights()
+            self._state.heard_from(claim.attempt)
+            log.info("trainer %s attached", claim.attempt)
+            return Attached(self._state.pristine, await self._engine.workers.ask("describe", reply_type=WorkerInfo))
 
     async def heartbeat(self, claim: Claim) -> None:
-        self._heard_from(claim.attempt)
+        self._state.heard_from(claim.attempt)
 
-    async def export(self, claim: Claim) -> Manifest:
-        self._heard_from(claim.attempt)
-        return await self._engine.export_weights()
+    async def detach(self, claim: Claim) -> None:
+        self._state.heard_from(claim.attempt)
+        self._state.owner = None
+        log.info("trainer %s detached", claim.attempt)
+        await self._engine.workers.ask("leave")
 
     async def pause(self, claim: Claim) -> None:
         async with self._switching:
-            self._heard_from(claim.attempt)
-            self._writer, self._pristine = claim.attempt, False
-            await self._engine.pause()
-
-    async def sentinels(self, claim: Claim) -> Sentinels:
-        self._heard_from(claim.attempt)
-        return await self._engine.read_sentinels()
+            self._state.heard_from(claim.attempt)
+            await self._pause(claim.attempt)
+            self._state.whole |= self._state.owner_shares  # It writes, and proves, out of the server's sight.
 
     async def publish(self, version: WeightVersion) -> None:
         async with self._switching:
-            self._heard_from(version.attempt)
-            if self._writer != version.attempt:
-                raise Refused(409, f"A version can be published only inside a pause; call {WEIGHTS_PATH}/pause first.")
+            state = self._state
+            state.heard_from(version.attempt)
+            if state.writer != version.attempt and state.version and not self._engine.adapters.staged:
+                raise Refused(409, f"There is nothing to publish; call {WEIGHTS_PATH}/pause first, or load an adapter.")
+            if not state.whole:
+                raise Refused(409, f"The weights are not whole; send them all through {transfers.UPDATE_PATH} first.")
+            await self._wake_weights()
+            self._engine.adapters.promote(version)
             await self._engine.resume(version)
-            self._version, self._writer = version, None
+            state.version, state.writer, state.asleep = version, None, None
 
-    async def detach(self, claim: Claim) -> None:
-        self._heard_from(claim.attempt)
-        self._owner = None
-        log.info("trainer %s detached", claim.attempt)
+    async def export(self, claim: Claim) -> Manifest:
+        self._state.heard_from(claim.attempt)
+        manifest, *_ = await self._engine.workers.ask("export", reply_type=Manifest)
+        self._state.owner_shares = True
+        return manifest
 
-    def _owner_alive(self) -> bool:
-        return self._owner is not None and self._clock() - self._owner_heard < TRAINER_SILENCE_SECONDS
+    async def sentinels(self, claim: Claim) -> Sentinels:
+        self._state.heard_from(claim.attempt)
+        return (await self._engine.workers.ask("sentinels", reply_type=Sentinels))[0]
 
-    def _heard_from(self, attempt: str) -> None:
-        if attempt != self._owner:
-            raise Refused(409, "The server was restarted, or another trainer has taken it over; start this one again.")
-        self._owner_heard = self._clock()
+    async def verify(self, update: Update) -> None:
+        """Compare what the server loaded from its files. Tensors that the engine renames are left to the probe."""
+        self._state.heard_from(update.attempt)
+        held = await self._engine.workers.ask("checksums", reply_type=Checksums)
+        if wrong := mismatches({name: each for name, each in update.checksums.items() if name in held[0]}, held):
+            raise UserError(
+                f"The server's {listed(wrong)} differs from the trainer's; start it again on the same files."
+            )
+        self._state.whole |= self._state.pristine
+
+    async def open_group(self, group: OpenGroup) -> None:
+        async with self._switching:
+            self._state.heard_from(group.attempt)
+            _require_fit(group, await self._engine.workers.ask("describe", reply_type=WorkerInfo))
+            await self._engine.workers.ask("check_tensors", group)
+            await self._engine.workers.run_job("join", group)
+            self._announced, self._state.owner_shares = group.names, False
+
+    async def update(self, update: Update) -> None:
+        async with self._switching:
+            self._state.heard_from(update.attempt)
+            if self._state.writer != update.attempt:
+                raise Refused(409, f"Weights are taken only inside a pause; call {WEIGHTS_PATH}/pause first.")
+            if unsummed := [name for name in self._announced if name not in update.checksums]:
+                raise UserError(f"The update has no checksum of {listed(unsummed)}; send one for every tensor.")
+            self._state.whole = False
+            await self._wake_weights()
+            if wrong := mismatches(update.checksums, await self._engine.workers.run_job("receive")):
+                raise UserError(
+                    f"After the update, the checksum of {listed(wrong)} is not the trainer's; "
+                    "run grpo-doctor on this model, and report what it prints."
+                )
+            self._state.whole = True
+
+    async def adapter_part(self, part: AdapterPart) -> None:
+        self._state.heard_from(part.attempt)
+        await asyncio.to_thread(self._engine.adapters.receive, part)
+
+    async def adapter(self, request: StageAdapter) -> None:
+        async with self._switching:
+            self._state.heard_from(request.attempt)
+            await self._engine.adapters.stage(request)
+
+    async def sleep(self, request: Sleep) -> None:
+        async with self._switching:
+            state = self._state
+            if state.owned and state.owner_shares:
+                raise Refused(409, "The server cannot sleep while a trainer shares its weights; stop that trainer.")
+            self._require_owner(request.attempt)
+            self._engine.require_sleep()
+            if request.attempt or request.level == 2:
+                await self._pause(request.attempt or state.writer)
+            state.asleep, state.whole = "weights and cache", state.whole and request.level == 1
+            await self._engine.workers.ask("forget_export")
+            await self._engine.sleep(request.level)
+
+    async def wake(self, request: Wake) -> None:
+        """Waking the cache resumes generation, so for weights that a trainer has yet to write, it waits for them."""
+        async with self._switching:
+            state = self._state
+            self._require_owner(request.attempt)
+            await self._wake_weights()
+            if state.asleep and request.tags != "weights" and state.whole and state.writer is None:
+                await self._engine.resume(state.version)
+                state.asleep = None
+
+    async def is_sleeping(self) -> dict[str, bool]:
+        return {"is_sleeping": self._state.asleep is not None}
+
+    def _require_owner(self, attempt: str | None) -> None:
+        if attempt is not None:
+            self._state.heard_from(attempt)
+        elif self._state.owned:
+            raise Refused(409, "A trainer is attached, and only it may put the server to sleep or wake it.")
+
+    async def _pause(self, writer: str | None) -> None:
+        self._state.writer, self._state.pristine = writer, False
+        self._engine.adapters.retire()  # It was trained for the base that is about to change.
+        await self._engine.pause()
+
+    async def _wake_weights(self) -> None:
+        if self._state.asleep == "weights and cache":
+            await self._engine.wake_weights()
+            self._state.asleep = "cache"
+
+
+def _require_fit(group: OpenGroup, workers: list[WorkerInfo]) -> None:
+    """In a collective, any of these would be a hang or a riddle."""
+    on_gpu = workers[0].device != "cpu"
+    if (group.rank_offset, group.world_size) != (1, 1 + len(workers)):
+        raise UserError(
+            f"The server has {len(workers)} worker(s); send rank_offset 1 and world_size {1 + len(workers)}."
+        )
+    if (group.backend == "ipc") != (group.exported_bucket is not None):
+        raise UserError("The backend 'ipc' needs an exported_bucket, and no other takes one.")
+    if group.backend == ("gloo" if on_gpu else "nccl"):
+        ours, theirs = ("a GPU", "a CPU") if on_gpu else ("a CPU", "a GPU")
+        raise UserError(f"The server is on {ours} and the trainer on {theirs}; check CUDA_VISIBLE_DEVICES for both.")
+    if group.backend == "nccl" and group.nccl_version not in (None, workers[0].nccl_version):
+        raise UserError(
+            f"The trainer has NCCL {group.nccl_version} and the server {workers[0].nccl_version}; "
+            "install the same torch for both."
+        )

@@ -25,8 +25,7 @@ class Trainer:
         self._bridge = bridge
         self._rollouts = rollouts
         self._run_dir = run_dir
-        self._optimizer = Optimizer(bridge.model.parameters(), config.lr)
-        self._unpublished = False
+        self._optimizer = Optimizer([each for each in bridge.model.parameters() if each.requires_grad], config.lr)
         self._warned: set[str] = set()
 
     def run(self) -> None:
@@ -35,10 +34,11 @@ class Trainer:
         self._rollouts.register(registration(config, self._bridge.version, vocab_size))
         self._evaluate(step=0)
         clock = time.monotonic()
-        for first in range(1, last + 1, config.sync_every):
-            steps = range(first, min(first + config.sync_every, last + 1))
-            # All of a round's batches come first: the server may be paused from its first write to its publish.
+        for first in range(1, last + 1, config.steps_per_publish):
+            steps = range(first, min(first + config.steps_per_publish, last + 1))
+            # All of a round's batches come first: the server may be paused from its first step to its publish.
             batches = [self._rollouts.batch(step) for step in steps]
+            self._bridge.before_step()
             for step, groups in zip(steps, batches, strict=True):
                 metrics = report.rollout_metrics(groups, self._bridge.version) | self._learn(groups)
                 metrics |= report.sync_metrics(self._publish(step) if step == steps[-1] else SyncReport())
@@ -69,13 +69,11 @@ class Trainer:
             skipped = None
             self._bridge.before_write()
             self._optimizer.step()
-            self._unpublished = True
         self._optimizer.zero_grad()
         return report.pass_metrics(stats) | {"train/grad_norm": norm, "train/skipped": skipped}
 
     def _publish(self, step: int) -> SyncReport:
-        sync = self._bridge.publish() if self._unpublished else SyncReport()
-        self._unpublished = False
+        sync = self._bridge.publish()
         self._rollouts.end_round(step, self._bridge.version)  # Even an unchanged version gives the producers room.
         return sync
 
@@ -85,11 +83,12 @@ class Trainer:
 
     def _save(self, step: int) -> None:
         model, base = self._bridge.model, self._config.model_name
-        log.info("saved %s", save_checkpoint(model, base, self._run_dir.path, step, self._version_held))
+        folder = self._run_dir.checkpoint(step, self._config.uses_lora)
+        log.info("saved %s", save_checkpoint(model, base, folder, step, self._version_held))
 
     def _record(self, step: int, metrics: Metrics) -> None:
         self._run_dir.record_metrics({"step": step, "weight_version": self._bridge.version.number} | metrics)
 
     @property
     def _version_held(self) -> WeightVersion | None:
-        return None if self._unpublished else self._bridge.version
+        return None if self._bridge.unpublished else self._bridge.version

@@ -1,13 +1,24 @@
 """grpo-train."""
 
+import logging
+
+from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import save_config
+from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.launcher.plan import owned_server
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.trainer.rollouts import connect
 
+log = logging.getLogger(__name__)
+
 
 def main(config: TrainConfig) -> None:
+    if config.weight_bridge_mode == "none":
+        owned_server(config)
+    elif unused := [flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config, name) != usual]:
+        log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
     require_model(config.model_name)
     run_dir = RunDirectory(config.save_path, config.training_steps)
     with run_dir.claimed("train"):

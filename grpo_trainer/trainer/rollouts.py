@@ -56,7 +56,7 @@ def registration(config: TrainConfig, version: WeightVersion, vocab_size: int) -
         num_steps=config.training_steps,
         weight_version=version,
         max_staleness=config.max_staleness,
-        steps_per_publish=config.sync_every,
+        steps_per_publish=config.steps_per_publish,
         vocab_size=vocab_size,
     )
 

@@ -8,6 +8,8 @@ WEIGHTS_PATH = "/v1/weights"
 HEARTBEAT_SECONDS = 1.0
 TRAINER_SILENCE_SECONDS = 10.0
 """A trainer that the server has not heard from for this long counts as dead."""
+AWAIT_TRAINER_VARIABLE = "GRPO_AWAIT_TRAINER"
+"""Private. Where it is set, a server generates nothing until a trainer has verified its weights."""
 
 
 class WeightVersion(Struct, frozen=True):
@@ -26,11 +28,14 @@ class ModelInfo(Struct, frozen=True):
     dtype: str
     vocab_size: int
     max_model_len: int
+    quantization: str | None = None
+    max_lora_rank: int | None = None
+    """None is any rank, and 0 no adapter at all."""
 
 
 class ServerInfo(Struct):
     served: ModelInfo
-    state: Literal["serving", "paused", "torn"]
+    state: Literal["serving", "paused", "asleep", "torn"]
     weight_version: WeightVersion | None
     """None until a trainer attaches."""
 
@@ -41,9 +46,16 @@ class Claim(Struct):
     attempt: str
 
 
+class WorkerInfo(Struct):
+    device: str
+    """A GPU's UUID, or else cpu."""
+    nccl_version: str | None
+
+
 class Attached(Struct):
     pristine: bool
     """Whether the weights are still the ones that the server loaded."""
+    workers: list[WorkerInfo]
 
 
 class SharedFile(Struct, tag="file"):

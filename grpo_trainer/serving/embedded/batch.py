@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, PreTrainedModel
 
+from grpo_trainer.serving.embedded.model import adapted
 from grpo_trainer.serving.embedded.sequence import Sequence
 
 
@@ -22,13 +23,16 @@ class Batch:
 
     def admit(self, newcomers: list[Sequence]) -> Tensor:
         """Add rows, and return their next-token logits. Equal prompts, as in a group, are computed once."""
-        distinct: dict[tuple[int, ...], int] = {}
-        rows = self._tensor([distinct.setdefault(tuple(each.all_ids), len(distinct)) for each in newcomers])
-        width = max(map(len, distinct))
-        ids = self._tensor([[0] * (width - len(each)) + list(each) for each in distinct])
-        mask = self._tensor([[0] * (width - len(each)) + [1] * len(each) for each in distinct])
+        keys = [(id(each.adapter), *each.all_ids) for each in newcomers]
+        distinct = dict(zip(keys, newcomers, strict=True))
+        row_of = {key: row for row, key in enumerate(distinct)}
+        rows = self._tensor([row_of[key] for key in keys])
+        prompts = [each.all_ids for each in distinct.values()]
+        width = max(map(len, prompts))
+        ids = self._tensor([[0] * (width - len(each)) + each for each in prompts])
+        mask = self._tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
         cache = DynamicCache()  # Made without a config, it keeps whole rows; the mask applies any sliding window.
-        logits = self._forward(ids, mask, cache)
+        logits = self._forward(list(distinct.values()), ids, mask, cache)
         cache.batch_select_indices(rows)
 
         if self.sequences:
@@ -42,7 +46,8 @@ class Batch:
     def advance(self) -> Tensor:
         """Feed each row the token that it sampled last, and return the next-token logits."""
         self._mask = pad(self._mask, (0, 1), value=1)
-        return self._forward(self._tensor([each.token_ids[-1:] for each in self.sequences]), self._mask, self._cache)
+        ids = self._tensor([each.token_ids[-1:] for each in self.sequences])
+        return self._forward(self.sequences, ids, self._mask, self._cache)
 
     def drop_finished(self) -> None:
         kept = [row for row, each in enumerate(self.sequences) if each.finish_reason is None]
@@ -56,11 +61,17 @@ class Batch:
             for layer in self._cache.layers:
                 layer.keys, layer.values = layer.keys[rows, :, start:], layer.values[rows, :, start:]
 
-    def _forward(self, ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
+    def _forward(self, rows: list[Sequence], ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        output = self._model(
-            ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True, logits_to_keep=1
-        )
+        with adapted([each.adapter for each in rows]):
+            output = self._model(
+                ids,
+                attention_mask=mask,
+                position_ids=positions,
+                past_key_values=cache,
+                use_cache=True,
+                logits_to_keep=1,
+            )
         return output.logits[:, -1]
 
     def _tensor(self, values: list) -> Tensor:

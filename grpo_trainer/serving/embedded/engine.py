@@ -10,14 +10,17 @@ from typing import Any, TypeVar
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from grpo_trainer.bridge.export import export, read_sentinels
 from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.errors import Refused
+from grpo_trainer.serving.adapters import Adapters
+from grpo_trainer.serving.embedded.model import EmbeddedModel, LowRank, adapted
 from grpo_trainer.serving.embedded.sampler import report_logprobs
 from grpo_trainer.serving.embedded.scheduler import Scheduler
 from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.serving.worker import Worker
+from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.generation import Completion, Generation, Sampling, TokenLogprobs
-from grpo_trainer.wire.weights import Manifest, ModelInfo, Sentinels, WeightVersion
+from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +37,10 @@ class EmbeddedEngine:
         self._unpaused = asyncio.Event()
         self._unpaused.set()
         self._version: WeightVersion | None = None
-        self._manifest: Manifest | None = None
+        self._held = EmbeddedModel(model)
+        self._worker = Worker(self._held)
+        self.workers = Workers(self._call_worker)
+        self.adapters = Adapters(self.workers)
         self._requests: dict[asyncio.Future[None], list[Sequence]] = {}
         self._stepping: asyncio.Task[None] | None = None
         configured = model.generation_config.eos_token_id
@@ -48,12 +54,24 @@ class EmbeddedEngine:
         return self.tokenizer.decode(token_ids)
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+        await self._unpaused.wait()
+        with self.adapters.lease() as adapter:
+            generation = await self._generate(
+                prompt, sampling, self._held.adapters[adapter.number] if adapter else None
+            )
+        if adapter:
+            generation.weight_version = adapter.version
+        return generation
+
+    async def _generate(self, prompt: list[int], sampling: Sampling, adapter: LowRank | None) -> Generation:
         prompt_logprobs = None
         if sampling.prompt_logprobs is not None:
-            prompt_logprobs = await self._forward(self._score, prompt, sampling.prompt_logprobs)
+            prompt_logprobs = await self._forward(self._score, prompt, sampling.prompt_logprobs, adapter)
         stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos_ids)
         seeds = random.Random(sampling.seed)
-        sequences = [Sequence(prompt, sampling, stop_ids, random.Random(seeds.random())) for _ in range(sampling.n)]
+        sequences = [
+            Sequence(prompt, sampling, stop_ids, random.Random(seeds.random()), adapter) for _ in range(sampling.n)
+        ]
         await self._complete(sequences)
         completions = [
             Completion(each.token_ids, each.logprobs, self._scheduler.text(each)[0], each.finish_reason or "length")
@@ -67,18 +85,22 @@ class EmbeddedEngine:
         await self._on_thread(self._scheduler.forget_cache)
         await self._on_thread(synchronize, self._model.device)
 
-    async def resume(self, version: WeightVersion) -> None:
+    async def resume(self, version: WeightVersion | None) -> None:
         self._version = version
         self._unpaused.set()
 
-    async def export_weights(self) -> Manifest:
-        if self._manifest is None:
-            tensors = list(self._model.state_dict(keep_vars=True).values())
-            self._manifest = await self._on_thread(export, tensors, self._model.state_dict)
-        return self._manifest
+    def require_sleep(self) -> None:
+        """It always can."""
 
-    async def read_sentinels(self) -> Sentinels:
-        return await self._on_thread(read_sentinels, self._model.state_dict())
+    async def sleep(self, level: int) -> None:
+        await self.pause()
+        await self._on_thread(self._held.sleep, level)
+
+    async def wake_weights(self) -> None:
+        await self._on_thread(self._held.wake)
+
+    async def _call_worker(self, method: str, arguments: str) -> list[str]:
+        return [await self._on_thread(self._worker.answer, method, arguments)]
 
     async def _complete(self, sequences: list[Sequence]) -> None:
         done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -122,7 +144,8 @@ class EmbeddedEngine:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
     @torch.no_grad()
-    def _score(self, prompt: list[int], top_count: int) -> list[TokenLogprobs | None]:
+    def _score(self, prompt: list[int], top_count: int, adapter: LowRank | None) -> list[TokenLogprobs | None]:
         ids = torch.tensor([prompt], device=self._model.device)
-        logprobs = self._model(ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
+        with adapted([adapter]):
+            logprobs = self._model(ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
         return [None, *report_logprobs(logprobs, ids[0, 1:], [top_count] * len(logprobs))]

@@ -70,7 +70,7 @@ class Scheduler:
             if candidate.finish_reason is not None:  # Its caller has hung up.
                 self.waiting.popleft()
                 continue
-            prompts.add(tuple(candidate.all_ids))
+            prompts.add((id(candidate.adapter), *candidate.all_ids))
             longest, widest = max(longest, candidate.longest), max(widest, len(candidate.all_ids))
             cache_full = rows and (rows + 1) * longest > self._max_cached_tokens
             prefill_full = len(prompts) > 1 and len(prompts) * widest > MAX_PREFILL_TOKENS

@@ -4,6 +4,7 @@ import random
 from dataclasses import dataclass, field
 from typing import Literal
 
+from grpo_trainer.serving.embedded.model import LowRank
 from grpo_trainer.wire.generation import Sampling, TokenLogprobs
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -14,6 +15,7 @@ class Sequence:
     sampling: Sampling
     stop_ids: frozenset[int]
     rng: random.Random
+    adapter: LowRank | None = None
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     first_version: WeightVersion | None = None

@@ -6,13 +6,14 @@ import logging
 import torch
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from grpo_trainer.architectures import keeps_plain_cache
-from grpo_trainer.bridge.memory import dtype_name
+from grpo_trainer.bridge.memory import default_device, dtype_name
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import canonical_name
+from grpo_trainer.models import load_model
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import error_body
 from grpo_trainer.net.server import build_app, json_response, serve_until_signalled
@@ -35,7 +36,8 @@ def serve(config: ServeConfig) -> None:
     async def refuse_when_torn(request: web.Request, handler: Handler) -> web.StreamResponse:
         return json_response(503, error_body(TORN)) if updates.refuses(request.path) else await handler(request)
 
-    app = build_app([*OpenAiRoutes(engine, config.model_name).routes(), generate_route(engine), *updates.routes()])
+    openai = OpenAiRoutes(engine, config.served_model_name or config.model_name)
+    app = build_app([*openai.routes(), generate_route(engine), *updates.routes()])
     app.middlewares.append(refuse_when_torn)
     listener = listen(config.host, config.port)
     log.info("listening on http://%s:%d", config.host, config.port)
@@ -43,18 +45,13 @@ def serve(config: ServeConfig) -> None:
 
 
 def load_engine(config: ServeConfig) -> EmbeddedEngine:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    dtype = config.dtype_on(device)
+    device = default_device()
+    model = load_model(config.model_name, getattr(torch, config.dtype_on(device.type)), device)
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=False)
-        model, loading = AutoModelForCausalLM.from_pretrained(
-            config.model_name, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
-        )
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"Cannot load '{config.model_name}' ({cause}); give a whole causal language model.") from error
-    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
-        raise UserError(f"The files of '{config.model_name}' lack {missing[0]}; give a whole causal language model.")
+        raise UserError(f"Cannot load the tokenizer of '{config.model_name}' ({cause}); give a whole model.") from error
     if not keeps_plain_cache(model):
         raise UserError(
             f"The transformers engine serves attention-only models, unlike '{config.model_name}'; use vLLM."
@@ -67,4 +64,4 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
     length = config.max_model_len or own_length or FALLBACK_MODEL_LEN
     name = canonical_name(config.model_name)
     info = ModelInfo("transformers", name, dtype_name(model.dtype), text_config.vocab_size, length)
-    return EmbeddedEngine(model.eval().requires_grad_(False), tokenizer, info)
+    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info)

@@ -1,0 +1,40 @@
+"""What every bridge does around its own way of moving weights: count versions, keep time, and probe."""
+
+import time
+from abc import ABC, abstractmethod
+
+from transformers import PreTrainedModel
+
+from grpo_trainer.bridge.interface import SyncReport
+from grpo_trainer.bridge.link import ServerLink
+from grpo_trainer.bridge.proofs import Probe
+from grpo_trainer.wire.weights import WeightVersion
+
+
+class ProbedBridge(ABC):
+    def __init__(self, link: ServerLink, model: PreTrainedModel) -> None:
+        self.model = model
+        self.version = WeightVersion(link.attempt, 0)
+        self.unpublished = False
+        self._link = link
+        self._probe = Probe(link, model)
+
+    def before_step(self) -> None:  # noqa: B027
+        pass
+
+    def before_write(self) -> None:
+        self.unpublished = True
+
+    def publish(self) -> SyncReport:
+        return self._sync(self.version.next()) if self.unpublished else SyncReport()
+
+    @abstractmethod
+    def _deliver(self, version: WeightVersion) -> tuple[int, float]:
+        """Have the server serve the model as this version. Returns the bytes sent, and the seconds of the pause."""
+
+    def _sync(self, version: WeightVersion) -> SyncReport:
+        started = time.monotonic()
+        sent_bytes, pause_seconds = self._deliver(version)
+        self.version, self.unpublished = version, False
+        gap = self._probe.check()
+        return SyncReport(sent_bytes, time.monotonic() - started, pause_seconds, gap)

@@ -1,0 +1,33 @@
+"""Checksums that add up over shards, so that a tensor can be checked however an engine has cut it."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from grpo_trainer.wire.transfers import Checksums
+
+_MODULUS = 2**64
+
+
+def checksum(tensor: Tensor) -> tuple[int, int]:
+    """The sum of the squares of the elements' float32 bit patterns. In a plain sum, small updates could cancel."""
+    chunks = tensor.detach().reshape(-1).split(2**24 if tensor.is_cuda else 2**17)
+    sums = [chunk.float().view(torch.int32).long().square_().sum() for chunk in chunks]
+    return tensor.numel(), int(torch.stack(sums).sum()) % _MODULUS
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> Checksums:
+    return {name: checksum(tensor) for name, tensor in tensors.items()}
+
+
+def mismatches(sent: Checksums, held_by_workers: Sequence[Checksums]) -> list[str]:
+    """The tensors of which the workers together do not hold whole, exact copies."""
+
+    def matches(name: str) -> bool:
+        count, expected = sent[name]
+        parts = [held[name] for held in held_by_workers if name in held]
+        copies, rest = divmod(sum(size for size, _ in parts), max(count, 1))
+        return copies > 0 and not rest and (sum(value for _, value in parts) - copies * expected) % _MODULUS == 0
+
+    return [name for name in sent if not matches(name)]

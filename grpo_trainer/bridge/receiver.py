@@ -1,0 +1,130 @@
+"""The weight-updater thread of one worker: it takes buckets from the trainer, and feeds the engine's loader."""
+
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from grpo_trainer.bridge.buckets import Bucket, plan_buckets
+from grpo_trainer.bridge.channels import Channel, Collective, ExportedBucket
+from grpo_trainer.bridge.checksums import checksum, checksums
+from grpo_trainer.bridge.deadline import Deadline
+from grpo_trainer.bridge.held import HeldModel
+from grpo_trainer.bridge.memory import aligned, open_block, own_stream, release_freed_memory
+from grpo_trainer.errors import UserError
+from grpo_trainer.wire.transfers import Checksums, OpenGroup
+
+log = logging.getLogger(__name__)
+
+
+class Receiver:
+    """The methods return at once. Jobs run in order, so an abandoned update has ended before the next begins."""
+
+    def __init__(self, model: HeldModel) -> None:
+        self._model = model
+        self._thread = ThreadPoolExecutor(1, "weight-updater", initializer=self._announce)
+        self._abandoned = threading.Event()
+        self._joined: tuple[OpenGroup, Channel] | None = None
+
+    def join(self, group: OpenGroup) -> Future[Checksums]:
+        self.leave()
+        return self._submit(lambda abandoned: self._join(group, abandoned))
+
+    def receive(self) -> Future[Checksums]:
+        """The result is that of the tensors as the engine then holds them."""
+        return self._submit(self._receive)
+
+    def leave(self) -> Future[Checksums]:
+        self._abandoned.set()
+        self._abandoned = threading.Event()
+        return self._submit(lambda _: self._leave())
+
+    def _announce(self) -> None:
+        log.info("worker %d: the weight-updater thread is up, on %s", self._model.rank, self._model.device)
+
+    def _submit(self, job: Callable[[Callable[[], None]], Checksums]) -> Future[Checksums]:
+        abandoned = self._abandoned
+
+        def check() -> None:
+            if abandoned.is_set():
+                raise UserError("the update was abandoned")
+
+        def run() -> Checksums:
+            try:
+                with torch.no_grad(), own_stream(self._model.device):
+                    return job(check)
+            except Exception as error:
+                log.warning("worker %d left its weight group: %r", self._model.rank, error)
+                traceback.clear_frames(error.__traceback__)  # They hold the buckets and the connections.
+                self._leave()
+                raise
+            finally:
+                release_freed_memory()
+
+        return self._thread.submit(run)
+
+    def _join(self, group: OpenGroup, check: Callable[[], None]) -> Checksums:
+        deadline, rank = Deadline(group.timeout, check), group.rank_offset + self._model.rank
+        # Made directly, since under torchrun a rendezvous would look for the agent's store instead.
+        address: dict[str, Any] = {"host_name": group.master_address, "port": group.master_port}
+        store = deadline.call(lambda: dist.TCPStore(**address, timeout=timedelta(seconds=group.timeout)), "the trainer")
+        block = group.exported_bucket and open_block(group.exported_bucket)
+        store.add(f"{group.group_name}/joined", 1)
+        if block is None:
+            self._joined = group, deadline.call(lambda: Collective(store, group, rank, self._model.device), "the group")
+        else:
+            self._joined = group, ExportedBucket(store, group, rank, block)
+        log.info(
+            "worker %d: the %s group is up, as rank %d of %d; %d parameters are mapped",
+            *(self._model.rank, group.backend, rank, group.world_size, len(group.names)),
+        )
+        return {}
+
+    def _receive(self, check: Callable[[], None]) -> Checksums:
+        if self._joined is None:
+            raise UserError("no weight group is open")
+        group, channel = self._joined
+        held = set(self._model.views())
+        on_arrival: Checksums = {}
+
+        def arriving() -> Iterator[tuple[str, Tensor]]:
+            for bucket, buffer in _buckets(group, channel, self._model.device, Deadline(group.timeout, check)):
+                check()
+                for slot in bucket.slots:
+                    if slot.name not in held:  # The engine renames or rearranges it, so this is the last look.
+                        on_arrival[slot.name] = checksum(slot.view(buffer))
+                    yield slot.name, slot.view(buffer)
+
+        self._model.load(arriving())
+        return on_arrival | checksums(self._model.views())
+
+    def _leave(self) -> Checksums:
+        if self._joined:
+            self._joined[1].close()
+        self._joined = None
+        return {}
+
+
+def _buckets(
+    group: OpenGroup, channel: Channel, device: torch.device, deadline: Deadline
+) -> Iterator[tuple[Bucket, Tensor]]:
+    """The next bucket arrives in one half of the memory while the other is read. A large tensor takes it all."""
+    buckets = plan_buckets(group)
+    half = aligned(min(group.bucket_bytes, max(each.size_bytes for each in buckets)))
+    memory = torch.empty(max(2 * half, *(each.size_bytes for each in buckets)), dtype=torch.uint8, device=device)
+    buffers = [
+        memory[half * (at % 2) * (each.size_bytes <= half) :][: each.size_bytes] for at, each in enumerate(buckets)
+    ]
+    finish_next = None
+    for at, bucket in enumerate(buckets):
+        (finish_next or channel.start(buffers[at], deadline))()
+        both_fit = at + 1 < len(buckets) and max(bucket.size_bytes, buckets[at + 1].size_bytes) <= half
+        finish_next = channel.start(buffers[at + 1], deadline) if both_fit else None
+        yield bucket, buffers[at]

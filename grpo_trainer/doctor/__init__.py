@@ -1,0 +1,1 @@
+"""grpo-doctor: proves each weight bridge on the hardware at hand."""

@@ -1,0 +1,91 @@
+"""One bridge's trial. It relies on none of the bridge's own proofs: the judge is plain transformers, loaded from disk."""
+
+import gc
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import peft
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from grpo_trainer.bridge.interface import Bridge, SyncReport
+from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory
+from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.bridge.proofs import PROBE_TEXT, tolerance
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.models import load_model, save_model
+from grpo_trainer.net.client import Client
+from grpo_trainer.wire.generation import GenerateReply
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
+
+UPDATES = 2
+# Long enough to fill blocks of a prefix cache, which must not outlive an update.
+REQUEST = {"prompt": " ".join([PROBE_TEXT] * 3), "n": 2, "max_tokens": 24, "ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Figures:
+    gap: float
+    """The mean difference between the server's log-probs and those of the saved checkpoint."""
+    moved: float
+    """The same for the base model."""
+    allowed_gap: float
+    sync: SyncReport
+
+    @property
+    def fault(self) -> str | None:
+        if not self.gap <= self.allowed_gap:
+            return f"The server's log-probs differ from the checkpoint's by {self.gap:.2g}, over {self.allowed_gap:g}."
+        if not self.moved > 2 * self.gap:
+            return "The server's log-probs are hardly nearer to the checkpoint's than to the base model's."
+        return None
+
+
+def run_trial(config: TrainConfig) -> Figures:
+    server = Client("grpo-serve", config.server_url)
+    with TemporaryDirectory(dir=config.save_path) as saved:
+        with open_bridge(config) as bridge:
+            served = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).served
+            sync, reply = _update_and_sample(bridge, server, 1 if config.weight_bridge_mode == "none" else UPDATES)
+            save_model(bridge.model, config.model_name, Path(saved))
+            device = bridge.model.device
+        del bridge  # A GPU may have no room for another copy.
+        gc.collect()
+        release_cached_gpu_memory()
+
+        dtype, where = getattr(torch, served.dtype), device if device.type == "cuda" else default_device()
+        model = load_model(config.model_name, dtype, where)
+        moved = _mean_gap(model, reply)
+        if config.uses_lora:
+            model = peft.PeftModel.from_pretrained(model, saved).eval()
+        else:
+            del model
+            model = load_model(saved, dtype, where)
+        return Figures(_mean_gap(model, reply), moved, tolerance(served, device), sync)
+
+
+@torch.no_grad()
+def _update_and_sample(bridge: Bridge, server: Client, updates: int) -> tuple[SyncReport, GenerateReply]:
+    for _ in range(updates):
+        server.call("POST", "/generate", REQUEST)
+        bridge.before_step()
+        bridge.before_write()
+        for parameter in bridge.model.parameters():
+            if parameter.requires_grad:  # A new adapter's B is zero, and would prove nothing.
+                size = 0.1 * float(parameter.std()) if parameter.numel() > 1 else 0.0
+                parameter.add_(torch.randn_like(parameter), alpha=size or 0.03)
+        sync = bridge.publish()
+    return sync, server.call("POST", "/generate", REQUEST, GenerateReply)
+
+
+@torch.no_grad()
+def _mean_gap(model: PreTrainedModel, reply: GenerateReply) -> float:
+    gaps: list[float] = []
+    for answer, served in zip(reply.token_ids, reply.logprobs, strict=True):
+        ids = torch.tensor([reply.prompt_token_ids + answer], device=model.device)
+        own: Tensor = model(ids).logits[0, -len(answer) - 1 : -1].float().log_softmax(-1).cpu()
+        gaps += [abs(float(own[at, token]) - served[at][0][token]) for at, token in enumerate(answer)]
+    return statistics.fmean(gaps)

@@ -1,0 +1,63 @@
+"""Loads and saves transformers models, the same way in every role."""
+
+import shutil
+from pathlib import Path
+
+import torch
+from accelerate import init_empty_weights
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from grpo_trainer.errors import UserError
+from grpo_trainer.model_files import find_file
+
+
+def load_model(model_name: str, dtype: torch.dtype, device: torch.device | str = "cpu") -> PreTrainedModel:
+    """In eval mode, since dropout has no place in a ratio of probabilities."""
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            model_name, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise UserError(f"Cannot load '{model_name}' ({cause}); give a whole causal language model.") from error
+    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
+        raise UserError(f"The files of '{model_name}' lack {missing[0]}; give a whole causal language model.")
+    return model.eval()
+
+
+def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
+    config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
+    with init_empty_weights(include_buffers=False):
+        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.tie_weights()
+    return model.eval()
+
+
+def save_model(model: PreTrainedModel, base: str, folder: Path) -> None:
+    """With the tokenizer of `base`, so that the folder loads in plain transformers and vLLM, or else in peft."""
+    if hasattr(model, "active_peft_config"):
+        model.save_pretrained(folder, save_embedding_layers=False)
+    else:
+        model.save_pretrained(folder, max_shard_size="2GB")  # From a GPU, one shard at a time is copied out.
+    AutoTokenizer.from_pretrained(base, trust_remote_code=False).save_pretrained(folder)
+    if generation_config := find_file(base, "generation_config.json"):  # It may name more end-of-text tokens.
+        shutil.copyfile(generation_config, folder / "generation_config.json")
+
+
+def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with a tied tensor under its first name only."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in first_names.values()}
+
+
+def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """Those that an adapter may change: all but the output head."""
+    head = model.get_output_embeddings()
+    return {
+        name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
+    }

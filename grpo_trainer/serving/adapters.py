@@ -1,0 +1,119 @@
+"""LoRA adapters. Each is immutable, and stays until the last request that began with it has ended."""
+
+import asyncio
+import itertools
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from grpo_trainer.bridge.checksums import mismatches
+from grpo_trainer.errors import UserError, listed
+from grpo_trainer.serving.workers import Workers
+from grpo_trainer.wire.transfers import AdapterPart, Checksums, StageAdapter
+from grpo_trainer.wire.weights import WeightVersion
+
+ADAPTER_FILE = "adapter_model.safetensors"
+FIRST_NUMBER = 1000
+"""Above those of the adapters that vLLM loads by its own flags."""
+LINGER_SECONDS = 0.5
+"""An engine may compute a request for one more step after its caller has gone."""
+
+
+@dataclass(eq=False)
+class Adapter:
+    number: int
+    folder: Path
+    version: WeightVersion | None = None
+    holders: int = 1
+    """Its requests, and one more while it is staged or current."""
+
+
+class Adapters:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._numbers = itertools.count(FIRST_NUMBER)
+        self._removals: set[asyncio.Task[None]] = set()
+        self._current: Adapter | None = None
+        self.staged: Adapter | None = None
+
+    @contextmanager
+    def lease(self) -> Iterator[Adapter | None]:
+        """The adapter that the served name means now."""
+        if adapter := self._current:
+            adapter.holders += 1
+        try:
+            yield adapter
+        finally:
+            self._release(adapter)
+
+    def receive(self, part: AdapterPart) -> None:
+        try:
+            with open(self._incoming, "ab" if part.offset else "wb") as file:
+                if file.tell() != part.offset:
+                    raise UserError(f"The adapter's next part begins at {file.tell()}, not {part.offset}.")
+                file.write(part.content)
+        except OSError as error:
+            raise UserError(f"The server cannot store the adapter ({error}); give it a TMPDIR with room.") from None
+
+    async def stage(self, request: StageAdapter) -> None:
+        """Returns once the engine holds every tensor that the trainer summed, and no other."""
+        if not self._incoming.exists():
+            raise UserError("There is no adapter to load; send its parts first.")
+        self.unstage()
+        number = next(self._numbers)
+        adapter = Adapter(number, Path(self._root.name, str(number)))
+        try:
+            adapter.folder.mkdir()
+            self._incoming.rename(adapter.folder / ADAPTER_FILE)
+            (adapter.folder / "adapter_config.json").write_text(json.dumps(request.config))
+            held = await self._workers.ask("add_adapter", number, str(adapter.folder), reply_type=Checksums)
+            wrong = mismatches(request.checksums, held) + [name for name in held[0] if name not in request.checksums]
+            if wrong or not request.checksums:
+                raise UserError(
+                    f"The engine would not apply the adapter's {listed(wrong) or 'tensors'} as sent; "
+                    "try other --lora-target-modules, or --weight-bridge-mode shared_vllm."
+                )
+        except BaseException:
+            self._release(adapter)
+            raise
+        self.staged = adapter
+
+    def unstage(self) -> None:
+        self._release(self.staged)
+        self.staged = None
+
+    def promote(self, version: WeightVersion) -> None:
+        if self.staged:
+            self.retire()
+            self._current, self.staged = self.staged, None
+            self._current.version = version
+
+    def retire(self) -> None:
+        """The served name means the base again."""
+        self._release(self._current)
+        self._current = None
+
+    @cached_property
+    def _root(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="grpo-adapters-")
+
+    @property
+    def _incoming(self) -> Path:
+        return Path(self._root.name, "incoming")
+
+    def _release(self, adapter: Adapter | None) -> None:
+        if adapter:
+            adapter.holders -= 1
+            if not adapter.holders:
+                self._removals.add(task := asyncio.create_task(self._remove(adapter)))
+                task.add_done_callback(self._removals.discard)
+
+    async def _remove(self, adapter: Adapter) -> None:
+        await asyncio.sleep(LINGER_SECONDS)
+        await self._workers.ask("remove_adapter", adapter.number)
+        shutil.rmtree(adapter.folder, ignore_errors=True)

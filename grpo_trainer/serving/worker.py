@@ -1,0 +1,97 @@
+"""The weight work that happens beside the model, once in each of an engine's workers."""
+
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import msgspec
+import torch
+
+from grpo_trainer.bridge.checksums import checksums
+from grpo_trainer.bridge.export import export, read_sentinels
+from grpo_trainer.bridge.held import HeldModel
+from grpo_trainer.bridge.memory import device_id, nccl_version
+from grpo_trainer.bridge.receiver import Receiver
+from grpo_trainer.errors import Unsupported, UserError, listed
+from grpo_trainer.wire.transfers import Checksums, OpenGroup
+from grpo_trainer.wire.weights import Manifest, Sentinels, WorkerInfo
+
+POLL_SECONDS = 0.1
+
+
+class Worker:
+    """The routes name its methods; no request can. `join`, `receive` and `leave` begin a job, which `outcome` ends."""
+
+    def __init__(self, model: HeldModel) -> None:
+        self._model = model
+        self._receiver = Receiver(model)
+        self._manifest: Manifest | None = None
+        self._job: Future[Checksums] = Future()
+
+    def answer(self, method: str, arguments: str) -> str:
+        """JSON in and out, so that nothing is pickled. An exception would reach the front end without its type."""
+        call = getattr(self, method)
+        *types, _ = get_type_hints(call).values()
+        try:
+            values = [msgspec.convert(*each) for each in zip(msgspec.json.decode(arguments), types, strict=True)]
+            reply: dict[str, Any] = {"value": call(*values)}
+        except UserError as error:
+            reply = {"refusal": str(error), "unsupported": isinstance(error, Unsupported)}
+        return msgspec.json.encode(reply).decode()
+
+    def describe(self) -> WorkerInfo:
+        return WorkerInfo(device_id(self._model.device), nccl_version(self._model.device))
+
+    def export(self) -> Manifest:
+        self._manifest = self._manifest or export(self._model.shareable(), self._model.views)
+        return self._manifest
+
+    def forget_export(self) -> None:
+        self._manifest = None
+
+    def sentinels(self) -> Sentinels:
+        return read_sentinels(self._model.views())
+
+    def checksums(self) -> Checksums:
+        return checksums(self._model.views())
+
+    def check_tensors(self, group: OpenGroup) -> None:
+        own, sent = self._model.shapes(), dict(zip(group.names, group.shapes, strict=False))
+        if not len(group.names) == len(group.shapes) == len(group.dtypes) == len(sent):
+            raise UserError("names, dtypes and shapes must list each tensor once, in one order.")
+        faults = [f"lacks {listed(missing)}"] if (missing := [name for name in own if name not in sent]) else []
+        faults += [f"has no place for {listed(extra)}"] if (extra := [name for name in sent if name not in own]) else []
+        if faults:
+            raise UserError(f"The update {' and '.join(faults)}; train the model that the server holds.")
+        for name, dtype in zip(group.names, group.dtypes, strict=True):
+            if sent[name] != own[name]:
+                raise UserError(f"{name} has shape {own[name]} on the server and {sent[name]} in the update.")
+            if not isinstance(getattr(torch, dtype, None), torch.dtype):
+                raise UserError(f"The dtype of {name} is '{dtype}'; give a name such as bfloat16.")
+
+    def join(self, group: OpenGroup) -> None:
+        self._job = self._receiver.join(group)
+
+    def receive(self) -> None:
+        self._job = self._receiver.receive()
+
+    def leave(self) -> None:
+        self._job = self._receiver.leave()
+
+    def outcome(self) -> Checksums | None:
+        """None while the job runs. It waits only a moment, as the engine can do nothing else meanwhile."""
+        if not wait([self._job], POLL_SECONDS).done:
+            return None
+        if error := self._job.exception():
+            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            raise UserError(f"The server's worker {self._model.rank} did not take the weights ({cause}); see its log.")
+        return self._job.result()
+
+    def add_adapter(self, number: int, folder: str) -> Checksums:
+        try:
+            return checksums(self._model.add_adapter(number, Path(folder)))
+        except Exception as error:
+            raise UserError(f"The engine refuses the adapter ({error}); try other --lora-target-modules.") from None
+
+    def remove_adapter(self, number: int) -> None:
+        self._model.remove_adapter(number)

@@ -1,0 +1,108 @@
+"""One vLLM worker's model, as the bridges need it."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from vllm.config import set_current_vllm_config
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+
+from grpo_trainer.errors import Unsupported, UserError, listed
+from grpo_trainer.models import distinct_tensors, weightless_model
+from grpo_trainer.wire.transfers import adapter_key
+from vllm_patching.layout import checkpoint_views
+
+_COPY_INSTEAD = "use --weight-bridge-mode shared_vllm --use-shared-memory"
+
+
+def lora_request(number: int, folder: Path) -> LoRARequest:
+    """The name and the path key vLLM's prefix cache, so each adapter has its own."""
+    return LoRARequest(f"grpo-adapter-{number}", number, str(folder))
+
+
+class VllmModel:
+    def __init__(self, worker: Any) -> None:
+        self.device = torch.device(worker.device)
+        self.rank: int = worker.rank
+        self._worker = worker
+        self._config = worker.vllm_config.model_config
+        self._model = worker.get_model()
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        self._require_unquantised("replaced")
+        return {name: tuple(each.shape) for name, each in distinct_tensors(self._outline).items()}
+
+    def views(self) -> Mapping[str, Tensor]:
+        return {} if self._config.quantization else checkpoint_views(self._model)
+
+    def shareable(self) -> Iterable[Tensor]:
+        config = self._config
+        self._require_unquantised("shared")
+        if self._worker.vllm_config.parallel_config.world_size > 1:
+            raise Unsupported(f"Single-copy needs the whole model in one worker; serve it so, or {_COPY_INSTEAD}.")
+        if config.is_moe:
+            raise Unsupported(
+                f"vLLM rearranges the experts of '{config.model}', so they cannot be shared; {_COPY_INSTEAD}."
+            )
+        if config.enable_sleep_mode or getattr(config, "enable_cumem_allocator", False):
+            raise Unsupported("Memory that can sleep cannot be shared; use --colocate, or serve without sleep mode.")
+        return self._model.parameters()
+
+    def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        # vLLM's loaders know the names in a model's files, which for some models are not those in memory.
+        stored = (
+            each for name, tensor in tensors for each in revert_weight_conversion(self._outline, {name: tensor}).items()
+        )
+        expected = {name.replace(".base_layer.", ".") for name, _ in self._model.named_parameters()}
+        with set_current_vllm_config(self._worker.vllm_config):
+            loaded = (
+                self._reload(stored)
+                if self._config.is_moe or self._config.use_mla
+                else self._model.load_weights(stored)
+            )
+        if loaded is not None and (missed := sorted(expected - {name.replace(".base_layer.", ".") for name in loaded})):
+            raise UserError(f"vLLM's loader left out {listed(missed)}")
+
+    def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
+        self._worker.add_lora(lora_request(number, folder))
+        manager, applied = self._worker.model_runner.lora_manager._adapter_manager, {}
+        for layer, weights in manager.get_adapter(number).loras.items():
+            if layer not in manager.modules:  # vLLM keeps what matches no layer, and says nothing.
+                continue
+            parts = manager.packed_modules.get(layer)
+            for name, a, b in (
+                zip(parts, weights.lora_a, weights.lora_b, strict=True)
+                if parts
+                else [(layer, weights.lora_a, weights.lora_b)]
+            ):
+                if a is not None:
+                    applied |= {adapter_key(name, "A"): a, adapter_key(name, "B"): b}
+        return applied
+
+    def remove_adapter(self, number: int) -> None:
+        self._worker.remove_lora(number)
+
+    @cached_property
+    def _outline(self) -> PreTrainedModel:
+        return weightless_model(self._config.model, self._config.dtype)
+
+    def _reload(self, tensors: Iterator[tuple[str, Tensor]]) -> set[str] | None:
+        """For layers that vLLM rearranges after loading. It keeps a layer's tensors until it has them all."""
+        initialize_layerwise_reload(self._model)
+        try:
+            return self._model.load_weights((name, tensor.clone()) for name, tensor in tensors)
+        finally:
+            finalize_layerwise_reload(self._model, self._config)
+
+    def _require_unquantised(self, action: str) -> None:
+        if method := self._config.quantization:
+            raise Unsupported(
+                f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}; "
+                "use --weight-bridge-mode lora_only without --single-copy."
+            )
