@@ -15,4 +15,5 @@ install() {
 }
 ensure_venv .venv install requirements.txt tests/requirements/*.txt pyproject.toml
 
+[ $# -gt 0 ] || set -- --numprocesses 2
 exec .venv/bin/python -m pytest "$@"

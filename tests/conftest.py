@@ -1,18 +1,37 @@
 import functools
+import os
 from contextlib import closing
+from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 from grpo_trainer.api.store import Store
 from tests.support.models import save_random_model
-from tests.support.roles import Role, Server, Service
+from tests.support.roles import Role, Server, Service, UnstartedServer, fault_switch
 from tests.support.training import bridge_to
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 ENGINES = ["transformers", "vllm"]
+
+
+def pytest_configure(config):
+    if not all("gpu" in Path(each.partition("::")[0]).parts for each in config.args):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tolerances are a CPU's.
+    if "PYTEST_XDIST_WORKER" in os.environ:  # Two tests run at once, and idle OpenMP threads spin.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share vLLM's servers stay in one process, so that each is started once."""
+    for item in items:
+        if "vllm" in item.name and {"shared_server", "faulty_server"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group("vllm"))
 
 
 @pytest.fixture(scope="session")
@@ -27,7 +46,8 @@ def shared_server(tmp_path_factory, model_folder):
 
     def get(engine, family):
         if (engine, family) not in servers:
-            servers[engine, family] = Server(tmp_path_factory.mktemp("serve"), model_folder(family), engine)
+            lora = {"enable_lora": True} if family == "llama" else {}  # It changes vLLM's layers, so both ways run.
+            servers[engine, family] = Server(tmp_path_factory.mktemp("serve"), model_folder(family), engine, **lora)
             return servers[engine, family].ready()
         with bridge_to(servers[engine, family]):
             return servers[engine, family]
@@ -35,6 +55,30 @@ def shared_server(tmp_path_factory, model_folder):
     yield get
     for server in servers.values():
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def faulty_server(tmp_path_factory, model_folder):
+    """A server whose last worker has the fault that is written to `server.fault`. vLLM gets two workers."""
+    servers = {}
+
+    def get(engine):
+        if engine not in servers or servers[engine].process.poll() is not None:
+            folder, workers = tmp_path_factory.mktemp("faulty"), 2 if engine == "vllm" else 1
+            flags = {"tensor_parallel_size": workers, "env": fault_switch(folder / "fault", workers - 1)}
+            servers[engine] = Server(folder, model_folder("qwen2"), engine, **flags).ready()
+            servers[engine].fault = folder / "fault"
+        servers[engine].fault.unlink(missing_ok=True)
+        return servers[engine]
+
+    yield get
+    for server in servers.values():
+        server.stop()
+
+
+@pytest.fixture
+def unstarted_server(model_folder):
+    return lambda engine, family: UnstartedServer(model_folder(family), engine)
 
 
 @pytest.fixture(params=ENGINES)

@@ -46,6 +46,7 @@ def test_the_command_line_overrides_the_file(tmp_path):
         model_name=st.text("ab/-_ :#=é0.", min_size=1),
         lr=st.floats(0, 1),
         single_copy=st.booleans(),
+        lora_target_modules=st.sampled_from([(), ("q_proj",), ("q_proj", "v_proj")]),
         seed=st.none() | st.integers(-9, 9),
         save_path=st.sampled_from(["null", "a b/c", "1e5", "-x"]).map(Path),
         vllm_args=st.sampled_from([(), ("--max-num-seqs", "4"), ("--hf-overrides", '{"a": 1}')]),
@@ -93,6 +94,12 @@ def test_a_bad_file_is_explained(tmp_path, content, named):
         "--host 127.0.0.2",
         "--replay-fraction 1",
         "--gpu-memory-utilization 45",
+        "--colocate --single-copy",
+        "--use-shared-memory --weight-bridge-mode lora_only",
+        "--single-copy --weight-bridge-mode none",
+        "--vllm-restart-interval 3 --sync-every 2",
+        "--lora-layer-indices 3-1",
+        "--lora-layer-indices first",
     ],
 )
 def test_a_bad_value_is_refused_by_its_flag(words):
@@ -124,7 +131,7 @@ def test_an_untested_vllm_is_named():
         check_version("0.9.2")
 
 
-@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run"])
+@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run", "doctor", "merge"])
 def test_help_imports_no_torch(role):
     command = [sys.executable, "-X", "importtime", "-m", "grpo_trainer.cli", role, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

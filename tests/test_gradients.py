@@ -12,7 +12,7 @@ from grpo_trainer.trainer.gradients import accumulate_gradients
 from grpo_trainer.trainer.samples import Sample, micro_batches, samples_of
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
-from tests.support.models import FAMILIES, plain_logprobs, random_model
+from tests.support.models import plain_logprobs, random_model
 
 VERSION = WeightVersion("attempt", 4)
 SYSTEM_PROMPT = list(range(20, 45))
@@ -68,7 +68,7 @@ def naive_gradient(model, groups):
     return gradient(model)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2"])
 @pytest.mark.parametrize("max_tokens", [1, 120, 200, 10_000])
 def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_tokens):
     model = random_model(family)

@@ -11,7 +11,7 @@ from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.plan import role_configs
 from grpo_trainer.launcher.processes import Child, stop
 from tests.support.models import load
-from tests.support.roles import read_metrics
+from tests.support.roles import read_metrics, running
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS
 from vllm_patching.launch import server_flags
 
@@ -28,16 +28,6 @@ def run(start, model_folder):
 def descendants(launcher):
     launcher.until_it_says("accuracy")
     return psutil.Process(launcher.process.pid).children(recursive=True)
-
-
-def running(processes):
-    def runs(process):
-        try:
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if runs(process)]
 
 
 def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):

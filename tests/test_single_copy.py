@@ -133,7 +133,7 @@ def test_the_sentinels_catch_a_trainer_that_got_a_copy(server, monkeypatch):
 
 def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
     private = load(server.model)
-    probe = Probe(ServerLink(server.url, server.model), private)
+    probe = Probe(ServerLink(server.url).wait_for(server.model), private)
     assert probe.check() < 1e-4
     nudge(private.model.layers[0].mlp.down_proj.weight, 0.002)
     with pytest.raises(UserError, match="does not compute from the trainer's weights"):
@@ -142,7 +142,7 @@ def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
 
 def test_in_bfloat16_the_probe_catches_a_server_that_has_not_moved(embedded_server):
     private = load(embedded_server.model).bfloat16()
-    probe = Probe(ServerLink(embedded_server.url, embedded_server.model), private)
+    probe = Probe(ServerLink(embedded_server.url).wait_for(embedded_server.model), private)
     probe.check()
     nudge(private.model.norm.weight, 0.15)
     with pytest.raises(UserError, match=r"by 0\.[01]\d* on average"):  # Within the tolerance.

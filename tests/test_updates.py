@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from tests.support.models import gap, load
-from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
+from tests.support.models import gap
+from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
 from tests.support.training import bridge_to, nudge
 
 KILLED_IN_MID_WRITE = """
@@ -38,15 +38,6 @@ def test_a_request_waits_through_a_pause_and_gets_the_new_version(server):
         [(ids, logprobs)], reply = request.result()
         assert reply["weight_version"]["number"] == 1
         assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
-
-
-def assert_torn_until_mended(server):
-    for method, path in (("GET", "/health"), ("POST", "/generate"), ("POST", "/v1/completions")):
-        response = server.request(method, path, {"prompt": PROMPT})
-        assert (response.status_code, "torn" in response.text) == (503, True)
-    with bridge_to(server):
-        [(ids, logprobs)], _ = server.generate(PROMPT)
-    assert gap(load(server.model), PROMPT, ids, logprobs) < 1e-4
 
 
 def test_an_error_in_mid_write_closes_the_server_until_a_new_trainer_mends_it(server):

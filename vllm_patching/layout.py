@@ -5,7 +5,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 
 def checkpoint_views(model: nn.Module) -> dict[str, Tensor]:
-    """Every parameter appears, as far as this worker holds it. The cuts come from the live layers, so no head size is guessed."""
+    """This worker's part of every parameter. The cuts come from the live layers, so no head size is guessed."""
     packed: dict[str, list[str]] = getattr(model, "packed_modules_mapping", {})
     views = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):

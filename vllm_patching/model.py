@@ -55,32 +55,29 @@ class VllmModel:
         return self._model.parameters()
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        # vLLM's loaders know the names in a model's files, which for some models are not those in memory.
-        stored = (
-            each for name, tensor in tensors for each in revert_weight_conversion(self._outline, {name: tensor}).items()
-        )
-        expected = {name.replace(".base_layer.", ".") for name, _ in self._model.named_parameters()}
+        def under_stored_names() -> Iterator[tuple[str, Tensor]]:
+            """vLLM's loaders know the names in a model's files, which for some models are not those in memory."""
+            for name, tensor in tensors:
+                yield from revert_weight_conversion(self._outline, {name: tensor}).items()
+
+        load = self._reload if self._config.is_moe or self._config.use_mla else self._model.load_weights
+        expected = _unwrapped(name for name, _ in self._model.named_parameters())
         with set_current_vllm_config(self._worker.vllm_config):
-            loaded = (
-                self._reload(stored)
-                if self._config.is_moe or self._config.use_mla
-                else self._model.load_weights(stored)
-            )
-        if loaded is not None and (missed := sorted(expected - {name.replace(".base_layer.", ".") for name in loaded})):
+            loaded = load(under_stored_names())
+        if loaded is not None and (missed := sorted(expected - _unwrapped(loaded))):
             raise UserError(f"vLLM's loader left out {listed(missed)}")
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
         self._worker.add_lora(lora_request(number, folder))
-        manager, applied = self._worker.model_runner.lora_manager._adapter_manager, {}
+        manager = self._worker.model_runner.lora_manager._adapter_manager
+        applied: dict[str, Tensor] = {}
         for layer, weights in manager.get_adapter(number).loras.items():
             if layer not in manager.modules:  # vLLM keeps what matches no layer, and says nothing.
                 continue
-            parts = manager.packed_modules.get(layer)
-            for name, a, b in (
-                zip(parts, weights.lora_a, weights.lora_b, strict=True)
-                if parts
-                else [(layer, weights.lora_a, weights.lora_b)]
-            ):
+            pairs = [(layer, weights.lora_a, weights.lora_b)]
+            if parts := manager.packed_modules.get(layer):
+                pairs = list(zip(parts, weights.lora_a, weights.lora_b, strict=True))
+            for name, a, b in pairs:
                 if a is not None:
                     applied |= {adapter_key(name, "A"): a, adapter_key(name, "B"): b}
         return applied
@@ -106,3 +103,8 @@ class VllmModel:
                 f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}; "
                 "use --weight-bridge-mode lora_only without --single-copy."
             )
+
+
+def _unwrapped(names: Iterable[str]) -> set[str]:
+    """With LoRA enabled, vLLM puts a wrapper around each layer."""
+    return {name.replace(".base_layer.", ".") for name in names}

@@ -39,10 +39,8 @@ def plan_buckets(group: OpenGroup) -> list[Bucket]:
     buckets: list[Bucket] = []
     for name, dtype_name, shape in zip(group.names, group.dtypes, group.shapes, strict=True):
         dtype = getattr(torch, dtype_name)
-        if (
-            buckets
-            and (slot := Slot(name, dtype, shape, aligned(buckets[-1].size_bytes))).end_bytes <= group.bucket_bytes
-        ):
+        slot = Slot(name, dtype, shape, aligned(buckets[-1].size_bytes) if buckets else 0)
+        if buckets and slot.end_bytes <= group.bucket_bytes:
             buckets[-1].slots.append(slot)
         else:
             buckets.append(Bucket([Slot(name, dtype, shape, 0)]))

@@ -75,7 +75,7 @@ class Receiver:
         # Made directly, since under torchrun a rendezvous would look for the agent's store instead.
         address: dict[str, Any] = {"host_name": group.master_address, "port": group.master_port}
         store = deadline.call(lambda: dist.TCPStore(**address, timeout=timedelta(seconds=group.timeout)), "the trainer")
-        block = group.exported_bucket and open_block(group.exported_bucket)
+        block = open_block(group.exported_bucket) if group.exported_bucket else None
         store.add(f"{group.group_name}/joined", 1)
         if block is None:
             self._joined = group, deadline.call(lambda: Collective(store, group, rank, self._model.device), "the group")

@@ -12,7 +12,7 @@ from typing import Any
 
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.config.engines import choose_engine
-from grpo_trainer.config.roles import BridgeName, DoctorConfig, ServeConfig, TrainConfig
+from grpo_trainer.config.roles import DoctorConfig, ServeConfig, TrainConfig
 from grpo_trainer.doctor.report import Finding, print_report
 from grpo_trainer.doctor.tiny import save_tiny_model
 from grpo_trainer.doctor.trial import run_trial
@@ -25,7 +25,7 @@ from grpo_trainer.net.ports import free_ports
 
 log = logging.getLogger(__name__)
 
-BRIDGES: dict[BridgeName, dict[str, Any]] = {
+BRIDGES: dict[str, dict[str, Any]] = {
     "single-copy": {"weight_bridge_mode": "shared_vllm", "single_copy": True},
     "broadcast": {"weight_bridge_mode": "shared_vllm", "use_shared_memory": True},
     "colocated": {"weight_bridge_mode": "shared_vllm", "colocate": True},
@@ -62,7 +62,7 @@ def main(config: DoctorConfig) -> None:
         raise SystemExit("None of these bridges can run here.")
 
 
-def _by_server(legacy: TrainConfig, names: tuple[BridgeName, ...]) -> dict[ServeConfig | None, dict[str, TrainConfig]]:
+def _by_server(legacy: TrainConfig, names: tuple[str, ...]) -> dict[ServeConfig | None, dict[str, TrainConfig]]:
     """Bridges that need the same server share it. The restart bridge starts its own."""
     groups: dict[ServeConfig | None, dict[str, TrainConfig]] = {}
     for name in names:

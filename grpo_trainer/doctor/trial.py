@@ -1,4 +1,4 @@
-"""One bridge's trial. It relies on none of the bridge's own proofs: the judge is plain transformers, loaded from disk."""
+"""One bridge's trial. The judge is plain transformers, loaded from disk, and none of the bridge's own proofs."""
 
 import gc
 import statistics

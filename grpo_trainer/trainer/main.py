@@ -1,6 +1,9 @@
 """grpo-train."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import save_config
@@ -11,10 +14,19 @@ from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.trainer.rollouts import connect
 
+if TYPE_CHECKING:
+    from grpo_trainer.trainer.loop import Trainer
+
 log = logging.getLogger(__name__)
 
 
 def main(config: TrainConfig) -> None:
+    with open_trainer(config) as trainer:
+        trainer.run()
+
+
+@contextmanager
+def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
     if config.weight_bridge_mode == "none":
         owned_server(config)
     elif unused := [flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config, name) != usual]:
@@ -29,4 +41,4 @@ def main(config: TrainConfig) -> None:
         save_config(config, run_dir.path / "train_config.yaml")
         rollouts = connect(config)
         with open_bridge(config) as bridge:
-            Trainer(config, bridge, rollouts, run_dir).run()
+            yield Trainer(config, bridge, rollouts, run_dir)

@@ -3,7 +3,6 @@ import torch
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
+def gpu():
     if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-    monkeypatch.setattr("tests.support.roles.DEVICES", {})
+        pytest.skip("needs a CUDA GPU, and to be run alone: pytest tests/gpu")

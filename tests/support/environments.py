@@ -18,6 +18,13 @@ class Noisy(Environment):
         return zlib.crc32(completion.encode()) / 2**32
 
 
+class Letters(Noisy):
+    """A random model learns this in twenty steps."""
+
+    def reward(self, problem, completion):
+        return sum(each.isascii() and each.isalpha() for each in completion) / 8
+
+
 class TiedInSpells(Noisy):
     """Of every 56 answers, the last 40 all get 0.7: whole steps, and whole rounds of steps, are tied."""
 

@@ -1,14 +1,16 @@
 """Small random models with a byte-level tokenizer, and plain transformers as the independent reference."""
 
-import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from pathlib import Path
 
-BOS, EOS, SECOND_EOS = 256, 257, 258
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
+
+SECOND_EOS = 258
 VOCAB_SIZE = 300  # More than the tokenizer's 259, and no multiple of the 64 that vLLM pads to.
 MAX_LEN = 512
 
-CHAT_TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<s>{% endif %}"
 SCALED_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 10000.0,
@@ -17,6 +19,8 @@ SCALED_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {"rope_type": "yarn", "rope_theta": 10000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+MIXED_LAYERS = ["sliding_attention", "full_attention"]
 # Each has what makes its family awkward to share.
 FAMILIES = {
     "llama": ("llama", {"tie_word_embeddings": True, "head_dim": 64, "rope_parameters": SCALED_ROPE}),
@@ -25,6 +29,18 @@ FAMILIES = {
     "gemma2": (
         "gemma2",
         {"head_dim": 32, "sliding_window": 16, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None},
+    ),
+    "qwen3": ("qwen3", {"tie_word_embeddings": True, "head_dim": 64, "rope_parameters": YARN}),
+    "gemma": ("gemma", {"head_dim": 64, "num_key_value_heads": 1}),
+    "gemma3": ("gemma3_text", {"head_dim": 32, "sliding_window": 16, "layer_types": MIXED_LAYERS}),
+    "granite": ("granite", {"logits_scaling": 0.5, "embedding_multiplier": 3.0, "attention_multiplier": 0.3}),
+    "phi3": ("phi3", {}),
+    "olmo2": ("olmo2", {}),
+    "gpt2": ("gpt2", {"n_inner": 192}),
+    "gpt_neox": ("gpt_neox", {}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
     ),
 }
 
@@ -51,16 +67,6 @@ def random_model(family, seed=0, **changes):
     return model.eval()
 
 
-def byte_tokenizer():
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
-    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<end>", "pad_token": "<end>"}
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT_TEMPLATE, **special)
-
-
 def save_random_model(folder, family, **changes):
     """Its generation config would make every sample equal, if a server applied it."""
     model = random_model(family, **changes)
@@ -73,6 +79,11 @@ def save_random_model(folder, family, **changes):
 
 
 def load(folder):
+    """A model, or an adapter on its base."""
+    if (Path(folder) / "adapter_config.json").exists():
+        from peft import AutoPeftModelForCausalLM
+
+        return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 

@@ -2,19 +2,23 @@
 
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
+import psutil
 import requests
 
 from grpo_trainer.net.ports import free_ports
 
 BIN = Path(sys.executable).parent
-DEVICES = {"CUDA_VISIBLE_DEVICES": ""}  # The tolerances are a CPU's; tests/gpu lifts this.
 DEADLINE_SECONDS = 300  # Only a hang reaches it.
 
 
@@ -28,12 +32,12 @@ def words(**flags):
 class Role:
     def __init__(self, folder, command, *arguments, env=None, **flags):
         folder.mkdir(parents=True, exist_ok=True)
-        self.log_path = folder / f"{command}-{time.monotonic_ns()}.log"
+        self.log_path = folder / f"{Path(command).name}-{time.monotonic_ns()}.log"
         with open(self.log_path, "wb") as log:
             self.process = subprocess.Popen(
                 [BIN / command, *arguments, *words(**flags)],
                 cwd=folder,
-                env=os.environ | DEVICES | (env or {}),
+                env=os.environ | (env or {}),
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -106,7 +110,20 @@ class Server(Service):
         self.model, self.engine = model, engine
         if engine == "vllm":
             flags["enable_prompt_tokens_details"] = True
+        self.temporary = Path(tempfile.mkdtemp())  # Short, as vLLM puts its sockets there.
+        flags["env"] = {"TMPDIR": str(self.temporary)} | flags.get("env", {})
         super().__init__(folder, "grpo-serve", *arguments, model=model, engine=engine, **flags)
+
+    def stop(self):
+        super().stop()
+        shutil.rmtree(self.temporary, ignore_errors=True)
+
+    @contextmanager
+    def generating(self, prompt, **sampling):
+        """Keeps a request open, and hangs up at the end."""
+        with closing(HTTPConnection("127.0.0.1", self.port)) as connection:
+            connection.request("POST", "/generate", json.dumps({"prompt": prompt, **sampling}))
+            yield
 
     def generate(self, prompt, **sampling):
         """Each choice's ids and log-probs, read as Atropos reads them, and the whole reply."""
@@ -118,6 +135,34 @@ class Server(Service):
         request = {"model": self.model, "prompt": prompt, "logprobs": 0, "return_token_ids": True, **sampling}
         reply = self.post("/v1/completions", request)
         return [(each["token_ids"], each["logprobs"]["token_logprobs"]) for each in reply["choices"]], reply
+
+
+class UnstartedServer(Server):
+    """A client for the server that a trainer will start."""
+
+    def __init__(self, model, engine):
+        self.model, self.engine, [self.port] = model, engine, free_ports(1)
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def fault_switch(path, rank=0):
+    """The variables that give a server the fault that is written to `path`."""
+    folders = os.pathsep.join(filter(None, (str(Path(__file__).with_name("faults")), os.environ.get("PYTHONPATH"))))
+    return {"PYTHONPATH": folders, "GRPO_TEST_FAULT": str(path), "GRPO_TEST_FAULTY_RANK": str(rank)}
+
+
+def running(processes):
+    def runs(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]
 
 
 def read_metrics(run_dir):

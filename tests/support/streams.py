@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tests.support.models import plain_logprobs
-from tests.support.training import nudge
+from tests.support.models import gap, load, plain_logprobs
+from tests.support.training import bridge_to, nudge
 
 PROMPT = [at % 250 for at in range(150)]  # Longer than a block of vLLM's prefix cache.
 
 
-def update_under_load(server, bridge, updates=6):
+def update_under_load(server, bridge, updates=6, after_each=lambda: None):
     """Returns the answers as (ids, log-probs, stated version), and each version's model."""
     versions, answers, done = [copy.deepcopy(bridge.model)], [], threading.Event()
 
@@ -28,12 +28,15 @@ def update_under_load(server, bridge, updates=6):
             for _ in range(updates):
                 seen = len(answers)
                 server.until(lambda: len(answers) >= seen + 2 or any(each.done() for each in streams))  # noqa: B023
+                bridge.before_step()
                 bridge.before_write()
-                for parameter in bridge.model.parameters():  # Slowly, so that a careless reader would see a mix.
+                trained = [each for each in bridge.model.parameters() if each.requires_grad]
+                for parameter in trained:  # Slowly, so that a careless reader would see a mix.
                     nudge(parameter)
                     time.sleep(0.005)
                 versions.append(copy.deepcopy(bridge.model))
                 bridge.publish()
+                after_each()
         finally:
             done.set()
         for each in streams:
@@ -48,14 +51,24 @@ def versions_of_tokens(versions, ids, logprobs, tolerance):
     return [set(column.lt(tolerance).nonzero().flatten().tolist()) for column in gaps.T]
 
 
-def assert_no_mixed_versions(answers, versions, tolerance=1e-4):
-    spanning = 0
+def assert_no_mixed_versions(answers, versions, tolerance=1e-4, first=0, spanning=True):
+    """`first` is the number of versions[0]. An answer keeps its adapter, so under LoRA none spans two versions."""
+    spans = 0
     for choices, stated in answers:
         first_tokens = set()
         for ids, logprobs in choices:
             matches = versions_of_tokens(versions, ids, logprobs, tolerance)
             assert all(matches), "a token came from no single version"
             first_tokens |= matches[0]
-            spanning += max(matches[0]) < min(matches[-1])
-        assert stated is None or stated["number"] in first_tokens
-    assert spanning, "no answer was in flight during an update"
+            spans += max(matches[0]) < min(matches[-1])
+        assert stated is None or stated["number"] - first in first_tokens
+    assert bool(spans) == spanning
+
+
+def assert_torn_until_mended(server, kind="single-copy"):
+    for method, path in (("GET", "/health"), ("POST", "/generate"), ("POST", "/v1/completions")):
+        response = server.request(method, path, {"prompt": PROMPT})
+        assert (response.status_code, "torn" in response.text) == (503, True)
+    with bridge_to(server, kind):
+        [(ids, logprobs)], _ = server.generate(PROMPT)
+    assert gap(load(server.model), PROMPT, ids, logprobs) < 1e-4

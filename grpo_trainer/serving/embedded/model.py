@@ -45,7 +45,8 @@ class EmbeddedModel:
             own[name].copy_(tensor)
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
-        sent, applied = load_file(folder / ADAPTER_FILE), {}
+        sent = load_file(folder / ADAPTER_FILE)
+        applied: dict[str, Tensor] = {}
         self.adapters[number] = {}
         for name, layer in linear_layers(self._model).items():
             keys = adapter_key(name, "A"), adapter_key(name, "B")

@@ -1,0 +1,66 @@
+# Sourced by the recipes: starts roles in the background, waits on their health, and stops them at exit.
+
+: "${ENGINE:=auto}" "${ENVIRONMENT:=arithmetic}" "${VLLM_PORT:=9001}" "${API_PORT:=8000}"
+: "${SAVE_PATH:=runs/$(basename "$0" .sh)-$(date +%Y%m%d-%H%M%S)}"
+PEERS=(--vllm-port "$VLLM_PORT" --atropos-url "http://127.0.0.1:$API_PORT")
+declare -A PIDS=()
+
+# start ROLE FLAG...: runs grpo-ROLE, which logs to the run directory.
+start() {
+    mkdir -p "$SAVE_PATH/logs"
+    echo "Starting grpo-$1; it logs to $SAVE_PATH/logs/$1.log"
+    "grpo-$1" "${@:2}" >>"$SAVE_PATH/logs/$1.log" 2>&1 &
+    PIDS[$1]=$!
+}
+
+# start_healthy ROLE PORT FLAG...: starts a role that listens, and waits until it is well.
+start_healthy() {
+    if (: <"/dev/tcp/127.0.0.1/$2") 2>/dev/null; then
+        echo "Port $2 is already in use; stop what holds it, or set VLLM_PORT and API_PORT." >&2
+        exit 1
+    fi
+    start "$1" --port "$2" "${@:3}"
+    until curl --silent --fail --noproxy '*' --max-time 5 --output /dev/null "http://127.0.0.1:$2/health"; do
+        require_no_failure
+        sleep 0.2
+    done
+}
+
+# train FLAG...: runs the trainer to its end, on this terminal.
+train() {
+    grpo-train "${PEERS[@]}" --save-path "$SAVE_PATH" "$@" &
+    PIDS[train]=$!
+    while kill -0 "${PIDS[train]}" 2>/dev/null; do
+        require_no_failure
+        sleep 0.2
+    done
+    wait "${PIDS[train]}"
+    echo "Done; the results are in $SAVE_PATH"
+}
+
+require_no_failure() {
+    local role
+    for role in "${!PIDS[@]}"; do
+        if [ "$role" != train ] && ! kill -0 "${PIDS[$role]}" 2>/dev/null; then
+            if ! wait "${PIDS[$role]}"; then
+                echo "grpo-$role failed. Its last lines:" >&2
+                tail -n 20 "$SAVE_PATH/logs/$role.log" >&2
+                exit 1
+            fi
+            unset "PIDS[$role]"
+        fi
+    done
+}
+
+stop_roles() {
+    trap '' INT TERM
+    # shellcheck disable=SC2046 # Only the jobs that still run, whose ids cannot have passed to a stranger.
+    kill $(jobs -pr) 2>/dev/null || true
+    wait
+}
+
+command -v grpo-train >/dev/null || { echo "grpo-train is not on PATH; install this package first." >&2 && exit 1; }
+command -v curl >/dev/null || { echo "The recipes need curl; install it." >&2 && exit 1; }
+trap stop_roles EXIT
+trap 'exit 130' INT
+trap 'exit 143' TERM HUP

@@ -1,0 +1,78 @@
+"""Every bridge on every engine: after real training, the server computes what the saved checkpoint does."""
+
+import pytest
+
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.models import save_model
+from tests.support.models import FAMILIES, gap, load
+from tests.support.roles import read_metrics
+from tests.support.training import bridge_to, start_env, training, update
+
+PROMPT = [at % 250 for at in range(300)]  # Long enough for vLLM's prefix cache, which must not outlive an update.
+
+
+def assert_serves(server, checkpoint):
+    trained, base = load(checkpoint), load(server.model)
+    for route in (server.complete, server.generate):
+        [(ids, logprobs)], _ = route(PROMPT, max_tokens=16, ignore_eos=True)
+        gaps = gap(trained, PROMPT, ids, logprobs), gap(base, PROMPT, ids, logprobs)
+        print("gap {:.1e}, from the base {:.1e}".format(*gaps))
+        assert gaps[0] < 1e-3 and gaps[1] > 0.02
+
+
+def train_and_check(server, kind, start, api, folder, steps=3, **flags):
+    env = start_env(start, server, api.url)
+    with training(server, api.url, folder, kind, training_steps=steps, max_staleness=0, **flags) as trainer:
+        server.generate(PROMPT)
+        trainer.run()
+        [checkpoint] = folder.glob(f"*step_{steps}")
+        assert_serves(server, checkpoint)
+    env.succeeds()
+    metrics, evaluations = read_metrics(folder)
+    assert max(each["policy/logprob_gap_max"] or 0 for each in metrics) < 1e-3
+    assert (metrics[-1]["sync/bytes"] == 0) == (kind == "single-copy")
+    assert (metrics[-1]["queue/dropped"], len(evaluations)) == (0, 2)
+    return metrics
+
+
+@pytest.mark.parametrize("kind", ["single-copy", "broadcast", "lora", "lora-single-copy"])
+def test_the_server_ends_up_serving_the_checkpoint(server, kind, start, api, tmp_path):
+    metrics = train_and_check(server, kind, start, api, tmp_path / "run")
+    assert [each["weight_version"] for each in metrics] == [1, 2, 3]
+    assert_serves(server, next(tmp_path.glob("run/*step_3")))  # Also once the trainer has gone.
+
+
+def test_so_does_a_colocated_one(embedded_server, start, api, tmp_path):
+    train_and_check(embedded_server, "colocated", start, api, tmp_path / "run")
+
+
+def test_so_does_vllm_at_tensor_parallel_2(faulty_server, start, api, tmp_path):
+    train_and_check(faulty_server("vllm"), "broadcast", start, api, tmp_path / "run")
+
+
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+def test_so_does_one_that_is_restarted(engine, unstarted_server, start, api, tmp_path):
+    server = unstarted_server(engine, "qwen2")
+    metrics = train_and_check(server, "restart", start, api, tmp_path / "run", vllm_restart_interval=3, engine=engine)
+    assert [each["weight_version"] for each in metrics] == [0, 0, 1]
+    assert not server.listens() and not (tmp_path / "run/.served").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_across_architectures(engine, family, start, model_folder, tmp_path):
+    server = start("grpo-serve", model=model_folder(family), engine=engine, enable_lora=True).ready()
+    for kind in ("single-copy", "lora-single-copy", "lora", "broadcast"):
+        try:
+            with bridge_to(server, kind) as bridge:
+                for _ in range(3):
+                    server.generate(PROMPT)
+                    update(bridge)
+                save_model(bridge.model, server.model, tmp_path / kind)
+        except (Refused, UserError) as error:
+            assert "moe" in family and kind != "broadcast" and "experts" in str(error), f"{kind}: {error}"
+            print(f"{kind} is refused: {error}")
+        else:
+            print(kind, end=": ")
+            assert_serves(server, tmp_path / kind)

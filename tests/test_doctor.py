@@ -1,0 +1,46 @@
+import functools
+
+import pytest
+
+from grpo_trainer.bridge import broadcast
+from grpo_trainer.bridge.proofs import Probe
+from grpo_trainer.config.roles import DoctorConfig
+from grpo_trainer.doctor.main import BRIDGES, main
+from tests.support.roles import fault_switch
+
+
+def verdicts(output):
+    lines = output.split("```")[1].splitlines()
+    return {name: rest for name, _, rest in (line.partition(": ") for line in lines) if name in BRIDGES}
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_every_bridge_that_can_run_here_passes(start, engine):
+    doctor = start("grpo-doctor", engine=engine)
+    doctor.succeeds(seconds=900)
+    print(doctor.output)
+    expected = dict.fromkeys(BRIDGES, "passed") | ({"colocated": "cannot run"} if engine == "vllm" else {})
+    assert {name: rest.partition(";")[0] for name, rest in verdicts(doctor.output).items()} == expected
+    assert " lora-single-copy passed" in " ".join(doctor.output.split())  # The table's row, not cut short.
+
+
+def failure(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(SystemExit, match="A bridge failed"):
+        main(DoctorConfig(engine="transformers", bridges=("broadcast",)))
+    return verdicts(capsys.readouterr().out)["broadcast"]
+
+
+def test_a_server_that_skips_one_tensor_fails_by_its_name(capsys, monkeypatch, tmp_path):
+    (tmp_path / "fault").write_text("skip")
+    for name, value in fault_switch(tmp_path / "fault").items():
+        monkeypatch.setenv(name, value)
+    assert "FAILED; After the update, the checksum of model.layers.0." in failure(capsys, monkeypatch, tmp_path)
+
+
+def test_a_skipped_tensor_fails_even_if_every_proof_of_the_bridge_is_blind(capsys, monkeypatch, tmp_path):
+    name, tensors = "model.layers.1.self_attn.o_proj.weight", broadcast.distinct_tensors
+    first = functools.cache(lambda model: tensors(model)[name].clone())
+    monkeypatch.setattr(broadcast, "distinct_tensors", lambda model: tensors(model) | {name: first(model)})
+    monkeypatch.setattr(Probe, "check", lambda _: 0.0)
+    assert "The server's log-probs differ from the checkpoint's" in failure(capsys, monkeypatch, tmp_path)
