@@ -45,8 +45,8 @@ def shared_server(tmp_path_factory, model_folder):
     servers = {}
 
     def get(engine, family):
-        if (engine, family) not in servers:
-            lora = {"enable_lora": True} if family == "llama" else {}  # It changes vLLM's layers, so both ways run.
+        if (engine, family) not in servers or servers[engine, family].process.poll() is not None:
+            lora = {"enable_lora": True, "max_lora_rank": 256} if family == "llama" else {}  # It changes vLLM's layers.
             servers[engine, family] = Server(tmp_path_factory.mktemp("serve"), model_folder(family), engine, **lora)
             return servers[engine, family].ready()
         with bridge_to(servers[engine, family]):

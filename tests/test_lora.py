@@ -27,7 +27,7 @@ def stored_adapters(server):
 
 
 def test_twenty_swaps_under_load_fail_nothing_keep_nothing_and_leave_the_base_alone(server):
-    with bridge_to(server, "lora-single-copy", lora_r=64) as bridge:
+    with bridge_to(server, "lora-single-copy", lora_r=256) as bridge:
         update_under_load(server, bridge, updates=4)  # The allocators reach their working size.
         before, counts = private_bytes(server), []
         answers, versions = update_under_load(server, bridge, 20, lambda: counts.append(len(stored_adapters(server))))
@@ -38,8 +38,8 @@ def test_twenty_swaps_under_load_fail_nothing_keep_nothing_and_leave_the_base_al
         }
     print(f"{len(answers)} requests; at most {max(counts)} adapters of {size} bytes stored; memory grew by {grown}")
 
-    assert_no_mixed_versions(answers, versions, first=4, spanning=False)
-    assert len({stated["number"] for _, stated in answers if stated}) > 10
+    assert_no_mixed_versions(answers, versions, spanning=False)
+    assert len({stated["number"] for _, stated, _ in answers if stated}) > 10
     assert max(counts) <= 12 and grown < 10 * size
     for name, tensor in load(server.model).state_dict().items():  # These are the server's own bytes.
         assert torch.equal(base[name], tensor), name
@@ -81,7 +81,7 @@ def test_a_base_that_an_earlier_trainer_changed_is_put_back(server):
     ("family", "flags", "named"),
     [
         ("qwen2", {}, "start it with --enable-lora"),
-        ("llama", {"lora_r": 65}, "start it with --max-lora-rank 65"),
+        ("llama", {"lora_r": 257}, "start it with --max-lora-rank 257"),
         ("llama", {"lora_target_modules": ("q_proj", "vproj")}, "cannot change 'vproj'"),
         ("llama", {"lora_layer_indices": "1-2"}, "within 0-1"),
     ],

@@ -23,7 +23,7 @@ with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2]))) 
 def test_under_load_every_token_comes_from_exactly_one_version_and_no_request_fails(any_server):
     with bridge_to(any_server) as bridge:
         answers, versions = update_under_load(any_server, bridge)
-    assert {len(ids) for choices, _ in answers for ids, _ in choices} == {3, 120}
+    assert {len(ids) for choices, *_ in answers for ids, _ in choices} == {3, 120}
     assert_no_mixed_versions(answers, versions)
 
 

@@ -50,7 +50,7 @@ class ExportedBucket:
         self._store = dist.PrefixStore(group.group_name, store)
         self._workers = group.world_size - 1
         self._move = self._fill if rank == 0 else self._empty
-        self._block = block
+        self._block = block[: group.bucket_bytes]  # One side may map more, rounded up.
         self._turn = 0
 
     def start(self, buffer: Tensor, deadline: Deadline) -> Callable[[], None]:

@@ -31,7 +31,7 @@ class Route:
         """The status and body of the reply: JSON, unless the handler returns plain text."""
         try:
             work = self.handler(*self._arguments(body, query))
-            reply = await (work if self.cancellable else asyncio.shield(work))
+            reply = await (work if self.cancellable else _to_the_end(work))
             return 200, reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         except Refused as error:
             return error.status, error_body(str(error))
@@ -50,6 +50,13 @@ class Route:
         if body:
             return (msgspec.json.decode(body, type=self.request_type, strict=not self.lenient),)
         return (msgspec.convert(dict(query), self.request_type, strict=False),)
+
+
+def _to_the_end(work: Awaitable[Any]) -> Awaitable[Any]:
+    """A refusal whose caller has hung up would be logged as a crash."""
+    task = asyncio.ensure_future(work)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return asyncio.shield(task)
 
 
 def _first_non_finite(body: bytes) -> str | None:

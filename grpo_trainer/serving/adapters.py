@@ -19,7 +19,7 @@ from grpo_trainer.wire.weights import WeightVersion
 
 ADAPTER_FILE = "adapter_model.safetensors"
 FIRST_NUMBER = 1000
-"""Above those of the adapters that vLLM loads by its own flags."""
+"""Above those of the adapters that vLLM may load by its own routes."""
 LINGER_SECONDS = 0.5
 """An engine may compute a request for one more step after its caller has gone."""
 

@@ -14,13 +14,14 @@ PROMPT = [at % 250 for at in range(150)]  # Longer than a block of vLLM's prefix
 
 
 def update_under_load(server, bridge, updates=6, after_each=lambda: None):
-    """Returns the answers as (ids, log-probs, stated version), and each version's model."""
-    versions, answers, done = [copy.deepcopy(bridge.model)], [], threading.Event()
+    """Returns the answers as (choices, stated version, the versions that it may have met), and each version's model."""
+    versions, answers, done = {bridge.version.number: copy.deepcopy(bridge.model)}, [], threading.Event()
 
     def stream(route, length):
         while not done.is_set():
+            oldest = bridge.version.number
             choices, reply = route(PROMPT, n=2, max_tokens=length, ignore_eos=True)
-            answers.append((choices, reply.get("weight_version")))
+            answers.append((choices, reply.get("weight_version"), range(oldest, max(list(versions)) + 1)))
 
     with ThreadPoolExecutor() as pool:
         streams = [pool.submit(stream, route, n) for route in (server.generate, server.complete) for n in (3, 120)]
@@ -34,7 +35,7 @@ def update_under_load(server, bridge, updates=6, after_each=lambda: None):
                 for parameter in trained:  # Slowly, so that a careless reader would see a mix.
                     nudge(parameter)
                     time.sleep(0.005)
-                versions.append(copy.deepcopy(bridge.model))
+                versions[bridge.version.number + 1] = copy.deepcopy(bridge.model)
                 bridge.publish()
                 after_each()
         finally:
@@ -47,21 +48,22 @@ def update_under_load(server, bridge, updates=6, after_each=lambda: None):
 @torch.no_grad()
 def versions_of_tokens(versions, ids, logprobs, tolerance):
     """For each token, the versions that give its log-prob from a fresh forward pass over the whole sequence."""
-    gaps = torch.stack([plain_logprobs(model, PROMPT, ids) - torch.tensor(logprobs) for model in versions]).abs()
-    return [set(column.lt(tolerance).nonzero().flatten().tolist()) for column in gaps.T]
+    gaps = {number: plain_logprobs(model, PROMPT, ids) - torch.tensor(logprobs) for number, model in versions.items()}
+    return [{number for number in gaps if abs(gaps[number][at]) < tolerance} for at in range(len(ids))]
 
 
-def assert_no_mixed_versions(answers, versions, tolerance=1e-4, first=0, spanning=True):
-    """`first` is the number of versions[0]. An answer keeps its adapter, so under LoRA none spans two versions."""
+def assert_no_mixed_versions(answers, versions, tolerance=1e-4, spanning=True):
+    """An answer keeps its adapter, so under LoRA none spans two versions."""
     spans = 0
-    for choices, stated in answers:
+    for choices, stated, possible in answers:
         first_tokens = set()
         for ids, logprobs in choices:
-            matches = versions_of_tokens(versions, ids, logprobs, tolerance)
+            matches = versions_of_tokens({each: versions[each] for each in possible}, ids, logprobs, tolerance)
             assert all(matches), "a token came from no single version"
             first_tokens |= matches[0]
             spans += max(matches[0]) < min(matches[-1])
-        assert stated is None or stated["number"] - first in first_tokens
+        assert stated is None or stated["number"] in first_tokens
+    assert any(len(possible) > 1 for _, _, possible in answers), "no answer was in flight during an update"
     assert bool(spans) == spanning
 
 
