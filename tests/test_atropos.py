@@ -72,6 +72,16 @@ def test_a_stock_environment_feeds_the_trainer_on_policy(
     assert_conserved(api)
 
 
+def test_a_stock_environment_rides_out_restarts(unstarted_server, start, api, stock_env, tmp_path):
+    server = unstarted_server("transformers", "llama")
+    stock_env(server, api, "stock")
+    start_trainer(
+        start, server, api.url, "restart", engine="transformers", training_steps=2, max_staleness=0
+    ).succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    assert [(each["weight_version"], each["policy/logprob_gap_max"] < 1e-3) for each in steps] == [(1, True), (2, True)]
+
+
 def test_running_ahead_does_not_cost_it_its_slow_rollouts(embedded_server, start, api, stock_env, tmp_path):
     stock_env(embedded_server, api, "stock", slow_seconds=0.5, max_batches_offpolicy=1)
     trainer = start_trainer(start, embedded_server, api.url, training_steps=15, max_staleness=1)

@@ -71,12 +71,21 @@ def test_the_death_of_a_role_ends_the_run_and_is_reported(run):
     assert not running(processes)
 
 
-def test_the_roles_follow_a_launcher_that_is_killed(run):
-    launcher = run(training_steps=100_000)
+@pytest.mark.parametrize("mode", ["shared_vllm", "none"])
+def test_the_roles_follow_a_launcher_that_is_killed(run, mode):
+    launcher = run(training_steps=100_000, weight_bridge_mode=mode)
     processes = descendants(launcher)
     launcher.process.kill()
     psutil.wait_procs(processes, timeout=15)
     assert not running(processes)
+
+
+def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
+    launcher = run(weight_bridge_mode="none", training_steps=4, vllm_restart_interval=2, max_new_tokens=200)
+    launcher.succeeds()
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert ([each["weight_version"] for each in steps], len(evaluations)) == ([0, 1, 1, 2], 2)
+    assert (tmp_path / "run/logs/serve.log").read_text().count("listening on") == 3
 
 
 def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):
@@ -126,6 +135,7 @@ def test_a_busy_port_is_reported_and_its_holder_left_alone(run, start, model_fol
             ("--vllm-port", run(vllm_port=port)),
             ("--atropos-url", run(atropos_url=f"http://localhost:{port}")),
             ("--port", start("grpo-serve", model=model_folder("llama"), engine="vllm", port=port)),
+            ("--vllm-port", start("grpo-train", model=model_folder("llama"), vllm_port=port)),
             ("--port", start("grpo-api", port=port)),
         ]
         for flag, command in commands:
@@ -146,5 +156,7 @@ def test_on_a_gpu_vllm_is_left_only_a_share_of_the_memory():
         return server_flags(role_configs(config)["serve"], on_cpu=False)
 
     assert {"--gpu-memory-utilization=0.35", "--dtype=bfloat16"} <= set(flags())
-    assert "--enforce-eager" not in flags()
+    lora = flags("--weight-bridge-mode", "lora_only", "--lora-r", "20")
+    assert {"--enable-lora", "--max-lora-rank=32"} <= set(lora) and "--enforce-eager" not in lora
+    assert "--enable-sleep-mode" in flags("--colocate")
     assert "--gpu-memory-utilization=0.2" in flags("--vllm-gpu-memory-utilization", "0.2")

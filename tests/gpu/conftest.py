@@ -1,3 +1,5 @@
+from importlib.util import find_spec
+
 import pytest
 import torch
 
@@ -6,3 +8,13 @@ import torch
 def gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU, and to be run alone: pytest tests/gpu")
+
+
+@pytest.fixture(params=["transformers", "vllm"])
+def engine(request):
+    if request.param == "vllm":
+        from vllm_patching.launch import installed_version
+
+        if not find_spec("vllm") or "cpu" in installed_version():
+            pytest.skip("needs a CUDA build of vLLM")
+    return request.param

@@ -1,7 +1,5 @@
 """Single-copy over CUDA IPC. The vLLM cases need a CUDA build of it."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -10,16 +8,6 @@ from tests.support.models import gap, load
 from tests.support.roles import read_metrics
 from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS, bridge_to, nudge
-
-
-@pytest.fixture(params=["transformers", "vllm"])
-def engine(request):
-    if request.param == "vllm":
-        from vllm_patching.launch import installed_version
-
-        if not find_spec("vllm") or "cpu" in installed_version():
-            pytest.skip("needs a CUDA build of vLLM")
-    return request.param
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2"])

@@ -1,0 +1,24 @@
+"""Every bridge on CUDA. With one GPU a broadcast passes through an exported bucket; NCCL needs two."""
+
+import pytest
+import torch
+
+from tests.support.streams import assert_no_mixed_versions, update_under_load
+from tests.support.training import bridge_to
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_doctor_passes_every_bridge(start, engine, dtype):
+    doctor = start("grpo-doctor", engine=engine, dtype=dtype)
+    doctor.succeeds(seconds=1200)
+    assert doctor.output.count(": passed") == 6, doctor.output
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "colocated"])
+def test_no_forward_pass_sees_two_versions(start, model_folder, engine, kind):
+    flags = {"dtype": "float32", "gpu_memory_utilization": 0.2, "enable_sleep_mode": True}
+    server = start("grpo-serve", model=model_folder("qwen2"), engine=engine, **flags).ready()
+    with bridge_to(server, kind) as bridge:
+        assert_no_mixed_versions(*update_under_load(server, bridge), tolerance=1e-4 if engine != "vllm" else 1e-2)
+    backend = "nccl" if kind == "broadcast" and torch.cuda.device_count() > 1 else "ipc"
+    assert f"the {backend} group is up" in server.output
