@@ -9,6 +9,7 @@ from tests.support.roles import read_metrics
 from tests.support.training import bridge_to, start_env, training, update
 
 PROMPT = [at % 250 for at in range(300)]  # Long enough for vLLM's prefix cache, which must not outlive an update.
+REARRANGED = ("gpt2", "gpt_neox")  # vLLM transposes or permutes their tensors, and has no LoRA for them.
 
 
 def assert_serves(server, checkpoint):
@@ -62,8 +63,11 @@ def test_so_does_one_that_is_restarted(engine, unstarted_server, start, api, tmp
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_across_architectures(engine, family, start, model_folder, tmp_path):
-    server = start("grpo-serve", model=model_folder(family), engine=engine, enable_lora=True).ready()
-    for kind in ("single-copy", "lora-single-copy", "lora", "broadcast"):
+    has_lora = engine != "vllm" or family not in REARRANGED
+    server = start(
+        "grpo-serve", model=model_folder(family), engine=engine, **{"enable_lora": True} if has_lora else {}
+    ).ready()
+    for kind in ("single-copy", *(("lora-single-copy", "lora") if has_lora else ()), "broadcast"):
         try:
             with bridge_to(server, kind) as bridge:
                 for _ in range(3):
@@ -71,7 +75,8 @@ def test_across_architectures(engine, family, start, model_folder, tmp_path):
                     update(bridge)
                 save_model(bridge.model, server.model, tmp_path / kind)
         except (Refused, UserError) as error:
-            assert "moe" in family and kind != "broadcast" and "experts" in str(error), f"{kind}: {error}"
+            assert engine == "vllm" and family in (*REARRANGED, "qwen3_moe") and "single-copy" in kind, error
+            assert "--use-shared-memory" in str(error)
             print(f"{kind} is refused: {error}")
         else:
             print(kind, end=": ")

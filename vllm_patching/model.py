@@ -87,7 +87,8 @@ class VllmModel:
 
     @cached_property
     def _outline(self) -> PreTrainedModel:
-        return weightless_model(self._config.model, self._config.dtype)
+        with set_current_vllm_config(self._worker.vllm_config):  # vLLM may have wrapped transformers' own classes.
+            return weightless_model(self._config.model, self._config.dtype)
 
     def _reload(self, tensors: Iterator[tuple[str, Tensor]]) -> set[str] | None:
         """For layers that vLLM rearranges after loading. It keeps a layer's tensors until it has them all."""

@@ -27,8 +27,6 @@ class SharedModel:
         self._stored = StoredWeights(model_name, self._model)
         if link.pristine:
             self._stored.verify()
-        else:
-            self._stored.require_restorable()
 
     def proved(self) -> PreTrainedModel:
         """The model, with the values of its files. The server is left paused."""

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import find_file
+from grpo_trainer.models import load_model
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ CHUNK_BYTES = 4 * 2**20
 class StoredWeights:
     def __init__(self, model_name: str, model: PreTrainedModel) -> None:
         self._model_name = model_name
+        self._model = model
         files = _files_by_key(model_name)
         tensors: dict[str, Tensor] = model.state_dict()
         found: dict[int, tuple[str, Tensor, Path, str]] = {}
@@ -45,16 +47,13 @@ class StoredWeights:
                     "start the server again, or if it rearranges this model, use --use-shared-memory."
                 )
 
-    def require_restorable(self) -> None:
-        if self._absent:
-            raise UserError(
-                f"An earlier trainer changed the server's weights, and no safetensors file of '{self._model_name}' "
-                f"holds {self._absent[0]} to restore it from; start the server again."
-            )
-
     def restore(self) -> None:
         for _, live, stored in self._chunks():
             live.copy_(stored)
+        if self._absent:  # Only transformers' own loader can make these, at the cost of a passing copy.
+            loaded, tensors = load_model(self._model_name, self._model.dtype).state_dict(), self._model.state_dict()
+            for name in self._absent:
+                tensors[name].copy_(loaded[name])
 
     def _chunks(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         for name, tensor, path, key in self._found:

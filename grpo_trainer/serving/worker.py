@@ -1,5 +1,6 @@
 """The weight work that happens beside the model, once in each of an engine's workers."""
 
+import logging
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, get_type_hints
@@ -15,6 +16,8 @@ from grpo_trainer.bridge.receiver import Receiver
 from grpo_trainer.errors import Unsupported, UserError, listed
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
 from grpo_trainer.wire.weights import Manifest, Sentinels, WorkerInfo
+
+log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 
@@ -37,6 +40,9 @@ class Worker:
             reply: dict[str, Any] = {"value": call(*values)}
         except UserError as error:
             reply = {"refusal": str(error), "unsupported": isinstance(error, Unsupported)}
+        except Exception as error:
+            log.exception("%s failed", method)
+            reply = {"refusal": self._failure(f"failed in {method}", error), "unsupported": False}
         return msgspec.json.encode(reply).decode()
 
     def describe(self) -> WorkerInfo:
@@ -83,8 +89,7 @@ class Worker:
         if not wait([self._job], POLL_SECONDS).done:
             return None
         if error := self._job.exception():
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
-            raise UserError(f"The server's worker {self._model.rank} did not take the weights ({cause}); see its log.")
+            raise UserError(self._failure("did not take the weights", error))
         return self._job.result()
 
     def add_adapter(self, number: int, folder: str) -> Checksums:
@@ -95,3 +100,7 @@ class Worker:
 
     def remove_adapter(self, number: int) -> None:
         self._model.remove_adapter(number)
+
+    def _failure(self, what: str, error: BaseException) -> str:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        return f"The server's worker {self._model.rank} {what} ({cause}); see its log."
