@@ -1,7 +1,11 @@
 """What our shortcuts need to know about a transformers model."""
 
-from transformers import PreTrainedModel
+import re
 
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+LOGITS_PER_CHUNK = 2**26
 _ATTENTION = {"full_attention", "sliding_attention"}
 
 
@@ -9,3 +13,34 @@ def keeps_plain_cache(model: PreTrainedModel) -> bool:
     """Whether its only state is a key and a value for each token, which can be copied, padded and cut."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return not model._is_stateful and set(layer_types) <= _ATTENTION
+
+
+def can_be_packed(model: PreTrainedModel) -> bool:
+    """False for what shows only in long rows, where a short trial would miss it."""
+    config = model.config.get_text_config()
+    rope = str(getattr(config, "rope_parameters", ""))
+    by_longest = "'dynamic'" in rope or "'longrope'" in rope
+    return keeps_plain_cache(model) and not by_longest and not getattr(config, "attn_temperature_tuning", False)
+
+
+def final_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """The output head, and what Granite, Cohere and Gemma do after it."""
+    config, logits = model.config.get_text_config(), model.get_output_embeddings()(hidden)
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if factor := getattr(config, "logit_scale", None):
+        logits = logits * factor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits
+
+
+def attention_for(config: PreTrainedConfig) -> str | None:
+    """transformers' default kernel leaves out the cap on attention scores, which vLLM applies."""
+    return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def layer_number(name: str) -> int | None:
+    """Of a module or a parameter; None outside the stack of layers."""
+    found = re.search(r"\.(\d+)\.", name)
+    return int(found[1]) if found else None

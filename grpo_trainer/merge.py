@@ -12,7 +12,8 @@ log = logging.getLogger(__name__)
 
 
 def main(config: MergeConfig) -> None:
-    base = config.model_name or _base_of(config)
+    named = _base_of(config)
+    base = config.model_name or named
     require_model(base)
     if config.output.exists() and (config.output.is_file() or any(config.output.iterdir())):
         raise UserError(f"{config.output} exists already; choose another --output.")

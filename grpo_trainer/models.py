@@ -9,15 +9,24 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from grpo_trainer.architectures import attention_for
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import find_file
 
 
-def load_model(model_name: str, dtype: torch.dtype, device: torch.device | str = "cpu") -> PreTrainedModel:
+def load_model(
+    model_name: str, dtype: torch.dtype, device: torch.device | str | dict[str, int] = "cpu"
+) -> PreTrainedModel:
     """In eval mode, since dropout has no place in a ratio of probabilities."""
     try:
+        kernel = attention_for(AutoConfig.from_pretrained(model_name, trust_remote_code=False))
         model, loading = AutoModelForCausalLM.from_pretrained(
-            model_name, dtype=dtype, device_map=device, trust_remote_code=False, output_loading_info=True
+            model_name,
+            dtype=dtype,
+            device_map=device,
+            attn_implementation=kernel,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     except (OSError, ValueError, ImportError) as error:
         cause = str(error).strip().splitlines()[0]
@@ -31,7 +40,9 @@ def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
     config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=False
+        )
     model.tie_weights()
     return model.eval()
 
@@ -55,7 +66,7 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in first_names.values()}
 
 
-def linear_layers(model: PreTrainedModel) -> dict[str, nn.Module]:
+def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     """Those that an adapter may change: all but the output head."""
     head = model.get_output_embeddings()
     return {

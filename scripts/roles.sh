@@ -34,7 +34,9 @@ train() {
         require_no_failure
         sleep 0.2
     done
-    wait "${PIDS[train]}"
+    local trainer=${PIDS[train]}
+    unset "PIDS[train]"
+    wait "$trainer"
     echo "Done; the results are in $SAVE_PATH"
 }
 
@@ -42,8 +44,8 @@ require_no_failure() {
     local role
     for role in "${!PIDS[@]}"; do
         if [ "$role" != train ] && ! kill -0 "${PIDS[$role]}" 2>/dev/null; then
-            if ! wait "${PIDS[$role]}"; then
-                echo "grpo-$role failed. Its last lines:" >&2
+            if ! wait "${PIDS[$role]}" || [ "$role" != env ]; then # Only the environment leaves when the run is done.
+                echo "grpo-$role has ended. Its last lines:" >&2
                 tail -n 20 "$SAVE_PATH/logs/$role.log" >&2
                 exit 1
             fi
@@ -54,6 +56,7 @@ require_no_failure() {
 
 stop_roles() {
     trap '' INT TERM
+    if [ -n "${PIDS[train]-}" ] && kill "${PIDS[train]}" 2>/dev/null; then wait "${PIDS[train]}" || true; fi # It saves.
     # shellcheck disable=SC2046 # Only the jobs that still run, whose ids cannot have passed to a stranger.
     kill $(jobs -pr) 2>/dev/null || true
     wait

@@ -31,6 +31,15 @@ def test_a_file_means_what_the_same_flags_mean(tmp_path, encoding):
     assert from_file(tmp_path, text.encode(encoding)) == run_config(*flags)
 
 
+def test_resume_may_stand_alone(tmp_path):
+    assert run_config("--resume", "--model", "m").resume == run_config("--model", "m", "--resume").resume == "newest"
+    assert [from_file(tmp_path, f"model: m\nresume: {each}").resume for each in ("true", "no", "a/b")] == [
+        "newest",
+        None,
+        "a/b",
+    ]
+
+
 def test_a_file_may_name_the_home_folder(tmp_path):
     assert from_file(tmp_path, "model: a\nsave_path: ~/runs").save_path == Path.home() / "runs"
 
@@ -89,7 +98,10 @@ def test_a_bad_file_is_explained(tmp_path, content, named):
         "--group-size 7",
         "--vllm-port 70000",
         "--atropos-url localhost:8000",
-        "--dtype float16",
+        "--dual-clip 1",
+        "--kl-coef -1",
+        "--updates-per-batch 0",
+        "--train-layer-indices 1 --weight-bridge-mode lora_only",
         "--port 9000",
         "--host 127.0.0.2",
         "--replay-fraction 1",
@@ -131,7 +143,7 @@ def test_an_untested_vllm_is_named():
         check_version("0.9.2")
 
 
-@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run", "doctor", "merge"])
+@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run", "doctor", "merge", "eval"])
 def test_help_imports_no_torch(role):
     command = [sys.executable, "-X", "importtime", "-m", "grpo_trainer.cli", role, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

@@ -1,57 +1,18 @@
 """The step's gradient, against GRPO written out one sequence at a time."""
 
+import copy
 import random
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from grpo_trainer.trainer import report
-from grpo_trainer.trainer.gradients import accumulate_gradients
-from grpo_trainer.trainer.samples import Sample, micro_batches, samples_of
+from grpo_trainer.trainer.objective import OBJECTIVES
+from grpo_trainer.trainer.optimizer import Optimizer
+from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
+from tests.support.learning import config_of, distance, gradient, learner_of, our_pass, sampled_group, step_groups
 from tests.support.models import plain_logprobs, random_model
-
-VERSION = WeightVersion("attempt", 4)
-SYSTEM_PROMPT = list(range(20, 45))
-
-
-@torch.no_grad()
-def sampled_group(model, rng, scores, temperature, noise):
-    """With noise, the sampler's log-probs are far enough from the model's for some tokens to be clipped."""
-    prompt = SYSTEM_PROMPT + rng.choices(range(250), k=rng.randint(1, 9))
-    answers = [rng.choices(range(250), k=rng.randint(1, 20)) for _ in scores]
-    logprobs = [plain_logprobs(model, prompt, answer, temperature).tolist() for answer in answers]
-    return Group(
-        tokens=[prompt + answer for answer in answers],
-        masks=[[-100] * len(prompt) + answer for answer in answers],
-        scores=scores,
-        inference_logprobs=[
-            [1.0] * len(prompt) + [each - rng.uniform(-noise, noise) for each in row] for row in logprobs
-        ],
-        generation_params={"temperature": temperature},
-        weight_version=VERSION,
-    )
-
-
-def step_groups(model, noise=0.5):
-    rng = random.Random(0)
-    kinds = [([0.0, 1.0, 1.0, 0.3], 1.0), ([2.0, -1.0, 0.0, 0.0], 0.6), ([0.7] * 4, 1.0)]
-    return [sampled_group(model, rng, scores, temperature, noise) for scores, temperature in kinds]
-
-
-def gradient(model):
-    flat = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
-    model.zero_grad()
-    return flat
-
-
-def our_pass(model, groups, max_tokens=10_000, version=VERSION):
-    return accumulate_gradients(
-        model, [each for group in groups for each in samples_of(group)], max_tokens, 0.2, version
-    )
 
 
 def naive_gradient(model, groups):
@@ -69,7 +30,7 @@ def naive_gradient(model, groups):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2"])
-@pytest.mark.parametrize("max_tokens", [1, 120, 200, 10_000])
+@pytest.mark.parametrize("max_tokens", [1, 70, 10_000])
 def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_tokens):
     model = random_model(family)
     groups = step_groups(model)
@@ -77,6 +38,48 @@ def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_token
     ours, naive = gradient(model), naive_gradient(model, groups)
     assert 0 < stats.clipped_tokens < stats.tokens
     assert (ours - naive).norm() < 1e-5 * naive.norm()
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_no_objectives_gradient_depends_on_the_cuts(name, dtype, bound):
+    model = random_model("qwen2").to(dtype)
+    groups = step_groups(model, noise=0.5 if dtype == torch.float32 else 0.05)  # Rounding must not cross the clip.
+
+    def summed(max_tokens):
+        own = copy.deepcopy(model)
+        optimizer = Optimizer(dict(own.named_parameters()), config_of())
+        our_pass(own, groups, max_tokens, objective=name, entropy_coef=0.01)
+        return torch.cat([slot.gradient.flatten() for slot in optimizer._slots.values()])
+
+    whole = summed(10_000)
+    distances = [distance(summed(max_tokens), whole) for max_tokens in (1, 60, 100)]
+    print(max(distances))
+    assert 0 < max(distances) < bound
+
+
+@pytest.mark.parametrize("name", ["token_grpo", "grpo", "dr_grpo"])
+def test_masked_answers_leave_the_gradient_and_its_denominator(name):
+    model = random_model("llama")
+    group = sampled_group(model, random.Random(0), [0.0] * 4)
+    group.advantages = per_sequence(group, [1, -2, 3, 4])
+    group.finish_reasons = ["stop", "stop", "length", "length"]
+    our_pass(model, [group], objective=name, mask_truncated=True)
+    ours = gradient(model)
+    group.masks[2:] = [[-100] * len(each) for each in group.masks[2:]]
+    our_pass(model, [group], objective=name)
+    assert distance(ours, gradient(model)) < 1e-6
+
+    group.finish_reasons = ["length"] * 4
+    assert learner_of(model, objective=name, mask_truncated=True).learn(1, [group])["train/skipped"] == "empty"
+
+
+def test_dr_grpo_divides_by_the_stated_budget_and_not_by_the_deviation():
+    model = random_model("llama")
+    group = sampled_group(model, random.Random(0), [0.0, 3.0])
+    stats = our_pass(model, [group], objective="dr_grpo")
+    ours, weights = gradient(model), per_sequence(group, [-1.5, 1.5])
+    assert distance(ours, weighted_cross_entropy_gradient(model, group, weights, 1.0) * stats.tokens / 40) < 1e-5
 
 
 def test_the_gap_covers_tied_groups_and_only_the_current_version():
@@ -110,18 +113,12 @@ def test_a_groups_own_advantages_overrides_and_masks_are_honoured():
         overrides=[{"temperature": 0.5}, {"set_advantage_to_zero": True}],
         group_overrides={"temperature": 2.0},
     )
-    assert [(each.tokens, each.positions, each.advantages, each.temperature) for each in samples_of(group)] == [
+    assert [
+        (each.tokens, each.positions, each.advantages, each.temperature) for each in samples_of(group, config_of())
+    ] == [
         ([1, 2, 3, 4], [1, 3], [0.5, -0.5], 0.5),
         ([1, 2, 3], [1, 2], [0, 0], 2.0),
     ]
-
-
-@given(st.lists(st.integers(2, 50), max_size=40), st.integers(50, 300))
-def test_micro_batches_hold_every_sample_once_within_the_budget(lengths, budget):
-    samples = [Sample([index] * length, 1.0, None, [1], [0.0], [1.0]) for index, length in enumerate(lengths)]
-    batches = micro_batches(samples, budget)
-    assert sorted(each.tokens[0] for batch in batches for each in batch) == list(range(len(lengths)))
-    assert all(len(batch) * max(len(each.tokens) for each in batch) <= budget for batch in batches)
 
 
 def weighted_cross_entropy_gradient(model, group, weights, temperature):
@@ -157,19 +154,11 @@ def test_advantages_and_overrides_change_the_gradient_as_specified(case):
         group.overrides, weights = [{"sft": True}], per_sequence(group, [1, -(2**0.5), 0.5**0.5, 0.5**0.5])
     else:
         group.generation_params = None
-    accumulate_gradients(model, samples_of(group, temperature), 10_000, 0.2, VERSION)
+    our_pass(model, [group], temperature=temperature)
     ours, expected = gradient(model), weighted_cross_entropy_gradient(model, group, weights, temperature)
     assert (ours - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_a_mask_that_trains_on_the_first_token_is_tolerated():
-    [sample] = samples_of(Group([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True}))
+    [sample] = samples_of(Group([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True}), config_of())
     assert (sample.positions, sample.advantages) == ([1, 2], [1.0, 1.0])
-
-
-def test_a_temperature_that_only_the_sampler_applied_draws_a_warning():
-    model = random_model("qwen2")
-    group = sampled_group(model, random.Random(0), [0.0, 1.0], temperature=0.6, noise=0)
-    assert report.warnings(our_pass(model, [group])) == set()
-    group.generation_params = None
-    assert ["--temperature" in each for each in report.warnings(our_pass(model, [group]))] == [True]

@@ -86,4 +86,4 @@ def test_a_recipe_does_not_take_another_runs_api_for_its_own(recipe, api):
 
 def test_a_role_that_dies_ends_the_recipe(recipe):
     script = recipe("legacy", ENVIRONMENT="no-such-environment")
-    assert (script.wait(), "There is no environment" in script.output) == (1, True)
+    assert (script.wait(), "give one of arithmetic" in script.output) == (1, True)

@@ -10,6 +10,7 @@ from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.plan import role_configs
 from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.net.ports import free_ports
 from tests.support.models import load
 from tests.support.roles import read_metrics, running
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS
@@ -37,7 +38,7 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
 
     assert len(processes) == 4 and not running(processes)
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
-    assert "grpo-env: warning: --top-p 0.9 biases" in launcher.output
+    assert "grpo-train: warning: top-p or top-k biases" in launcher.output
     steps, evaluations = read_metrics(tmp_path / "run")
     assert (len(steps), len(evaluations)) == (30, 2)
     assert {"time/step", "time/sync", "time/pause", "policy/logprob_gap_mean", "format_version"} <= set(steps[0])
@@ -86,6 +87,24 @@ def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
     steps, evaluations = read_metrics(tmp_path / "run")
     assert ([each["weight_version"] for each in steps], len(evaluations)) == ([0, 1, 1, 2], 2)
     assert (tmp_path / "run/logs/serve.log").read_text().count("listening on") == 3
+
+
+def test_the_death_of_the_trainers_own_server_ends_the_run(run):
+    launcher = run(weight_bridge_mode="none", training_steps=100_000, vllm_restart_interval=50_000)
+    next(process for process in descendants(launcher) if "serve" in process.cmdline()).kill()
+    assert "grpo-serve was ended by a signal (Killed)" in launcher.refusal()
+
+
+@pytest.mark.slow
+def test_a_vllm_that_is_still_starting_follows_its_killed_trainer(start, api, model_folder):
+    flags = {"model": model_folder("llama"), "engine": "vllm", "vllm_port": free_ports(1)[0], "atropos_url": api.url}
+    trainer = start("grpo-train", **flags)
+    children = psutil.Process(trainer.process.pid).children
+    trainer.until(lambda: any("EngineCore" in each.name() for each in running(children(recursive=True))))
+    processes = children(recursive=True)
+    trainer.process.kill()
+    psutil.wait_procs(processes, timeout=15)
+    assert not running(processes)
 
 
 def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):

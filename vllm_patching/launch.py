@@ -93,7 +93,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     if config.enable_lora:
         wanted = config.max_lora_rank or DEFAULT_MAX_LORA_RANK
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
-        settings["max_loras"] = 2  # Answers in flight go on with the old adapter, beside the new.
+        settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
     if config.enable_sleep_mode and on_cpu:
         raise Unsupported(CANNOT_SLEEP)
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]

@@ -8,6 +8,7 @@ import msgspec
 
 from grpo_trainer.api.store import Store
 from grpo_trainer.errors import Refused
+from grpo_trainer.wire.draws import DataPosition
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -25,6 +26,8 @@ class Producer:
     settings: EnvRegistration
     last_heard: float
     reserved: set[str] = field(default_factory=set)
+    seed: int | None = None
+    """Of its order of problems."""
     served: float = 0.0
     """Sequences trained on, divided by its share: whoever has least is next."""
     # Those that follow are for Atropos's clients, which poll instead of reserving.
@@ -79,6 +82,16 @@ class Producers:
             producer.unanswered_seconds += self._clock() - producer.last_heard
         producer.last_heard = self._clock()
         return producer
+
+    def claim_position(self, producer: Producer, seed: int, positions: list[DataPosition]) -> DataPosition | None:
+        """Its own from before the resume; or if it has started afresh too, one of its name that nobody else holds."""
+        taken = {each.seed for each in self.alive() if each is not producer} - {seed}
+        free = [
+            each for each in positions if each.env_name == producer.settings.desired_name and each.seed not in taken
+        ]
+        position = min(free, key=lambda each: each.seed != seed, default=None)
+        producer.seed = position.seed if position else seed
+        return position
 
     def alive(self) -> list[Producer]:
         return [each for each in self._by_id.values() if self._clock() - each.last_heard < SILENCE_SECONDS]

@@ -240,6 +240,9 @@ class RolloutService:
         return bodies
 
     def _accept(self, groups: list[wire.Group]) -> None:
+        for group in groups:
+            if producer := self._producers.find(group.env_id):
+                group.env_name = producer.settings.desired_name or producer.name
         try:
             self._queue.add(groups, self._stock.begun_under())
         except Refused as refusal:
@@ -270,6 +273,10 @@ class RolloutService:
         if problem := size_problem(run.batch_size, producer.settings.group_size):
             self._producers.disconnect(producer.env_id)
             raise self._note_refusal(Refused(422, problem))
+        if request.seed is not None and request.attempt != attempt:  # It drops its work in hand, and asks again.
+            work.data_position = self._producers.claim_position(producer, request.seed, run.data_positions)
+            return work
+        producer.seed = request.seed
         if self._evaluation.is_owed_by(producer):
             work.evaluation_id = self._evaluation.id
             return None if request.evaluating == work.evaluation_id else work

@@ -19,6 +19,9 @@ class ProbedBridge(ABC):
         self._link = link
         self._probe = Probe(link, model)
 
+    def check(self) -> None:  # noqa: B027
+        pass
+
     def before_step(self) -> None:  # noqa: B027
         pass
 
@@ -27,6 +30,9 @@ class ProbedBridge(ABC):
 
     def publish(self) -> SyncReport:
         return self._sync(self.version.next()) if self.unpublished else SyncReport()
+
+    def publish_as(self, number: int) -> None:
+        self._sync(WeightVersion(self.version.attempt, number))
 
     @abstractmethod
     def _deliver(self, version: WeightVersion) -> tuple[int, float]:

@@ -25,7 +25,7 @@ class BroadcastBridge(ProbedBridge):
         super().__init__(link, model)
         self._sender = held.enter_context(closing(Sender(link, distinct_tensors(model), devices[0], config)))
         self.before_step()
-        place(model, devices, trained=True)
+        place(model, devices, config)
         self._sync(self.version)  # Whatever the server held, it now holds this trainer's model.
 
     def _deliver(self, version: WeightVersion) -> tuple[int, float]:

@@ -25,6 +25,9 @@ class Bridge(Protocol):
     unpublished: bool
     """Whether the model has been written to since."""
 
+    def check(self) -> None:
+        """Call while waiting. It raises if a server that the bridge started has ended."""
+
     def before_step(self) -> None:
         """Call before computing gradients. The server may generate nothing from now until `publish`."""
 
@@ -33,3 +36,6 @@ class Bridge(Protocol):
 
     def publish(self) -> SyncReport:
         """Make the model's weights the server's, as the next version if they changed, and prove that they arrived."""
+
+    def publish_as(self, number: int) -> None:
+        """Likewise, for restored weights that had this number."""

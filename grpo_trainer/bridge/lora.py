@@ -1,19 +1,19 @@
 """The LoRA bridge: each version is a new adapter, which the server loads while it goes on generating."""
 
 import logging
-import re
 from contextlib import closing
+from typing import Any
 
 import peft
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from grpo_trainer.architectures import layer_number
 from grpo_trainer.bridge.base import ProbedBridge
 from grpo_trainer.bridge.checksums import checksums
-from grpo_trainer.bridge.interface import SyncReport
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.placement import place, trainer_devices
 from grpo_trainer.bridge.sender import Sender
@@ -53,11 +53,8 @@ class LoraBridge(ProbedBridge):
             if isinstance(module, peft.tuners.lora.LoraLayer):
                 module.lora_dropout.train()
 
-    def publish(self) -> SyncReport:
-        self.model.eval()
-        return super().publish()
-
     def _deliver(self, version: WeightVersion) -> tuple[int, float]:
+        self.model.eval()  # The probe comes next, and must meet no dropout.
         link, tensors = self._link, self._adapter()
         file = save(tensors)
         for offset in range(0, len(file), PART_BYTES):
@@ -88,10 +85,12 @@ def _require_room(link: ServerLink, rank: int) -> None:
 def _own_base(link: ServerLink, config: TrainConfig) -> PreTrainedModel:
     devices = trainer_devices(link.workers)
     base = load_model(config.model_name, getattr(torch, link.served.dtype))
-    place(base, devices, trained=False)
+    place(base, devices, config)
     tensors = distinct_tensors(base)
     if not link.pristine:
-        log.warning("an earlier trainer changed the server's weights; sending it those of %s", config.model_name)
+        log.warning(
+            "an earlier trainer may have changed the server's weights; sending it those of %s", config.model_name
+        )
         with closing(Sender(link, tensors, devices[0], config)) as sender:
             link.pause()
             sender.send(tensors, checksums(tensors))
@@ -107,8 +106,8 @@ def _settings(config: TrainConfig, model: PreTrainedModel) -> peft.LoraConfig:
         chosen = {name: layer for kind in kinds for name, layer in _of_kind(layers, kind).items()}
     if config.lora_layer_indices:
         count = model.config.get_text_config().num_hidden_layers
-        wanted = {str(each) for each in layer_indices("lora_layer_indices", config.lora_layer_indices, count)}
-        chosen = {name: layer for name, layer in chosen.items() if wanted & set(re.findall(r"\.(\d+)\.", name)[:1])}
+        wanted = layer_indices("lora_layer_indices", config.lora_layer_indices, count)
+        chosen = {name: layer for name, layer in chosen.items() if layer_number(name) in wanted}
     return peft.LoraConfig(
         r=config.lora_r,
         lora_alpha=config.lora_alpha,
@@ -119,7 +118,7 @@ def _settings(config: TrainConfig, model: PreTrainedModel) -> peft.LoraConfig:
     )
 
 
-def _of_kind(layers: dict[str, nn.Module], kind: str) -> dict[str, nn.Module]:
+def _of_kind(layers: dict[str, Any], kind: str) -> dict[str, Any]:
     """peft would pass over a mistyped name, as long as another one matches."""
     found = {name: layer for name, layer in layers.items() if kind == "all-linear" or f".{name}".endswith(f".{kind}")}
     if not found:

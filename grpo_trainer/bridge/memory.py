@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.wire.weights import CudaAllocation, SharedFile
 
 Block = SharedFile | CudaAllocation
@@ -113,7 +113,7 @@ def _share_cuda(tensors: list[Tensor]) -> dict[int, Block]:
     for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         setting = os.environ.get(variable, "").replace(" ", "").lower()
         if "expandable_segments:true" in setting or "backend:cudamallocasync" in setting:
-            raise UserError(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
+            raise Unsupported(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
     blocks: dict[int, Block] = {}
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if storage.data_ptr() not in blocks:

@@ -8,6 +8,7 @@ from grpo_trainer.bridge.broadcast import BroadcastBridge, ColocatedBridge
 from grpo_trainer.bridge.interface import Bridge
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import default_device, device_id
+from grpo_trainer.bridge.placement import announce_memory
 from grpo_trainer.bridge.restart import RestartBridge
 from grpo_trainer.bridge.single_copy import SharedModel, SingleCopyBridge
 from grpo_trainer.config.roles import TrainConfig
@@ -28,19 +29,18 @@ def _open(config: TrainConfig, held: ExitStack) -> Bridge:
     if config.weight_bridge_mode == "lora_restart":
         log.warning("lora_restart is lora_only here, as a swap needs no restart; start grpo-serve with --enable-lora")
     link = ServerLink(config.server_url).wait_for(config.model_name)
-    if link.served.dtype == "float16":
-        raise UserError("The server's weights are float16, in which gradients underflow; serve bfloat16 or float32.")
     held.enter_context(link.attached())
+    chooses = not (config.uses_lora or config.colocate or config.single_copy or config.use_shared_memory)
+    shared = _shared_if_possible(link, config.model_name) if chooses else None
+    announce_memory(link, config, shared=config.single_copy or shared is not None)
     if config.uses_lora:
         from grpo_trainer.bridge.lora import LoraBridge  # peft takes a second to import.
 
         return LoraBridge(link, config)
     if config.colocate:
         return ColocatedBridge(link, config, held)
-    if config.single_copy:
-        return SingleCopyBridge(link, SharedModel(link, config.model_name))
-    if not config.use_shared_memory and (shared := _shared_if_possible(link, config.model_name)):
-        return SingleCopyBridge(link, shared)
+    if config.single_copy or shared:
+        return SingleCopyBridge(link, shared or SharedModel(link, config.model_name))
     return BroadcastBridge(link, config, held)
 
 

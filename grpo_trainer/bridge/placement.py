@@ -7,13 +7,14 @@ from accelerate import dispatch_model, infer_auto_device_map
 from accelerate.utils import get_balanced_memory
 from transformers import PreTrainedModel
 
+from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import device_id
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.memory_estimate import announce_estimate, device_bytes, estimate_bytes
+from grpo_trainer.models import weightless_model
 from grpo_trainer.wire.weights import WorkerInfo
 
 log = logging.getLogger(__name__)
-
-TRAINING_BYTES_PER_PARAMETER = 20
-"""Weights, masters, gradients and AdamW's moments, with a little for activations."""
 
 
 def trainer_devices(workers: list[WorkerInfo], beside_server: bool = False) -> list[torch.device]:
@@ -23,12 +24,21 @@ def trainer_devices(workers: list[WorkerInfo], beside_server: bool = False) -> l
     return [gpu for gpu in gpus if (device_id(gpu) in taken) == beside_server] or gpus[:1] or [torch.device("cpu")]
 
 
-def place(model: PreTrainedModel, devices: list[torch.device], trained: bool) -> None:
+def announce_memory(link: ServerLink, config: TrainConfig, shared: bool) -> None:
+    """Call before loading."""
+    devices = trainer_devices(link.workers, beside_server=shared or config.colocate)
+    if devices[0].type == "cpu" and link.workers[0].device != "cpu":
+        log.warning("the server is on a GPU, but the trainer sees none, and would crawl; check CUDA_VISIBLE_DEVICES")
+    outline = weightless_model(config.model_name, getattr(torch, link.served.dtype))
+    announce_estimate(outline, config, shared, [each for each in devices if each.type == "cuda"])
+
+
+def place(model: PreTrainedModel, devices: list[torch.device], config: TrainConfig) -> None:
     """On the first device, unless it is too small: then the layers are spread over them all, and run in turn."""
     first = devices[0]
     if first.type == "cuda":
         torch.cuda.set_device(first)
-    needed = model.num_parameters() * (TRAINING_BYTES_PER_PARAMETER if trained else model.dtype.itemsize + 1)
+    needed = device_bytes(estimate_bytes(model, config, shared=False), config)
     if len(devices) == 1 or needed < torch.cuda.mem_get_info(first)[0]:
         model.to(first)
         return

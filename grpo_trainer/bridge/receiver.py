@@ -57,16 +57,16 @@ class Receiver:
                 raise UserError("the update was abandoned")
 
         def run() -> Checksums:
-            try:
-                with torch.no_grad(), own_stream(self._model.device):
+            with torch.no_grad(), own_stream(self._model.device):
+                try:
                     return job(check)
-            except Exception as error:
-                log.warning("worker %d left its weight group: %r", self._model.rank, error)
-                traceback.clear_frames(error.__traceback__)  # They hold the buckets and the connections.
-                self._leave()
-                raise
-            finally:
-                release_freed_memory()
+                except Exception as error:
+                    log.warning("worker %d left its weight group: %r", self._model.rank, error)
+                    self._leave()  # Before the wait for the device, which an open broadcast would hold up.
+                    traceback.clear_frames(error.__traceback__)  # They hold the buckets and the connections.
+                    raise
+                finally:
+                    release_freed_memory()
 
         return self._thread.submit(run)
 

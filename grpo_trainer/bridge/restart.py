@@ -13,7 +13,7 @@ from grpo_trainer.bridge.base import ProbedBridge
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import release_cached_gpu_memory
-from grpo_trainer.bridge.placement import place, trainer_devices
+from grpo_trainer.bridge.placement import announce_memory, place, trainer_devices
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
 from grpo_trainer.launcher.processes import stop
@@ -22,9 +22,6 @@ from grpo_trainer.models import distinct_tensors, load_model, save_model
 from grpo_trainer.wire.weights import AWAIT_TRAINER_VARIABLE, WeightVersion
 
 log = logging.getLogger(__name__)
-
-GRACE_SECONDS = 4.0
-"""Less than the launcher gives the trainer, which must have ended its server by then."""
 
 
 class RestartBridge(ProbedBridge):
@@ -36,10 +33,14 @@ class RestartBridge(ProbedBridge):
         self._running = held.enter_context(ExitStack())
         self._link = link = ServerLink(config.server_url)
         self._start(config.model_name)
+        announce_memory(link, config, shared=False)
         super().__init__(link, load_model(config.model_name, getattr(torch, link.served.dtype)))
-        place(self.model, trainer_devices(link.workers), trained=True)
+        place(self.model, trainer_devices(link.workers), config)
         self._label(self.version)
         self._probe.check()
+
+    def check(self) -> None:
+        require_running("serve", self._server)
 
     def _deliver(self, version: WeightVersion) -> tuple[int, float]:
         folder = self._folder / f"version_{version.number}"
@@ -57,9 +58,11 @@ class RestartBridge(ProbedBridge):
         logs = self._config.save_path / "logs"
         log.info("starting grpo-serve on %s; it logs to %s", model, logs / "serve.log")
         # Until it is labelled it answers 503, so no rollout comes from weights without a version.
-        server = start_role("serve", dataclasses.replace(self._serve, model_name=model), logs, AWAIT_TRAINER_VARIABLE)
-        self._running.callback(stop, [server], GRACE_SECONDS)
-        self._link.wait_for(model, lambda: require_running("serve", server))
+        self._server = start_role(
+            "serve", dataclasses.replace(self._serve, model_name=model), logs, AWAIT_TRAINER_VARIABLE
+        )
+        self._running.callback(stop, [self._server])
+        self._link.wait_for(model, self.check)
         self._running.enter_context(self._link.attached())
 
     def _label(self, version: WeightVersion) -> None:

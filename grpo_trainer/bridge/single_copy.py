@@ -33,7 +33,9 @@ class SharedModel:
         link, model = self._link, self._model
         link.pause()
         if not link.pristine:
-            log.warning("an earlier trainer changed the server's weights; restoring them from %s", self._model_name)
+            log.warning(
+                "an earlier trainer may have changed the server's weights; restoring them from %s", self._model_name
+            )
             self._stored.restore()
         prove_shared(model.state_dict(), lambda: link.ask("sentinels", Sentinels))
         synchronize(model.device)

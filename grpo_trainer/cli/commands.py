@@ -11,6 +11,7 @@ from grpo_trainer.config.roles import (
     ApiConfig,
     DoctorConfig,
     EnvConfig,
+    EvalConfig,
     MergeConfig,
     RunConfig,
     ServeConfig,
@@ -25,6 +26,7 @@ _ROLES: dict[str, tuple[type, str]] = {
     "env": (EnvConfig, "grpo_trainer.envs.main"),
     "train": (TrainConfig, "grpo_trainer.trainer.main"),
     "run": (RunConfig, "grpo_trainer.launcher.main"),
+    "eval": (EvalConfig, "grpo_trainer.evaluation"),
     "doctor": (DoctorConfig, "grpo_trainer.doctor.main"),
     "merge": (MergeConfig, "grpo_trainer.merge"),
 }
@@ -53,5 +55,6 @@ api = partial(run_command, "api")
 env = partial(run_command, "env")
 train = partial(run_command, "train")
 run = partial(run_command, "run")
+evaluate = partial(run_command, "eval")
 doctor = partial(run_command, "doctor")
 merge = partial(run_command, "merge")

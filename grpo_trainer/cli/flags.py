@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,6 +13,7 @@ import tyro
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.options import EngineOptions
+from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import UserError
 
 Config = TypeVar("Config")
@@ -27,9 +29,17 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
 
     description = f"{inspect.getdoc(config_type)}\n\n{_CONFIG_HELP}"
     config: Any
-    config, others = tyro.cli(config_type, prog=command, description=description, args=words, return_unknown_args=True)
+    config, others = tyro.cli(
+        config_type, prog=command, description=description, args=_filled(words), return_unknown_args=True
+    )
     _refuse_mistakes(config, command, others)
     return dataclasses.replace(config, vllm_args=tuple(others)) if others else config
+
+
+def _filled(words: list[str]) -> list[str]:
+    """--resume may stand alone, which tyro has no form for."""
+    pairs = pairwise([*words, "--"])
+    return [f"{word}={NEWEST}" if word == "--resume" and after.startswith("--") else word for word, after in pairs]
 
 
 def _refuse_mistakes(config: Any, command: str, others: list[str]) -> None:

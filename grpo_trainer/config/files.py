@@ -33,8 +33,11 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def save_config(config: Any, path: Path) -> None:
-    values = {name: _plain(value) for name, value in dataclasses.asdict(config).items()}
-    path.write_text(yaml.safe_dump({"format_version": FORMAT_VERSION, **values}, sort_keys=False))
+    path.write_text(yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False))
+
+
+def plain_values(config: Any) -> dict[str, Any]:
+    return {name: _plain(value) for name, value in dataclasses.asdict(config).items()}
 
 
 def flags_from_file(path: Path, config_type: type) -> list[str]:
@@ -70,6 +73,8 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         return value if name == "vllm_args" else [flag(name), *value]
     if not isinstance(value, str):
         raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
+    if name == "resume" and value.lower() in _BOOLEANS:
+        return [flag(name)] if _BOOLEANS[value.lower()] else []
     if field_type in (bool, None) and value.lower() in _BOOLEANS:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type is bool:

@@ -9,8 +9,7 @@ from typing import Annotated, Literal
 
 from tyro.conf import Suppress, arg
 
-from grpo_trainer.config.checks import flag, in_range, layer_indices, require
-from grpo_trainer.errors import UserError
+from grpo_trainer.config.checks import in_range
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
@@ -68,23 +67,34 @@ class EngineOptions(Options):
 class SamplingOptions(Options):
     env: str = "arithmetic"
     """A built-in environment, or FILE.py:CLASS."""
-    group_size: int = 8
-    """Answers sampled for each prompt."""
     max_new_tokens: int = 256
     """The longest answer."""
     temperature: float = 1.0
     """It travels with each group, so that the trainer applies it too."""
     top_p: float = 1.0
     """Below 1, it biases the ratio between trainer and sampler."""
+    top_k: int = 0
+    """Above 0, likewise."""
     seed: int | None = None
-    """Fixes the prompts and the sampling seeds. By default they differ from run to run."""
+    """Fixes the order of the prompts, and the random numbers. By default they differ from run to run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "top_k", low=0)
+        in_range(self, "seed", low=-(2**62), high=2**62)
+        in_range(self, "max_new_tokens", low=1)
+        in_range(self, "temperature", low=MIN_TEMPERATURE)
+        in_range(self, "top_p", low=0, high=1, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupOptions(SamplingOptions):
+    group_size: int = 8
+    """Answers sampled for each prompt."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "group_size", low=2, high=1024)
-        in_range(self, "max_new_tokens", low=1)
-        in_range(self, "temperature", low=MIN_TEMPERATURE)
-        in_range(self, "top_p", low=0, high=1, above=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,105 +116,3 @@ class QueueOptions(Options):
         super().__post_init__()
         in_range(self, "max_queued_groups", "replay_capacity", "replay_max_age", low=1)
         in_range(self, "replay_fraction", low=0, high=0.9)
-
-
-BridgeMode = Literal["shared_vllm", "lora_only", "lora_restart", "none"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class BridgeOptions(Options):
-    weight_bridge_mode: BridgeMode = "none"
-    """How new weights reach the server: shared_vllm updates them in place, lora_only swaps an adapter, and none
-    restarts a server of the trainer's own. lora_restart is lora_only."""
-    single_copy: bool = False
-    """Use the server's own tensors: train them in place, or with LoRA, as the frozen base."""
-    use_shared_memory: bool = False
-    """With shared_vllm: keep a second copy, and broadcast it."""
-    colocate: bool = False
-    """With shared_vllm: keep a second copy on the server's GPU, and have the server sleep during each step."""
-    sync_every: int = 1
-    """Steps between published versions."""
-    vllm_restart_interval: int | None = None
-    """Steps between restarts: Atropos's name for --sync-every."""
-    sync_bucket_mb: float = 64.0
-    """How much of the model is copied at a time."""
-    sync_timeout: float = 60.0
-    """How many seconds either side waits for a bucket."""
-    lora_r: int = 16
-    """The adapter's rank."""
-    lora_alpha: int = 32
-    """The adapter is scaled by alpha / rank."""
-    lora_dropout: float = 0.0
-    """Only the trainer applies it, so it adds noise to the ratio."""
-    lora_target_modules: tuple[str, ...] = ()
-    """The linear layers to adapt, such as q_proj v_proj. By default all but the output head."""
-    lora_layer_indices: str | None = None
-    """The layers to adapt, such as 0-3,28. By default all."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        in_range(self, "sync_every", "vllm_restart_interval", "lora_alpha", low=1)
-        in_range(self, "lora_r", low=1, high=512)
-        in_range(self, "lora_dropout", low=0, high=0.9)
-        in_range(self, "sync_bucket_mb", low=0.01, high=16_384)
-        in_range(self, "sync_timeout", low=1, high=86_400)
-        if self.lora_layer_indices is not None:
-            layer_indices("lora_layer_indices", self.lora_layer_indices)
-        require(
-            self.sync_every in (1, self.steps_per_publish),
-            "--vllm-restart-interval and --sync-every mean the same, and differ; give one of them.",
-        )
-        chosen = [name for name in ("single_copy", "use_shared_memory", "colocate") if getattr(self, name)]
-        require(len(chosen) <= 1, f"{' and '.join(map(flag, chosen))} are different bridges; give one of them.")
-        if chosen and not (self.weight_bridge_mode == "shared_vllm" or (self.single_copy and self.uses_lora)):
-            modes = "shared_vllm or lora_only" if self.single_copy else "shared_vllm"
-            raise UserError(
-                f"{flag(chosen[0])} is not for '{self.weight_bridge_mode}'; pass --weight-bridge-mode {modes}."
-            )
-
-    @property
-    def uses_lora(self) -> bool:
-        return self.weight_bridge_mode in ("lora_only", "lora_restart")
-
-    @property
-    def steps_per_publish(self) -> int:
-        return self.vllm_restart_interval or self.sync_every
-
-    @property
-    def bucket_bytes(self) -> int:
-        return int(self.sync_bucket_mb * 2**20)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TrainingOptions(BridgeOptions):
-    training_steps: int = 10
-    """How many batches to learn from."""
-    lr: float = 1e-5
-    """AdamW's constant learning rate."""
-    batch_size: int = 2
-    """A step takes batch-size x gradient-accumulation-steps sequences."""
-    gradient_accumulation_steps: int = 32
-    """See --batch-size."""
-    seq_len: int = 2048
-    """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
-    clip_eps: float = 0.2
-    """The probability ratio is clipped to 1 +- this."""
-    max_grad_norm: float = 1.0
-    """The gradient's norm is clipped to this."""
-    max_staleness: int = 1
-    """How many published versions old a group may be. 0 is strictly on-policy."""
-    save_path: Path = Path("trained_model_checkpoints")
-    """The run directory."""
-    checkpoint_interval: int = 0
-    """Steps between checkpoints. The last step is always saved; 0 saves no other."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", low=1)
-        in_range(self, "seq_len", low=2)
-        in_range(self, "lr", "max_staleness", "checkpoint_interval", low=0)
-        in_range(self, "clip_eps", "max_grad_norm", low=0, above=True)
-
-    @property
-    def sequences_per_step(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps

@@ -9,14 +9,14 @@ from tyro.conf import arg
 
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import (
-    BridgeMode,
     EngineOptions,
+    GroupOptions,
     ModelOptions,
     Options,
     QueueOptions,
     SamplingOptions,
-    TrainingOptions,
 )
+from grpo_trainer.config.training import BridgeMode, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
@@ -70,7 +70,7 @@ class ApiConfig(QueueOptions, ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvConfig(PeerOptions, SamplingOptions):
+class EnvConfig(PeerOptions, GroupOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
 
     weight: float = 1.0
@@ -90,18 +90,21 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
 
     temperature: float = 1.0
     """What a group was sampled at if it does not say, as Atropos environments seldom do."""
+    seed: int | None = None
+    """Fixes a new adapter, dropout and stochastic rounding. By default they differ from run to run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "temperature", low=MIN_TEMPERATURE)
+        in_range(self, "seed", low=-(2**62), high=2**62)
         if self.weight_bridge_mode == "none":
-            _require_trainable(self)
+            _refuse_address(self)
         elif self.vllm_args:
             raise UserError(f"grpo-train does not take '{self.vllm_args[0]}'; see grpo-train --help.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, ModelOptions):
+class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, ModelOptions):
     """Start every role on this machine, and train. Flags not listed here go to vLLM."""
 
     weight_bridge_mode: BridgeMode = "shared_vllm"
@@ -114,7 +117,7 @@ class RunConfig(QueueOptions, EngineOptions, SamplingOptions, TrainingOptions, M
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "vllm_port")
-        _require_trainable(self)
+        _refuse_address(self)
         if self.atropos_url is not None:
             is_url("atropos_url", self.atropos_url)
             parts = urlsplit(self.atropos_url)
@@ -147,7 +150,32 @@ class DoctorConfig(EngineOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_trainable(self)
+        _refuse_address(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(EngineOptions, SamplingOptions):
+    """Score a model, an adapter or a running server on held-out problems. Flags not listed here go to vLLM."""
+
+    model_name: Annotated[str | None, arg(aliases=["--model"])] = None
+    """A model or an adapter, for which a server is started. Without it, the one on --vllm-port is scored."""
+    vllm_port: int = SERVER_PORT
+    """The port of a running grpo-serve on this host."""
+    samples: int = 1
+    """Answers to each problem. One is greedy; more are sampled at --temperature, and give pass@k."""
+    limit: int | None = None
+    """Score only the first so many problems."""
+    json: bool = False
+    """Print the scores as one JSON object."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_port(self, "vllm_port")
+        in_range(self, "samples", low=1, high=1024)
+        in_range(self, "limit", low=1)
+        _refuse_address(self)
+        if self.vllm_args and self.model_name is None:
+            raise UserError(f"grpo-eval does not take '{self.vllm_args[0]}'; see grpo-eval --help.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,10 +192,9 @@ class MergeConfig(Options):
     """16 bits halve the size, and round away part of a small adapter."""
 
 
-def _require_trainable(config: EngineOptions) -> None:
-    """For a command that starts a server to train against."""
+def _refuse_address(config: EngineOptions) -> None:
+    """For a command that starts a server of its own."""
     for name in {word.partition("=")[0] for word in config.vllm_args} & {"--host", "--port"}:
         raise UserError(
             f"Only grpo-serve and grpo-api take {name}; a server that is started for you is on --vllm-port."
         )
-    require(config.dtype != "float16", "Gradients underflow in float16; use --dtype bfloat16 or float32.")

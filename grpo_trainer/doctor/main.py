@@ -5,12 +5,10 @@ import logging
 import shutil
 import tempfile
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.roles import DoctorConfig, ServeConfig, TrainConfig
 from grpo_trainer.doctor.report import Finding, print_report
@@ -18,8 +16,7 @@ from grpo_trainer.doctor.tiny import save_tiny_model
 from grpo_trainer.doctor.trial import run_trial
 from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.launcher.plan import part, server_for
-from grpo_trainer.launcher.processes import stop
-from grpo_trainer.launcher.roles import require_running, start_role
+from grpo_trainer.launcher.roles import serving
 from grpo_trainer.model_files import require_model
 from grpo_trainer.net.ports import free_ports
 
@@ -77,29 +74,14 @@ def _by_server(legacy: TrainConfig, names: tuple[str, ...]) -> dict[ServeConfig 
 
 def _try_on(serve: ServeConfig | None, trials: dict[str, TrainConfig], logs: Path) -> list[Finding]:
     try:
-        with _serving(serve, logs):
+        if serve and serve.engine == "vllm":
+            from vllm_patching.launch import check_flags
+
+            check_flags(serve)
+        with serving(serve, logs) if serve else nullcontext():
             return [_try(name, config) for name, config in trials.items()]
     except UserError as error:
         return [_ended_by(name, error) for name in trials]
-
-
-@contextmanager
-def _serving(config: ServeConfig | None, logs: Path) -> Iterator[None]:
-    if config is None:
-        yield
-        return
-    if config.engine == "vllm":
-        from vllm_patching.launch import check_flags
-
-        check_flags(config)
-    server = start_role("serve", config, logs)
-    try:
-        ServerLink(f"http://{config.host}:{config.port}").wait_for(
-            config.model_name, lambda: require_running("serve", server)
-        )
-        yield
-    finally:
-        stop([server])
 
 
 def _try(name: str, config: TrainConfig) -> Finding:

@@ -24,8 +24,7 @@ class Queue:
         self._group_size = settings.group_size
         self._last_step = admission.num_steps or -1
 
-    async def reserve(self, holding: list[str], limit: int, evaluating: str | None) -> wire.Reservation:
-        request = wire.ReserveRequest(self.env_id, holding, limit, evaluating)
+    async def reserve(self, request: wire.ReserveRequest) -> wire.Reservation:
         return await self._api.call("POST", "/reserve", request, wire.Reservation)
 
     async def post(self, group: wire.Group) -> None:
@@ -41,7 +40,7 @@ class Queue:
 
 
 class AtroposQueue(Queue):
-    async def reserve(self, holding: list[str], limit: int, evaluating: str | None) -> wire.Reservation:
+    async def reserve(self, request: wire.ReserveRequest) -> wire.Reservation:
         """Keep one batch queued. Of several, it would serve the newest first, and hide the rest from its count."""
         await asyncio.sleep(RETRY_SECONDS)
         run: wire.RunInfo = await self._api.call("GET", "/info", reply_type=wire.RunInfo)
@@ -52,7 +51,7 @@ class AtroposQueue(Queue):
         status: wire.EnvStatus = await self._api.call(
             "GET", "/status-env", wire.EnvReference(self.env_id), wire.EnvStatus
         )
-        count = min(limit, run.batch_size // self._group_size - status.queue_size - len(holding))
+        count = min(request.limit, run.batch_size // self._group_size - status.queue_size - len(request.holding))
         finished = 0 < self._last_step <= status.current_step
         return wire.Reservation([uuid.uuid4().hex for _ in range(count)], run.max_token_len, finished=finished)
 

@@ -2,9 +2,12 @@
 
 import asyncio
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Real
+from random import Random
 
-from grpo_trainer.config.roles import EnvConfig
+from grpo_trainer.config.options import SamplingOptions
 from grpo_trainer.envs.base import Environment, Problem
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
@@ -13,12 +16,34 @@ from grpo_trainer.wire.generation import GenerateReply, Tokenized
 from grpo_trainer.wire.rollouts import MASKED, NO_LOGPROB, Group
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
+MAX_REQUESTS_IN_FLIGHT = 256
+
+
+def checked_problems(problems: Sequence[Problem]) -> list[Problem]:
+    listed = list(problems)
+    for each in listed:
+        if not isinstance(each, Problem):
+            raise UserError(f"The environment gave {each!r:.60} as a problem; wrap each in Problem(prompt, answer).")
+    return listed
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Many tasks fail for one reason, which is best read alone."""
+    try:
+        yield
+    except ExceptionGroup as failures:
+        while isinstance(failures.exceptions[0], ExceptionGroup):
+            failures = failures.exceptions[0]
+        raise failures.exceptions[0] from None
+
 
 class Sampler:
-    def __init__(self, config: EnvConfig, environment: Environment, server: AsyncClient) -> None:
+    def __init__(self, config: SamplingOptions, environment: Environment, server: AsyncClient) -> None:
         self._config = config
         self._environment = environment
         self._server = server
+        self._shaping = {"temperature": config.temperature, "top_p": config.top_p, "top_k": config.top_k}
         self._grading = asyncio.Lock()
         self._waiting = Waiting()
 
@@ -30,10 +55,8 @@ class Sampler:
         self._waiting.say(f"the trainer to attach to {self._server.peer}; both must have the same --vllm-port")
         return False
 
-    async def scored_group(self, problem: Problem, seed: int, max_token_len: int) -> Group:
-        config = self._config
-        params = {"temperature": config.temperature, "top_p": config.top_p}
-        reply = await self._generate(problem, max_token_len, n=config.group_size, seed=seed, **params)
+    async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int) -> Group:
+        reply = await self._generate(problem, max_token_len, n=size, seed=seed, **self._shaping)
         prompt = reply.prompt_token_ids
         return Group(
             tokens=[prompt + answer for answer in reply.token_ids],
@@ -44,13 +67,26 @@ class Sampler:
                 for answer, logprobs in zip(reply.token_ids, reply.logprobs, strict=True)
             ],
             messages=[[*problem.messages, {"role": "assistant", "content": text}] for text in reply.text],
-            generation_params=params,
+            generation_params=self._shaping | {"max_tokens": self._config.max_new_tokens},
+            finish_reasons=reply.finish_reasons,
             weight_version=reply.weight_version,
         )
 
-    async def solves(self, problem: Problem, max_token_len: int) -> bool:
-        reply = await self._generate(problem, max_token_len, temperature=0)
-        return await self._reward(problem, reply.text[0]) >= 1
+    async def correct_counts(
+        self, problems: list[Problem], samples: int = 1, seeds: Random | None = None, max_token_len: int = -1
+    ) -> list[int]:
+        """For each problem, how many answers earn 1 or more. A lone answer is greedy."""
+        slots = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT)
+
+        async def count(problem: Problem, seed: int) -> int:
+            sampling = {"temperature": 0.0} if samples == 1 else self._shaping | {"n": samples, "seed": seed}
+            async with slots:
+                reply = await self._generate(problem, max_token_len, **sampling)
+                return sum([await self._reward(problem, text) >= 1 for text in reply.text])
+
+        async with asyncio.TaskGroup() as tasks:
+            counts = [tasks.create_task(count(each, (seeds or Random()).getrandbits(48))) for each in problems]
+        return [each.result() for each in counts]
 
     async def _generate(self, problem: Problem, max_token_len: int, **sampling: float) -> GenerateReply:
         prompt = await self._tokenize(problem)

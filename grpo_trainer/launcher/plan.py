@@ -35,6 +35,7 @@ def role_configs(config: RunConfig) -> dict[str, Any]:
 
 def server_for(config: RunConfig | TrainConfig, port: int) -> ServeConfig:
     """A server that can do what the config's bridge asks of it."""
+    more_adapters = config.uses_lora and config.max_staleness > 1 and choose_engine(config) == "vllm"
     return part(
         ServeConfig,
         config,
@@ -43,6 +44,7 @@ def server_for(config: RunConfig | TrainConfig, port: int) -> ServeConfig:
         gpu_memory_utilization=config.gpu_memory_utilization or VLLM_SHARE_OF_GPU,
         enable_lora=config.enable_lora or config.uses_lora,
         max_lora_rank=config.max_lora_rank or (config.lora_r if config.uses_lora else None),
+        vllm_args=(f"--max-loras={config.max_staleness + 2}",) * more_adapters + config.vllm_args,
         enable_sleep_mode=config.enable_sleep_mode or config.colocate,
         served_model_name=config.served_model_name or config.model_name,
     )

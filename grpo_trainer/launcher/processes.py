@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -13,6 +14,9 @@ import psutil
 
 GRACE_SECONDS = 8.0
 
+SAVING_SECONDS = 600.0
+"""How long a trainer that is told to stop gets for its checkpoint."""
+_PARENT_VARIABLE = "GRPO_PARENT_PID"
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -24,7 +28,7 @@ class Child:
         with open(log_path, "ab") as log:
             self._process = subprocess.Popen(
                 command,
-                env=variables,
+                env={**(variables or os.environ), _PARENT_VARIABLE: str(os.getpid())},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -65,18 +69,36 @@ class Child:
         return False
 
 
-def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS) -> None:
-    """End the children and their descendants. A second Ctrl-C cannot cut this short."""
-    children = list(children)
+def follow_parent(grace_seconds: float) -> None:
+    """In a child: end its group once its parent is gone. A starting vLLM misses the one signal that it is sent."""
+    parent = os.environ.pop(_PARENT_VARIABLE, None)
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(0.5)
+        time.sleep(grace_seconds)
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    if parent and os.getpgrp() == os.getpid():
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS, then: Iterable[Child] = ()) -> None:
+    """End the children and their descendants, and afterwards those in `then`. A second Ctrl-C cannot cut this short."""
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _STOP_SIGNALS}
     try:
-        for child in children:
-            child.terminate()
-        deadline = time.monotonic() + grace_seconds
-        while any(child.exit_code() is None for child in children) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        for child in children:
-            child.kill_group()
+        _stop_together(list(children), grace_seconds)
+        _stop_together(list(then), GRACE_SECONDS)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+
+
+def _stop_together(children: list[Child], grace_seconds: float) -> None:
+    for child in children:
+        child.terminate()
+    deadline = time.monotonic() + grace_seconds
+    while any(child.exit_code() is None for child in children) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    for child in children:
+        child.kill_group()

@@ -3,12 +3,17 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from grpo_trainer.config.files import save_config
+from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import USER_ERROR_EXIT_CODE, UserError
-from grpo_trainer.launcher.processes import Child
+from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.net.client import Client
+from grpo_trainer.wire.weights import WEIGHTS_PATH
 
 SHOWN_LOG_LINES = 25
 
@@ -20,6 +25,18 @@ def start_role(role: str, config: Any, logs: Path, *switched_on: str) -> Child:
     # -P keeps the working directory off the path, where a user's files could shadow a library.
     command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", role, "--config", str(logs / f"{role}.yaml")]
     return Child(command, logs / f"{role}.log", os.environ | dict.fromkeys(switched_on, "1"))
+
+
+@contextmanager
+def serving(config: ServeConfig, logs: Path) -> Iterator[None]:
+    """A server of our own, which answers on entry, and is gone on exit."""
+    server = start_role("serve", config, logs)
+    try:
+        client = Client("grpo-serve", f"http://{config.host}:{config.port}")
+        client.call_patiently("GET", WEIGHTS_PATH, check=lambda: require_running("serve", server))
+        yield
+    finally:
+        stop([server])
 
 
 def require_running(role: str, child: Child) -> None:

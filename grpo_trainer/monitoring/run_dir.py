@@ -2,6 +2,9 @@
 
 import fcntl
 import logging
+import os
+import re
+import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,28 +12,29 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.config.roles import RunConfig, TrainConfig
+from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import UserError
+from grpo_trainer.monitoring.checkpoints import Checkpoint, read_checkpoint
 from grpo_trainer.monitoring.progress import progress_line
-from grpo_trainer.monitoring.tail import Tail
 from grpo_trainer.wire.rollouts import Group
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-
 Metrics = dict[str, Any]
 
 
 class RunDirectory:
-    def __init__(self, path: Path, total_steps: int) -> None:
-        self.path = path
-        self._total_steps = total_steps
-        self._metrics = path / "metrics.jsonl"
-        self._tail = Tail(self._metrics)
+    def __init__(self, config: TrainConfig | RunConfig) -> None:
+        self._config = config
+        self.path = config.save_path
+        self.metrics_path = self.path / "metrics.jsonl"
+        self._samples_path = self.path / "samples.jsonl"
 
     @contextmanager
-    def claimed(self, role: str) -> Iterator[None]:
-        """Refuse a folder that holds another run's results, or in which the same role is at work."""
+    def claimed(self, role: str) -> Iterator[Checkpoint | None]:
+        """Yields the checkpoint to resume from. Refuses another run's folder, or one where the same role is at work."""
         with ExitStack() as held:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -41,26 +45,74 @@ class RunDirectory:
                 raise UserError(
                     f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
                 ) from None
-            if self._metrics.exists() or any(self.path.glob("*step_[0-9]*")):
-                raise UserError(f"{self.path} holds an earlier run; choose another --save-path, or remove that folder.")
-            yield
+            yield self._starting_point()
 
-    def checkpoint(self, step: int, adapter: bool) -> Path:
-        return self.path / f"{'adapter_' if adapter else ''}step_{step}"
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"{'adapter_' if self._config.uses_lora else ''}step_{step}"
+
+    def rewind(self, step: int) -> None:
+        """Move the records of later steps, which will be trained again, to a file of their own."""
+        for unfinished in (*self.path.glob(".*step_*.partial"), *self.path.glob(".*step_*.pruned")):
+            shutil.rmtree(unfinished)
+        for path in filter(Path.exists, (self.metrics_path, self._samples_path)):
+            lines = path.read_bytes().splitlines(keepends=True)
+            kept = len(lines)
+            while kept and not _is_record_until(step, lines[kept - 1]):
+                kept -= 1
+            if kept < len(lines):
+                _append_line(path.with_suffix(".abandoned.jsonl"), b"".join(lines[kept:]).rstrip(b"\n"))
+                os.truncate(path, sum(map(len, lines[:kept])))
+
+    def prune_checkpoints(self) -> None:
+        keep = self._config.keep_checkpoints
+        for folder in self._checkpoints()[:-keep] if keep else ():
+            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.pruned")))  # Never half a checkpoint.
+
+    def has_evaluation(self, step: int) -> bool:
+        lines = self.metrics_path.read_bytes().splitlines()[-1:] if self.metrics_path.exists() else []
+        return any(each["step"] == step and "eval/accuracy" in each for each in map(msgspec.json.decode, lines))
 
     def record_metrics(self, metrics: Metrics) -> None:
-        _append(self._metrics, metrics)
-        log.info("%s", progress_line(metrics, self._total_steps))
+        _append(self.metrics_path, metrics)
+        log.info("%s", progress_line(metrics, self._config.training_steps))
 
     def record_sample(self, step: int, groups: list[Group]) -> None:
         if group := next((each for each in groups if each.messages), None):
-            _append(self.path / "samples.jsonl", {"step": step, "scores": group.scores, "messages": group.messages})
+            _append(self._samples_path, {"step": step, "scores": group.scores, "messages": group.messages})
 
-    def new_progress(self) -> list[str]:
-        """A line for each whole record that has been added since the last call."""
-        return [progress_line(msgspec.json.decode(line), self._total_steps) for line in self._tail.new_lines()]
+    def _checkpoints(self) -> list[Path]:
+        """The oldest first."""
+        named = [each for each in self.path.iterdir() if re.fullmatch(r"(adapter_)?step_\d+", each.name)]
+        return sorted(named, key=lambda each: int(each.name.rpartition("_")[2]))
+
+    def _starting_point(self) -> Checkpoint | None:
+        resume, own = self._config.resume, self._checkpoints()
+        if resume == NEWEST:
+            return read_checkpoint(own[-1], self._config) if own else None
+        checkpoint = None if resume is None else read_checkpoint(Path(resume), self._config)
+        if (own or self.metrics_path.exists()) and not (checkpoint and own and own[-1].samefile(checkpoint.folder)):
+            raise UserError(
+                f"{self.path} holds an earlier run; choose another --save-path, "
+                "or to go on from its newest checkpoint, pass --resume alone."
+            )
+        return checkpoint
+
+
+def _is_record_until(step: int, line: bytes) -> bool:
+    """A crash can leave half a line. Nothing of step 0 is kept, as no checkpoint vouches for it."""
+    try:
+        return line.endswith(b"\n") and step > 0 and msgspec.json.decode(line)["step"] <= step
+    except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
+        return False
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:
-    with open(path, "ab") as file:
-        file.write(msgspec.json.encode(record | {"format_version": FORMAT_VERSION}) + b"\n")
+    _append_line(path, msgspec.json.encode(record | {"format_version": FORMAT_VERSION}))
+
+
+def _append_line(path: Path, line: bytes) -> None:
+    try:
+        with open(path, "ab") as file:
+            file.write(line + b"\n")
+    except OSError as error:
+        raise UserError(f"Cannot write to {path} ({error.strerror}); make room, and pass --resume.") from None

@@ -1,4 +1,4 @@
-"""Follows a file that another process appends to."""
+"""Follows a file that another process appends to, from its present end."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from pathlib import Path
 class Tail:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._read_bytes = 0
+        self._read_bytes = path.stat().st_size if path.exists() else 0
 
     def new_lines(self) -> list[str]:
         """The whole lines that have been added since the last call."""

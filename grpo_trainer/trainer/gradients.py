@@ -1,21 +1,30 @@
-"""The forward and backward passes of one step."""
+"""The forward and backward passes over one batch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from grpo_trainer.trainer.logprobs import token_logprobs
-from grpo_trainer.trainer.objective import clipped_loss
-from grpo_trainer.trainer.samples import Sample, micro_batches
+from grpo_trainer.trainer.logprobs import Scorer
+from grpo_trainer.trainer.loss import Loss, Tokens
+from grpo_trainer.trainer.objective import kl_estimate
+from grpo_trainer.trainer.packing import Pack
+from grpo_trainer.trainer.samples import Sample
 from grpo_trainer.wire.weights import WeightVersion
+
+Reference = Callable[[Pack], Tensor]
+"""The reference model's log-probs of a pack's trained tokens."""
 
 
 @dataclass
 class PassStats:
     tokens: int
+    scored_tokens: int = 0
     loss: float = 0.0
+    entropy_sum: float = 0.0
+    kl_sum: float | None = None
     clipped_tokens: int = 0
     tokens_without_logprob: int = 0
     gap_tokens: int = 0
@@ -29,36 +38,66 @@ class PassStats:
             self.gap_max = max(self.gap_max, float(gaps.max()))
 
 
-def accumulate_gradients(
-    model: PreTrainedModel, samples: list[Sample], max_tokens: int, clip_eps: float, version: WeightVersion | None
-) -> PassStats:
-    """Add the gradient of the step's loss to the model's. `version` names the model's weights, if they are published.
+@dataclass
+class _MicroBatch:
+    pack: Pack
+    teaches: bool
+    reference_logprobs: Tensor | None = None
+    first_logprobs: Tensor | None = None
 
-    The loss is a mean over all trained tokens of the step, however they fall into micro-batches.
-    """
-    stats = PassStats(tokens=sum(len(sample.positions) for sample in samples))
 
-    def on_policy(sample: Sample) -> bool:
-        return version is not None and sample.version == version
+class Batch:
+    def __init__(
+        self,
+        samples: list[Sample],
+        policy: Scorer,
+        loss: Loss,
+        max_tokens: int,
+        version: WeightVersion | None,
+        reference: Reference | None = None,
+    ) -> None:
+        """`version` names the policy's weights, if they are published."""
+        self._policy, self._loss = policy, loss
+        self._weights = dict(zip(samples, loss.token_weights(samples), strict=True))
+        self._on_policy = {each for each in samples if version is not None and each.version == version}
+        # A sample without an advantage adds no gradient, but on-policy it still shows the gap.
+        teaching = [each for each in samples if loss.learns_from(each)]
+        watched = [each for each in samples if not loss.learns_from(each) and each in self._on_policy]
+        self.teaches = bool(teaching)
+        self._parts = [
+            _MicroBatch(each, True, reference and reference(each)) for each in policy.split(teaching, max_tokens)
+        ]
+        self._parts += [_MicroBatch(each, False) for each in policy.split(watched, max_tokens)]
 
-    # A sample without an advantage adds no gradient, but on-policy it still shows the gap.
-    teaching = [sample for sample in samples if sample.teaches]
-    watched = [sample for sample in samples if not sample.teaches and on_policy(sample)]
-    for batch in micro_batches(teaching, max_tokens) + micro_batches(watched, max_tokens):
-        with torch.set_grad_enabled(batch[0].teaches):
-            logprobs = token_logprobs(model, batch)
-        sent = logprobs.new_tensor([value for sample in batch for value in sample.sampler_logprobs])
+    def accumulate_gradients(self, loss_scale: float = 1.0) -> PassStats:
+        """Add the gradient of the loss to the model's. The weights are the whole step's, so the cuts do not matter."""
+        stats = PassStats(tokens=sum(len(sample.positions) for sample in self._weights))
+        scoring = partial(self._policy.scoring, entropy_gradient=bool(self._loss.options.entropy_coef))
+        for part in self._parts:
+            with torch.set_grad_enabled(part.teaches), scoring(part.pack) as (logprobs, entropy):
+                tokens = self._observe(part, logprobs, entropy, stats)
+                if part.teaches:
+                    losses, clipped = self._loss.per_token(tokens)
+                    weights = [self._weights[sample] for sample in part.pack.samples for _ in sample.positions]
+                    loss = (losses * losses.new_tensor(weights)).sum()
+                    (loss * loss_scale).backward()
+                    stats.loss += loss.item()
+                    stats.clipped_tokens += int(clipped.sum())
+        return stats
+
+    def _observe(self, part: _MicroBatch, logprobs: Tensor, entropy: Tensor, stats: PassStats) -> Tokens:
+        samples, now = part.pack.samples, logprobs.detach()
+        first = part.first_logprobs = now if part.first_logprobs is None else part.first_logprobs
+        sent = now.new_tensor([value for sample in samples for value in sample.sampler_logprobs])
         unknown = sent.isnan()
+        on_policy = unknown.new_tensor([sample in self._on_policy for sample in samples for _ in sample.positions])
+        stats.add_gaps((first - sent)[on_policy & ~unknown].abs())
         stats.tokens_without_logprob += int(unknown.sum())
-        comparable = unknown.new_tensor([on_policy(sample) for sample in batch for _ in sample.positions]) & ~unknown
-        stats.add_gaps((logprobs.detach() - sent)[comparable].abs())
-        if batch[0].teaches:
-            advantages = logprobs.new_tensor([value for sample in batch for value in sample.advantages])
-            losses, clipped = clipped_loss(
-                logprobs, torch.where(unknown, logprobs.detach(), sent), advantages, clip_eps
-            )
-            loss = losses.sum() / stats.tokens
-            loss.backward()
-            stats.loss += loss.item()
-            stats.clipped_tokens += int(clipped.sum())
-    return stats
+        stats.scored_tokens += len(now)
+        stats.entropy_sum += float(entropy.detach().sum())
+        reference = None if part.reference_logprobs is None else part.reference_logprobs.to(now.device)
+        if reference is not None:
+            stats.kl_sum = (stats.kl_sum or 0.0) + float(kl_estimate(now, reference).sum())
+        advantages = now.new_tensor([value for sample in samples for value in sample.advantages])
+        lengths = [len(sample.positions) for sample in samples]
+        return Tokens(lengths, logprobs, entropy, advantages, first, torch.where(unknown, first, sent), reference)

@@ -1,34 +1,108 @@
-"""The trainer's log-probs, from the model's own forward pass."""
+"""The trainer's log-probs. Each shortcut is tried against the model's own forward pass, and dropped if it differs."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_trainer.architectures import keeps_plain_cache
+from grpo_trainer.architectures import LOGITS_PER_CHUNK, can_be_packed, final_logits
+from grpo_trainer.trainer.attention import packed_attention
+from grpo_trainer.trainer.packing import Pack, packs_of
 from grpo_trainer.trainer.samples import Sample
 
-
-def token_logprobs(model: PreTrainedModel, batch: list[Sample]) -> Tensor:
-    """The log-prob of each trained token, at the temperature that it was sampled at, in order."""
-    width = max(len(sample.tokens) for sample in batch)
-    # Under causal attention no token sees the padding to its right, so no mask is needed.
-    ids = torch.tensor([sample.tokens + [0] * (width - len(sample.tokens)) for sample in batch], device=model.device)
-    rows = ids.new_tensor([row for row, sample in enumerate(batch) for _ in sample.positions])
-    positions = ids.new_tensor([position for sample in batch for position in sample.positions])
-    first = min(sample.positions[0] for sample in batch)
-
-    logits = _last_logits(model, ids[:, :-1], count=width - first)
-    predicting = logits[rows, positions - width].float()  # Counted from the end, as the first columns were not kept.
-    temperatures = predicting.new_tensor([sample.temperature for sample in batch])[rows, None]
-    return -torch.nn.functional.cross_entropy(predicting / temperatures, ids[rows, positions], reduction="none")
+log = logging.getLogger(__name__)
 
 
-def _last_logits(model: PreTrainedModel, ids: Tensor, count: int) -> Tensor:
-    """Logits for the last `count` columns. What all rows begin with, such as a system prompt, is computed once."""
-    shared = int((ids[:, :-count] == ids[:1, :-count]).all(dim=0).cumprod(dim=0).sum())
-    if len(ids) == 1 or shared == 0 or not keeps_plain_cache(model):
-        return model(ids, use_cache=False, logits_to_keep=count).logits
-    cache = DynamicCache()  # It holds the graph too, so the gradient flows back through the shared tokens.
-    model(ids[:1, :shared], past_key_values=cache, use_cache=True, logits_to_keep=1)
-    cache.batch_repeat_interleave(len(ids))
-    return model(ids[:, shared:], past_key_values=cache, use_cache=True, logits_to_keep=count).logits
+class Scorer:
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        samples = _trial_samples(self.model.config.get_text_config().vocab_size)
+        self.chunks = self._holds("computing logits in chunks", partial(self._head_error, samples[0]))
+        self.packs = self._holds("packing", partial(self._packing_error, samples))
+
+    def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
+        return packs_of(samples, max_tokens if self.packs else 0)
+
+    @contextmanager
+    def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside."""
+        with self._states(pack) as states:
+            targets = [sample.tokens[position] for sample in pack.samples for position in sample.positions]
+            temperatures = [sample.temperature for sample in pack.samples for _ in sample.positions]
+            columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
+            rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
+            chunks = [
+                checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False)
+                for chunk in zip(*(each.split(rows) for each in columns), strict=True)
+            ]
+            yield torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
+
+    @contextmanager
+    def _states(self, pack: Pack) -> Iterator[Tensor]:
+        """What predicts each trained token: a hidden state, or without chunks, the logits."""
+        tensor = partial(torch.tensor, device=self.model.device)
+        inputs = {"input_ids": tensor([pack.tokens]), "use_cache": False}
+        if several := len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
+            inputs |= {"position_ids": tensor([pack.positions]), "attention_mask": tensor([[1] * len(pack.tokens)])}
+        with packed_attention(self.model, pack) if several else nullcontext():
+            states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
+            yield states[0].index_select(0, torch.tensor(pack.predictors, device=states.device))
+
+    def _score(
+        self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
+    ) -> tuple[Tensor, ...]:
+        logits = final_logits(self.model, states) if self.chunks else states
+        logprobs = (logits.float() / temperatures.to(logits.device)[:, None]).log_softmax(-1)
+        chosen = logprobs.gather(1, targets.to(logits.device)[:, None]).squeeze(1)
+        weighed = (logprobs if entropy_gradient else logprobs.detach()).clamp(min=-1e4)  # Some models ban tokens.
+        return chosen, -torch.linalg.vecdot(weighed.exp(), weighed)
+
+    @torch.no_grad()
+    def _holds(self, shortcut: str, relative_error: Callable[[], float]) -> bool:
+        try:
+            if (error := relative_error()) <= (1e-3 if self.model.dtype == torch.float32 else 0.1):
+                return True
+            cause = f"it is off by {error:.1g}"
+        except Exception as failure:  # A model's code may fail in any way on what it does not expect.
+            cause = str(failure).partition("\n")[0][:100] or repr(failure)
+        log.warning("%s does not suit this model (%s), so it trains on the slower, plain path", shortcut, cause)
+        return False
+
+    def _head_error(self, sample: Sample) -> float:
+        """Both run the same kernels, so any difference at all is a mistake."""
+        ids = torch.tensor([sample.tokens], device=self.model.device)
+        ours = final_logits(self.model, self.model.base_model(input_ids=ids, use_cache=False)[0])
+        torch.testing.assert_close(ours.float(), self.model(ids, use_cache=False).logits.float().to(ours.device))
+        return 0.0
+
+    def _packing_error(self, samples: list[Sample]) -> float:
+        if not can_be_packed(self.model):
+            raise NotImplementedError("its tokens depend on more than attention and their own positions")
+        [pack] = packs_of(samples, 10**6)
+        states = []
+        for each in (pack, *packs_of(samples, 0)):
+            with self._states(each) as found:
+                states.append(found.float())
+        alone = torch.cat(states[1:])
+        return float(((states[0] - alone).norm(dim=1) / alone.norm(dim=1)).mean())
+
+
+def recompute_layers(model: PreTrainedModel) -> int:
+    """Gradient checkpointing. transformers' own needs training mode, and with it dropout. Returns the layers' count."""
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return len(layers)
+
+
+def _trial_samples(vocab_size: int) -> list[Sample]:
+    draw = partial(random.Random(0).choices, range(vocab_size), k=6)
+    shared = draw()
+    return [Sample(start + draw(), 1.0, None, 1, list(range(7, 12)), [], []) for start in (shared, shared, draw())]

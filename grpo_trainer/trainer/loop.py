@@ -1,18 +1,20 @@
 """The training loop."""
 
 import logging
-import math
 import time
+from contextlib import closing
 
 from grpo_trainer.bridge.interface import Bridge, SyncReport
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
+from grpo_trainer.monitoring.wandb_log import WandbLog
 from grpo_trainer.trainer import report
-from grpo_trainer.trainer.checkpoint import save_checkpoint
-from grpo_trainer.trainer.gradients import accumulate_gradients
-from grpo_trainer.trainer.optimizer import Optimizer
+from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
+from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.rollouts import Rollouts, registration
-from grpo_trainer.trainer.samples import samples_of
+from grpo_trainer.trainer.stopping import Stopped, StopSignals
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -20,74 +22,111 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, config: TrainConfig, bridge: Bridge, rollouts: Rollouts, run_dir: RunDirectory) -> None:
+    def __init__(
+        self, config: TrainConfig, bridge: Bridge, learner: Learner, rollouts: Rollouts, progress: Progress
+    ) -> None:
         self._config = config
         self._bridge = bridge
+        self._learner = learner
         self._rollouts = rollouts
-        self._run_dir = run_dir
-        self._optimizer = Optimizer([each for each in bridge.model.parameters() if each.requires_grad], config.lr)
-        self._warned: set[str] = set()
+        self._progress = progress
+        self._run_dir = RunDirectory(config)
+        self._saved_step = progress.step
+        self._stop = StopSignals()
+        self._clock = time.monotonic()
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self._bridge.before_step()
+        self._bridge.before_write()
+        restore(self._learner, checkpoint)
+        self._bridge.publish_as(checkpoint.progress.resumes_as)
+        log.info("resumed from %s; the server holds its weights", checkpoint.folder)
 
     def run(self) -> None:
-        config, last = self._config, self._config.training_steps
+        self._wandb = WandbLog(self._config, self._progress.run_id)
+        with closing(self._wandb), self._stop.handled():
+            try:
+                self._train()
+            except Stopped:
+                self._save()
+                raise
+
+    def _train(self) -> None:
+        config, progress, rollouts = self._config, self._progress, self._rollouts
         vocab_size = self._bridge.model.config.get_text_config().vocab_size
-        self._rollouts.register(registration(config, self._bridge.version, vocab_size))
-        self._evaluate(step=0)
-        clock = time.monotonic()
-        for first in range(1, last + 1, config.steps_per_publish):
-            steps = range(first, min(first + config.steps_per_publish, last + 1))
+        rollouts.register(registration(config, progress, self._bridge.version, vocab_size), progress.dropped_groups)
+        if self._evaluation_is_due(progress.step, progress.step) and not self._run_dir.has_evaluation(progress.step):
+            self._evaluate()
+        self._clock = time.monotonic()
+        while progress.step < config.training_steps:
+            first, last = progress.step + 1, min(progress.step + config.steps_per_publish, config.training_steps)
             # All of a round's batches come first: the server may be paused from its first step to its publish.
-            batches = [self._rollouts.batch(step) for step in steps]
+            asked = time.monotonic()
+            batches = [rollouts.batch(step, self._bridge.check) for step in range(first, last + 1)]
+            waited, progress.dropped_groups = time.monotonic() - asked, rollouts.dropped_groups()
             self._bridge.before_step()
-            for step, groups in zip(steps, batches, strict=True):
-                metrics = report.rollout_metrics(groups, self._bridge.version) | self._learn(groups)
-                metrics |= report.sync_metrics(self._publish(step) if step == steps[-1] else SyncReport())
-                if step == last or (config.checkpoint_interval and step % config.checkpoint_interval == 0):
-                    self._save(step)
-                metrics["queue/dropped"] = self._rollouts.dropped_groups()
-                previous, clock = clock, time.monotonic()
-                self._record(step, metrics | {"time/step": clock - previous})
-                self._run_dir.record_sample(step, groups)
-        self._evaluate(step=last)
-        self._rollouts.finish()
+            for step, groups in enumerate(batches, first):
+                self._step(step, groups, publishes=step == last, waited=waited if step == first else 0.0)
+            if self._evaluation_is_due(first, last):
+                self._evaluate()
+        rollouts.finish()
 
-    def _learn(self, groups: list[Group]) -> Metrics:
-        config = self._config
-        samples = [sample for group in groups for sample in samples_of(group, config.temperature)]
-        max_tokens = config.batch_size * config.seq_len
-        stats = accumulate_gradients(self._bridge.model, samples, max_tokens, config.clip_eps, self._version_held)
-        for warning in report.warnings(stats) - self._warned:
-            log.warning("%s", warning)
-            self._warned.add(warning)
+    def _step(self, step: int, groups: list[Group], publishes: bool, waited: float) -> None:
+        metrics = report.rollout_metrics(groups, self._bridge.version)
+        metrics |= self._learner.learn(step, groups, self._version_held, self._before_write)
+        self._stop.hold()
+        self._progress.advance(step, groups)
+        metrics |= report.sync_metrics(self._publish() if publishes else SyncReport())
+        previous, self._clock = self._clock, time.monotonic()
+        times = {"time/wait": waited, "time/step": self._clock - previous}
+        self._record(metrics | times | {"queue/dropped": self._progress.dropped_groups}, groups)
+        self._stop.release()
+        if publishes:  # Even an unchanged version gives the producers room.
+            self._rollouts.end_round(step, self._bridge.version)
+        interval = self._config.checkpoint_interval
+        if step == self._config.training_steps or (interval and step % interval == 0):
+            self._stop.hold()
+            self._save()
+            self._stop.release()
 
-        norm = self._optimizer.clip_gradient(config.max_grad_norm)
-        if not any(sample.teaches for sample in samples):
-            skipped = "tied" if samples else "empty"
-        elif not math.isfinite(norm):
-            skipped = "not_finite"
-        else:
-            skipped = None
-            self._bridge.before_write()
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        return report.pass_metrics(stats) | {"train/grad_norm": norm, "train/skipped": skipped}
+    def _before_write(self) -> None:
+        self._bridge.before_write()
+        self._stop.hold()
 
-    def _publish(self, step: int) -> SyncReport:
-        sync = self._bridge.publish()
-        self._rollouts.end_round(step, self._bridge.version)  # Even an unchanged version gives the producers room.
-        return sync
+    def _publish(self) -> SyncReport:
+        try:
+            return self._bridge.publish()
+        except (UserError, Refused):
+            if self._stop.received is None:
+                raise
+            return SyncReport()  # The server was stopped with us, and the step can still be saved.
 
-    def _evaluate(self, step: int) -> None:
-        if results := self._rollouts.evaluate():
-            self._record(step, report.evaluation_metrics(results))
+    def _evaluation_is_due(self, first: int, last: int) -> bool:
+        """At the end of a round, where the server holds every step's work."""
+        interval = self._config.eval_interval
+        passed = interval and last // interval > (first - 1) // interval
+        return bool(passed) or last in (0, self._config.training_steps)
 
-    def _save(self, step: int) -> None:
-        model, base = self._bridge.model, self._config.model_name
-        folder = self._run_dir.checkpoint(step, self._config.uses_lora)
-        log.info("saved %s", save_checkpoint(model, base, folder, step, self._version_held))
+    def _evaluate(self) -> None:
+        started = time.monotonic()
+        if results := self._rollouts.evaluate(self._bridge.check):
+            self._record(report.evaluation_metrics(results), [])
+        self._clock += time.monotonic() - started
 
-    def _record(self, step: int, metrics: Metrics) -> None:
-        self._run_dir.record_metrics({"step": step, "weight_version": self._bridge.version.number} | metrics)
+    def _save(self) -> None:
+        progress, held = self._progress, self._version_held
+        if progress.step > self._saved_step:
+            progress.weight_version, progress.resumes_as = held, (held or self._bridge.version.next()).number
+            save_checkpoint(self._learner, progress, folder := self._run_dir.checkpoint(progress.step))
+            self._saved_step = progress.step
+            self._run_dir.prune_checkpoints()
+            log.info("saved %s", folder)
+
+    def _record(self, metrics: Metrics, groups: list[Group]) -> None:
+        metrics = {"step": self._progress.step, "weight_version": self._bridge.version.number} | metrics
+        self._run_dir.record_metrics(metrics)
+        self._run_dir.record_sample(self._progress.step, groups)
+        self._wandb.record(metrics, groups)
 
     @property
     def _version_held(self) -> WeightVersion | None:

@@ -10,7 +10,8 @@ from grpo_trainer.config.files import save_config
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
-from grpo_trainer.model_files import require_model
+from grpo_trainer.model_files import canonical_name, require_model
+from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.trainer.rollouts import connect
 
@@ -32,13 +33,27 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
     elif unused := [flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config, name) != usual]:
         log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
     require_model(config.model_name)
-    run_dir = RunDirectory(config.save_path, config.training_steps)
-    with run_dir.claimed("train"):
+    run_dir = RunDirectory(config)
+    with run_dir.claimed("train") as checkpoint:
         # Only after the quick checks, as torch takes seconds to import.
-        from grpo_trainer.bridge.opening import open_bridge
-        from grpo_trainer.trainer.loop import Trainer
+        import torch
 
+        from grpo_trainer.bridge.opening import open_bridge
+        from grpo_trainer.trainer.learner import Learner
+        from grpo_trainer.trainer.loop import Trainer
+        from grpo_trainer.trainer.loss import Loss
+
+        loss = Loss(config)
+        progress = checkpoint.progress if checkpoint else Progress.at_start(config)
+        progress.base_model = canonical_name(config.model_name)
+        if config.resume and not checkpoint:
+            log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", run_dir.path)
+        run_dir.rewind(progress.step)
         save_config(config, run_dir.path / "train_config.yaml")
         rollouts = connect(config)
+        torch.manual_seed(progress.seed)
         with open_bridge(config) as bridge:
-            yield Trainer(config, bridge, rollouts, run_dir)
+            trainer = Trainer(config, bridge, Learner(config, bridge.model, loss, progress.seed), rollouts, progress)
+            if checkpoint:
+                trainer.resume(checkpoint)
+            yield trainer

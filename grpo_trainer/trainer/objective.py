@@ -1,7 +1,12 @@
-"""GRPO as pure functions. docs/training.md gives the formulas."""
+"""The objectives, as pure functions. docs/objectives.md gives the formulas.
+
+Tensors have the axes [sequence, token], and are padded with zeros where `mask` is false.
+"""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,19 +16,81 @@ MAX_LOG_RATIO = 20.0
 """Bounded before the exponential, which would otherwise overflow and turn a clipped token's gradient into NaN."""
 
 
-def group_advantages(rewards: Sequence[float]) -> list[float]:
-    """Each reward's distance from its group's mean, in standard deviations. A tied group gets exact zeros."""
+@dataclass(frozen=True)
+class Clip:
+    """The ratio is clipped to [1 - low, 1 + high], and where the advantage is negative, to `dual`."""
+
+    low: float = 0.2
+    high: float = 0.2
+    dual: float | None = None
+
+
+def group_advantages(rewards: Sequence[float], scaled: bool = True) -> list[float]:
+    """Each reward's distance from its group's mean, if scaled in standard deviations. A tied group gets exact zeros."""
     if len(set(rewards)) <= 1:
         return [0.0] * len(rewards)
-    mean, deviation = statistics.fmean(rewards), statistics.pstdev(rewards)
-    return [(reward - mean) / (deviation + STD_FLOOR) for reward in rewards]
+    mean, unit = statistics.fmean(rewards), statistics.pstdev(rewards) + STD_FLOOR if scaled else 1.0
+    return [(reward - mean) / unit for reward in rewards]
 
 
-def clipped_loss(
-    trainer_logprobs: Tensor, sampler_logprobs: Tensor, advantages: Tensor, clip_eps: float
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and whether the clip cut off its gradient. Every tensor has the shape [token]."""
-    ratio = (trainer_logprobs - sampler_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+def ppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and whether it was clipped."""
+    return _pessimistic(_exp(logprobs - old_logprobs), advantages, clip)
+
+
+def gspo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, mask: Tensor, clip: Clip) -> tuple[Tensor, Tensor]:
+    """The ratio is the whole sequence's. Each token carries its own gradient, so advantages may differ by token."""
+    mean = (logprobs - old_logprobs).sum(-1, keepdim=True) / mask.sum(-1, keepdim=True)
+    return _pessimistic(_exp(mean.detach() + (logprobs - logprobs.detach())), advantages, clip)
+
+
+def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, Tensor]:
+    """The clip bounds a token's weight, and never takes its gradient away."""
+    ratio = _exp(logprobs.detach() - old_logprobs)
+    weight = ratio.clamp(1 - clip.low, 1 + clip.high)
+    if clip.dual is not None:
+        weight = torch.where(advantages < 0, weight.clamp(max=clip.dual), weight)
+    return -weight * advantages * logprobs, weight != ratio
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
+    """Token by token, since over a long answer tiny gaps would add up to any cap."""
+    return _exp(old_logprobs - sampler_logprobs).clamp(max=cap)
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    log_ratio = (reference_logprobs - logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def _exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def _pessimistic(ratio: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, Tensor]:
     plain = ratio * advantages
-    clipped = ratio.clamp(1 - clip_eps, 1 + clip_eps) * advantages
-    return -torch.minimum(plain, clipped), clipped < plain
+    gain = torch.minimum(plain, ratio.clamp(1 - clip.low, 1 + clip.high) * advantages)
+    if clip.dual is not None:
+        gain = torch.where(advantages < 0, torch.maximum(gain, clip.dual * advantages), gain)
+    return -gain, gain != plain
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss: Callable[..., Any] = ppo
+    clip: Clip = Clip()
+    aggregation: Literal["token", "sequence", "constant"] = "token"
+    scaled_advantages: bool = True
+    importance_cap: float | None = None
+    """Where set, `old_logprobs` are the trainer's own, and the sampler's enter through a weight of at most this."""
+
+
+OBJECTIVES = {
+    "token_grpo": Objective(),
+    "grpo": Objective(aggregation="sequence"),
+    "dr_grpo": Objective(aggregation="constant", scaled_advantages=False),
+    "dapo": Objective(clip=Clip(0.2, 0.28)),
+    # Against the sampler's log-probs, rounding alone would pass so narrow a clip.
+    "gspo": Objective(gspo, Clip(3e-4, 4e-4), "sequence", importance_cap=2.0),
+    "cispo": Objective(cispo, Clip(1.0, 4.0)),
+}

@@ -1,41 +1,122 @@
-"""AdamW in float32, whatever the dtype of the weights."""
+"""Updates in float32, whatever the dtype of the weights: in 16 bits, most small steps would be rounded away."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpo_trainer.config.training import OptimizerOptions
+
 
 class Optimizer:
-    """Narrower parameters get a float32 master, because bfloat16 would round most updates away."""
+    """Each parameter has an optimizer of its own, so that only one at a time need exist in float32."""
 
-    def __init__(self, parameters: Iterable[Tensor], lr: float) -> None:
-        self._masters: list[Tensor] = []
-        self._narrow: list[tuple[Tensor, Tensor]] = []
-        for parameter in parameters:
-            master = parameter if parameter.dtype == torch.float32 else parameter.detach().float()
-            if master is not parameter:
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-                self._narrow.append((parameter, master))
-            self._masters.append(master)
-        self._adamw = torch.optim.AdamW(self._masters, lr=lr, weight_decay=0.0, fused=True)
+    def __init__(self, parameters: Mapping[str, Tensor], options: OptimizerOptions) -> None:
+        self._slots = {name: _Slot(parameter, options) for name, parameter in parameters.items()}
 
-    def clip_gradient(self, max_norm: float) -> float:
-        """Returns the norm before clipping."""
-        return float(torch.nn.utils.clip_grad_norm_(self._masters, max_norm))
+    def clip_gradient(self, max_norm: float, loss_scale: float = 1.0) -> float:
+        """Also undoes the loss scale. Returns the norm before clipping."""
+        gradients = [each.gradient for each in self._slots.values() if each.gradient is not None]
+        norm = float(torch.nn.utils.get_total_norm(gradients)) / loss_scale
+        if math.isfinite(norm) and (factor := max_norm / max(norm, max_norm) / loss_scale) != 1:
+            for gradient in gradients:
+                gradient.mul_(factor)
+        return norm
 
     @torch.no_grad()
-    def step(self) -> None:
-        self._adamw.step()
-        for parameter, master in self._narrow:
-            parameter.copy_(master)
+    def step(self, lr: float) -> None:
+        for slot in self._slots.values():
+            if slot.gradient is not None:
+                slot.step(lr)
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        for slot in self._slots.values():
+            slot.gradient = None
+
+    def state(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """For each parameter, its tensors and numbers."""
+        for name, slot in self._slots.items():
+            yield name, slot.optimizer.state[slot.master] | ({"master": slot.master} if slot.keeps_copy else {})
+
+    @torch.no_grad()
+    def load_state(self, name: str, state: dict[str, Any]) -> None:
+        """The parameter must hold its saved value already."""
+        slot = self._slots[name]
+        master = state.pop("master", slot.parameter)
+        if slot.keeps_copy:
+            slot.master.copy_(master)
+        slot.optimizer.state[slot.master] = {
+            key: value.to(slot.master.device, copy=True) if isinstance(value, Tensor) else value
+            for key, value in state.items()
+        }
 
 
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    master.grad = parameter.grad.float() if master.grad is None else master.grad.add_(parameter.grad)
-    parameter.grad = None
+class _Slot:
+    def __init__(self, parameter: Tensor, options: OptimizerOptions) -> None:
+        narrow = parameter.dtype != torch.float32
+        device = torch.device("cpu") if options.offload_optimizer else parameter.device
+        self.parameter = parameter
+        self.gradient: Tensor | None = None
+        self._rounds = narrow and options.update_precision == "stochastic"
+        self.keeps_copy = (narrow or options.offload_optimizer) and not self._rounds
+        self.master = parameter.detach()
+        if self.keeps_copy or self._rounds:
+            self.master = self.master.to(device, torch.float32, copy=True)
+        self.optimizer = _new_optimizer(self.master, options)
+        parameter.register_post_accumulate_grad_hook(self._take_gradient)
+        self._forget_master()
+
+    def step(self, lr: float) -> None:
+        if self._rounds:
+            self.master.data = self.parameter.to(self.master.device, torch.float32)
+        self.optimizer.param_groups[0]["lr"] = lr
+        self.master.grad = self.gradient
+        self.optimizer.step()
+        self.master.grad = None
+        if self._rounds:
+            self.parameter.copy_(round_stochastically(self.master, self.parameter.dtype))
+        elif self.keeps_copy:
+            self.parameter.copy_(self.master)
+        self._forget_master()
+
+    def _forget_master(self) -> None:
+        if self._rounds:
+            self.master.data = self.master.new_empty(0)
+
+    def _take_gradient(self, parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        gradient, parameter.grad = parameter.grad.to(self.master.device), None
+        self.gradient = gradient.float() if self.gradient is None else self.gradient.add_(gradient)
+
+
+def _new_optimizer(master: Tensor, options: OptimizerOptions) -> torch.optim.Optimizer:
+    make: Any = partial(torch.optim.AdamW, fused=True)
+    if options.optimizer == "adamw_8bit":
+        from bitsandbytes.optim import AdamW8bit
+
+        make = AdamW8bit
+    elif options.optimizer == "adafactor":
+        from transformers.optimization import Adafactor
+
+        make = partial(Adafactor, relative_step=False, scale_parameter=options.adafactor_scale_parameter)
+    return make([master], lr=options.lr, weight_decay=options.weight_decay)
+
+
+def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """To either neighbour, with the odds that make the mean exact."""
+    nearest = exact.to(dtype)
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
+    return torch.where(torch.rand_like(exact) * (other.float() - nearest).abs() < error.abs(), other, nearest)
+
+
+def learning_rate(options: OptimizerOptions, step: int, total_steps: int) -> float:
+    """Steps count from 1, and neither the first nor the last has a rate of zero."""
+    if step <= options.warmup_steps:
+        return options.lr * step / options.warmup_steps
+    done = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return options.lr * shares[options.lr_schedule]

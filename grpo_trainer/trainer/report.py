@@ -1,6 +1,6 @@
 """The figures of metrics.jsonl. docs/run-directory.md says what each means."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,16 +10,26 @@ from grpo_trainer.trainer.gradients import PassStats
 from grpo_trainer.wire.rollouts import EvaluationResult, Group
 from grpo_trainer.wire.weights import WeightVersion
 
-SUSPICIOUS_MEAN_GAP = 0.1
-
 
 def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     """Replayed groups say nothing of the current policy, so they count only in their own share."""
     fresh = [group for group in groups if not group.replayed]
     ages = [version.number - group.weight_version.number for group in fresh if group.weight_version]
+    lengths = [len(group.trained_positions(row)) for group in fresh for row in range(len(group.tokens))]
+    by_env: dict[str, list[float]] = defaultdict(list)
+    for group in fresh:
+        if group.env_name:
+            by_env[f"reward/env/{group.env_name}"] += group.scores
     return {
         "reward/mean": _mean([score for group in fresh for score in group.scores]),
+        **{key: fmean(scores) for key, scores in by_env.items()},
         "reward/tied_share": _mean([group.tied for group in fresh]),
+        "completion/length_mean": _mean(lengths),
+        "completion/length_max": max(lengths, default=None),
+        "completion/cut_off_share": cut_off_share(fresh),
+        "completion/duplicate_share": _mean(
+            [1 - len(set(map(tuple, each.tokens))) / len(each.tokens) for each in fresh]
+        ),
         "staleness/max": max(ages, default=None),
         "staleness/estimated_share": _mean([group.version_estimated for group in fresh]),
         "batch/sequences_by_env": Counter(str(group.env_id) for group in fresh for _ in group.tokens),
@@ -27,25 +37,24 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     }
 
 
-def warnings(stats: PassStats) -> set[str]:
-    found = set()
-    if stats.tokens_without_logprob:
-        found.add("some tokens came without the sampler's log-probs, so their ratio is taken as 1 and never clipped")
-    if stats.gap_sum > SUSPICIOUS_MEAN_GAP * stats.gap_tokens:
-        found.add(
-            "the sampler's log-probs are far from the trainer's, which biases the ratio; if an environment samples "
-            "at a temperature that it does not report, give grpo-train that --temperature, and avoid top-p and top-k"
-        )
-    return found
+def cut_off_share(groups: list[Group]) -> float | None:
+    return _mean([group.is_cut_off(row) for group in groups for row in range(len(group.finish_reasons or ()))])
 
 
-def pass_metrics(stats: PassStats) -> Metrics:
+def pass_metrics(passes: list[tuple[PassStats, float]], seconds: float) -> Metrics:
+    """From each update's pass and gradient norm. The first has seen the weights that the batch found."""
+    first, _ = passes[0]
     return {
-        "train/tokens": stats.tokens,
-        "policy/loss": stats.loss,
-        "policy/clipped_share": stats.clipped_tokens / max(stats.tokens, 1),
-        "policy/logprob_gap_mean": stats.gap_sum / stats.gap_tokens if stats.gap_tokens else None,
-        "policy/logprob_gap_max": stats.gap_max if stats.gap_tokens else None,
+        "train/tokens": first.tokens,
+        "train/tokens_per_second": sum(each.scored_tokens for each, _ in passes) / seconds,
+        "train/grad_norm": fmean(norm for _, norm in passes),
+        "time/train": seconds,
+        "policy/loss": fmean(each.loss for each, _ in passes),
+        "policy/clipped_share": fmean(each.clipped_tokens / max(each.tokens, 1) for each, _ in passes),
+        "policy/entropy": first.entropy_sum / first.scored_tokens if first.scored_tokens else None,
+        "policy/kl": None if first.kl_sum is None else first.kl_sum / first.scored_tokens,
+        "policy/logprob_gap_mean": first.gap_sum / first.gap_tokens if first.gap_tokens else None,
+        "policy/logprob_gap_max": first.gap_max if first.gap_tokens else None,
     }
 
 

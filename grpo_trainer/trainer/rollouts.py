@@ -3,12 +3,14 @@
 import logging
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import msgspec
 
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
+from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
@@ -18,18 +20,21 @@ from grpo_trainer.wire.weights import Claim, WeightVersion
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 15.0
+Check = Callable[[], None]
+"""Raises when there is no more point in waiting."""
 
 
 class Rollouts(Protocol):
-    def register(self, run: wire.Registration) -> None: ...
+    def register(self, run: wire.Registration, dropped_groups: int) -> None:
+        """`dropped_groups` is the count that a resumed run goes on from."""
 
-    def batch(self, step: int) -> list[wire.Group]:
+    def batch(self, step: int, check: Check) -> list[wire.Group]:
         """Wait for a step's groups. Every one is fit to train on."""
 
     def end_round(self, step: int, version: WeightVersion) -> None:
         """The batches up to this step have been trained on, and the server holds this version."""
 
-    def evaluate(self) -> list[wire.EvaluationResult]:
+    def evaluate(self, check: Check) -> list[wire.EvaluationResult]:
         """Have the environments answer their held-out prompts. The weights must not change meanwhile."""
 
     def dropped_groups(self) -> int:
@@ -45,12 +50,14 @@ def connect(config: TrainConfig) -> Rollouts:
     return AtroposRollouts(api)
 
 
-def registration(config: TrainConfig, version: WeightVersion, vocab_size: int) -> wire.Registration:
+def registration(config: TrainConfig, progress: Progress, version: WeightVersion, vocab_size: int) -> wire.Registration:
     return wire.Registration(
         batch_size=config.sequences_per_step,
         max_token_len=config.seq_len,
-        wandb_group="",
-        wandb_project="",
+        wandb_group=config.wandb_group or "",
+        wandb_project=config.wandb_project or "",
+        starting_step=progress.step,
+        data_positions=progress.data_positions,
         checkpoint_dir=str(config.save_path.resolve()),
         save_checkpoint_interval=config.checkpoint_interval or -1,
         num_steps=config.training_steps,
@@ -69,15 +76,20 @@ class OwnRollouts:
         self._attempt = ""
         self._dropped_before = 0
 
-    def register(self, run: wire.Registration) -> None:
+    def register(self, run: wire.Registration, dropped_groups: int) -> None:
         assert run.weight_version is not None
         self._attempt = run.weight_version.attempt
+        before = self.dropped_groups()
         self._call("POST", "/register", run)
-        self._dropped_before = self.dropped_groups()
+        after = self.dropped_groups()
+        if run.starting_step:
+            log.info("dropped %d queued groups of the abandoned attempt", after - before)
+        self._dropped_before = (before if run.starting_step else after) - dropped_groups
 
-    def batch(self, step: int) -> list[wire.Group]:
+    def batch(self, step: int, check: Check) -> list[wire.Group]:
         request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(QUIET_SECONDS)
         while not (reply := self._call("GET", "/batch", request, wire.BatchReply)).batch:
+            check()
             waiting.say(reply.waiting_for)
         return reply.batch
 
@@ -85,9 +97,10 @@ class OwnRollouts:
         self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
         self._call("POST", "/publish", version)
 
-    def evaluate(self) -> list[wire.EvaluationResult]:
+    def evaluate(self, check: Check) -> list[wire.EvaluationResult]:
         request, waiting = wire.EvaluationRequest(uuid.uuid4().hex), Waiting()
         while (reply := self._call("POST", "/evaluate", request, wire.EvaluationReply)).results is None:
+            check()
             waiting.say(reply.waiting_for)
         if not reply.results:
             log.warning("no live environment evaluates held-out prompts, so there is no accuracy to report")
@@ -115,21 +128,22 @@ class AtroposRollouts:
             api.peer,
         )
 
-    def register(self, run: wire.Registration) -> None:
-        self._run = run
+    def register(self, run: wire.Registration, dropped_groups: int) -> None:
+        self._run, self._left_out = run, dropped_groups
         self._api.call("POST", "/register", run)
 
-    def batch(self, step: int) -> list[wire.Group]:
+    def batch(self, step: int, check: Check) -> list[wire.Group]:
         waiting = Waiting(QUIET_SECONDS)
         while not (posted := self._api.call("GET", "/batch", reply_type=dict[str, Any]).get("batch")):
             waiting.say(f"a batch from {self._api.peer}; is an environment running, with a group size that divides it?")
+            check()
             time.sleep(RETRY_SECONDS)
         return [group for group in map(self._checked, posted) if group]
 
     def end_round(self, step: int, version: WeightVersion) -> None:
         """It knows neither acknowledgements nor versions."""
 
-    def evaluate(self) -> list[wire.EvaluationResult]:
+    def evaluate(self, check: Check) -> list[wire.EvaluationResult]:
         return []
 
     def dropped_groups(self) -> int:

@@ -1,39 +1,41 @@
-"""From groups to samples, and from samples to micro-batches."""
+"""From groups to the sequences that are trained on."""
 
 import math
 from dataclasses import dataclass
 
+from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.trainer.objective import group_advantages
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 from grpo_trainer.wire.rollouts import Group, values_at
 from grpo_trainer.wire.weights import WeightVersion
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sample:
-    """One sequence. The last three lists have an entry for each trained token."""
+    """One sequence, which ends with a trained token. The last three lists have an entry for each trained token."""
 
     tokens: list[int]
     temperature: float
     version: WeightVersion | None
+    max_tokens: int
+    """How long its answer could have been."""
     positions: list[int]
     sampler_logprobs: list[float]
     """NaN where the environment sent none."""
     advantages: list[float]
 
-    @property
-    def teaches(self) -> bool:
-        return any(self.advantages)
 
-
-def samples_of(group: Group, default_temperature: float = 1.0) -> list[Sample]:
-    """Sequences without a trained token count towards their group's mean, and yield no sample."""
+def samples_of(group: Group, config: TrainConfig, scaled_advantages: bool = True) -> list[Sample]:
+    """Sequences that are masked, or have no trained token, count towards their group's mean, and yield no sample."""
     graded = [row for row in range(len(group.tokens)) if not group.is_supervised(row)]
-    relative = dict(zip(graded, group_advantages([float(group.scores[row]) for row in graded]), strict=True))
+    rewards = [float(group.scores[row]) for row in graded]
+    relative = dict(zip(graded, group_advantages(rewards, scaled_advantages), strict=True))
+    stated = (group.generation_params or {}).get("max_tokens")
+    max_tokens = stated if isinstance(stated, int) and 0 < stated < config.seq_len else config.seq_len
     samples = []
     for row in range(len(group.tokens)):
         positions = group.trained_positions(row)
-        if not positions:
+        if not positions or (config.mask_truncated and group.is_cut_off(row)):
             continue
         advantages = values_at(group.advantages, row, positions, default=relative.get(row, 1.0))
         if group.override(row, "set_advantage_to_zero"):
@@ -42,18 +44,7 @@ def samples_of(group: Group, default_temperature: float = 1.0) -> list[Sample]:
         supervised = row not in relative
         sent = values_at(None if supervised else group.inference_logprobs, row, positions, default=math.nan)
         logprobs = [value if value <= 0 else math.nan for value in sent]
-        temperature = 1.0 if supervised else max(group.temperature(row, default_temperature), MIN_TEMPERATURE)
+        temperature = 1.0 if supervised else max(group.temperature(row, config.temperature), MIN_TEMPERATURE)
         tokens = group.tokens[row][: positions[-1] + 1]
-        samples.append(Sample(tokens, temperature, group.weight_version, positions, logprobs, advantages))
+        samples.append(Sample(tokens, temperature, group.weight_version, max_tokens, positions, logprobs, advantages))
     return samples
-
-
-def micro_batches(samples: list[Sample], max_tokens: int) -> list[list[Sample]]:
-    """Put samples of like length together, so that each batch, padding included, stays within the budget."""
-    batches: list[list[Sample]] = []
-    for sample in sorted(samples, key=lambda each: len(each.tokens), reverse=True):
-        if batches and (len(batches[-1]) + 1) * len(batches[-1][0].tokens) <= max_tokens:
-            batches[-1].append(sample)
-        else:
-            batches.append([sample])
-    return batches

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from grpo_trainer.wire.draws import DataPosition, Draws
 from grpo_trainer.wire.weights import WeightVersion
 
 MASKED = -100
@@ -36,6 +37,10 @@ class Group(Struct):
     distill_token_ids: list[list[list[int]]] | None = None
     distill_logprobs: list[list[list[float]]] | None = None
     env_id: _Index | None = None
+    env_name: str | None = None
+    """The API fills it in for a registered environment."""
+    finish_reasons: list[str] | None = None
+    draws: Draws | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""
     weight_version: WeightVersion | None = None
@@ -50,6 +55,9 @@ class Group(Struct):
         """Never the first, which nothing predicts."""
         mask = self.masks[row]
         return [at for at in range(1, len(mask)) if mask[at] != MASKED]
+
+    def is_cut_off(self, row: int) -> bool:
+        return (self.finish_reasons or [])[row : row + 1] == ["length"]
 
     def is_supervised(self, row: int) -> bool:
         return bool(self.override(row, "sft") or (self.group_overrides or {}).get("sft"))
@@ -87,6 +95,8 @@ class Registration(Struct, kw_only=True):
     steps_per_publish: _Count = 1
     vocab_size: _Count | None = None
     """Where given, the API refuses every group that our trainer could not learn from."""
+    data_positions: list[DataPosition] = []
+    """Where the environments of a resumed run go on."""
 
 
 class Greeting(Struct):
@@ -164,6 +174,10 @@ class ReserveRequest(Struct):
     """How many more it can take."""
     evaluating: str | None = None
     """The evaluation that it is working on."""
+    attempt: str | None = None
+    """The trainer that it last worked for."""
+    seed: int | None = None
+    """Of its order of problems."""
 
 
 class Reservation(Struct):
@@ -174,6 +188,8 @@ class Reservation(Struct):
     evaluation_id: str | None = None
     """Set when the trainer waits for an evaluation that this environment has not begun."""
     finished: bool = False
+    data_position: DataPosition | None = None
+    """For an environment that is new to a resumed trainer."""
 
 
 class EvaluationRequest(Struct):

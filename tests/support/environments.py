@@ -25,6 +25,16 @@ class Letters(Noisy):
         return sum(each.isascii() and each.isalpha() for each in completion) / 8
 
 
+class Coin(Noisy):
+    """Half of all answers are right."""
+
+    def eval_problems(self):
+        return [Problem(f"Say {number}.") for number in range(200)]
+
+    def reward(self, problem, completion):
+        return zlib.crc32(f"{problem.prompt} {completion}".encode()) % 2
+
+
 class TiedInSpells(Noisy):
     """Of every 56 answers, the last 40 all get 0.7: whole steps, and whole rounds of steps, are tied."""
 

@@ -46,7 +46,7 @@ FAMILIES = {
 
 
 def random_model(family, seed=0, **changes):
-    model_type, features = FAMILIES[family]
+    model_type, features = FAMILIES.get(family, (family, {}))
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 128,

@@ -1,0 +1,202 @@
+"""The trainer's groups of flags."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
+
+from grpo_trainer.config.checks import flag, in_range, layer_indices, require
+from grpo_trainer.config.options import Options
+from grpo_trainer.errors import UserError
+
+NEWEST = "newest"
+"""What --resume means alone."""
+BridgeMode = Literal["shared_vllm", "lora_only", "lora_restart", "none"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BridgeOptions(Options):
+    weight_bridge_mode: BridgeMode = "none"
+    """How new weights reach the server: shared_vllm updates them in place, lora_only swaps an adapter, and none
+    restarts a server of the trainer's own. lora_restart is lora_only."""
+    single_copy: bool = False
+    """Use the server's own tensors: train them in place, or with LoRA, as the frozen base."""
+    use_shared_memory: bool = False
+    """With shared_vllm: keep a second copy, and broadcast it."""
+    colocate: bool = False
+    """With shared_vllm: keep a second copy on the server's GPU, and have the server sleep during each step."""
+    sync_every: int = 1
+    """Steps between published versions."""
+    vllm_restart_interval: int | None = None
+    """Steps between restarts: Atropos's name for --sync-every."""
+    sync_bucket_mb: float = 64.0
+    """How much of the model is copied at a time."""
+    sync_timeout: float = 60.0
+    """How many seconds either side waits for a bucket."""
+    lora_r: int = 16
+    """The adapter's rank."""
+    lora_alpha: int = 32
+    """The adapter is scaled by alpha / rank."""
+    lora_dropout: float = 0.0
+    """Only the trainer applies it, so it adds noise to the ratio."""
+    lora_target_modules: tuple[str, ...] = ()
+    """The linear layers to adapt, such as q_proj v_proj. By default all but the output head."""
+    lora_layer_indices: str | None = None
+    """The layers to adapt, such as 0-3,28. By default all."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "sync_every", "vllm_restart_interval", "lora_alpha", low=1)
+        in_range(self, "lora_r", low=1, high=512)
+        in_range(self, "lora_dropout", low=0, high=0.9)
+        in_range(self, "sync_bucket_mb", low=0.01, high=16_384)
+        in_range(self, "sync_timeout", low=1, high=86_400)
+        if self.lora_layer_indices is not None:
+            layer_indices("lora_layer_indices", self.lora_layer_indices)
+        require(
+            self.sync_every in (1, self.steps_per_publish),
+            "--vllm-restart-interval and --sync-every mean the same, and differ; give one of them.",
+        )
+        chosen = [name for name in ("single_copy", "use_shared_memory", "colocate") if getattr(self, name)]
+        require(len(chosen) <= 1, f"{' and '.join(map(flag, chosen))} are different bridges; give one of them.")
+        if chosen and not (self.weight_bridge_mode == "shared_vllm" or (self.single_copy and self.uses_lora)):
+            modes = "shared_vllm or lora_only" if self.single_copy else "shared_vllm"
+            raise UserError(
+                f"{flag(chosen[0])} is not for '{self.weight_bridge_mode}'; pass --weight-bridge-mode {modes}."
+            )
+
+    @property
+    def uses_lora(self) -> bool:
+        return self.weight_bridge_mode in ("lora_only", "lora_restart")
+
+    @property
+    def steps_per_publish(self) -> int:
+        return self.vllm_restart_interval or self.sync_every
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.sync_bucket_mb * 2**20)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveOptions(Options):
+    objective: str = "token_grpo"
+    """token_grpo (GRPO, averaged over the step's tokens), grpo, dr_grpo, dapo, gspo, cispo, or FILE.py:FUNCTION."""
+    clip_eps: float | None = None
+    """The probability ratio is clipped to 1 +- this. By default the objective's own: 0.2 for GRPO."""
+    clip_eps_high: float | None = None
+    """The upper clip apart."""
+    dual_clip: float | None = None
+    """The largest ratio that counts where the advantage is negative, such as 3."""
+    loss_aggregation: Literal["token", "sequence", "constant"] | None = None
+    """What the loss is averaged over. By default as the objective has it."""
+    advantage_scale: Literal["std", "none"] | None = None
+    """Whether advantages are divided by their group's deviation. By default as the objective has it."""
+    importance_cap: float | None = None
+    """Clip against the trainer's own log-probs, and weigh each token by trainer / sampler, up to this, such as 2."""
+    kl_coef: float = 0.0
+    """The weight of a KL term to the model that the run began with."""
+    entropy_coef: float = 0.0
+    """The weight of an entropy bonus."""
+    mask_truncated: bool = False
+    """Do not train on answers that were cut off."""
+    updates_per_batch: int = 1
+    """How many optimizer steps to make on each batch."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "clip_eps", "clip_eps_high", low=0, above=True)
+        in_range(self, "dual_clip", low=1, above=True)
+        in_range(self, "importance_cap", "updates_per_batch", low=1)
+        in_range(self, "kl_coef", "entropy_coef", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions(Options):
+    optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = "adamw"
+    """Their state takes 8, 2 and almost 0 bytes a parameter."""
+    lr: float = 1e-5
+    """The highest learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How it falls after the warm-up."""
+    warmup_steps: int = 0
+    """Steps over which it rises."""
+    weight_decay: float = 0.0
+    """Decoupled, and on every trained parameter."""
+    max_grad_norm: float = 1.0
+    """The gradient's norm is clipped to this."""
+    update_precision: Literal["float32", "stochastic"] = "float32"
+    """For 16-bit weights: keep float32 master weights, or save their 4 bytes a parameter by rounding stochastically."""
+    offload_optimizer: bool = False
+    """Keep gradients, master weights and optimizer state on the CPU."""
+    adafactor_scale_parameter: bool = False
+    """Multiply Adafactor's rate by each tensor's root mean square."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "lr", "weight_decay", low=0, high=1)
+        in_range(self, "warmup_steps", low=0)
+        in_range(self, "max_grad_norm", low=0, above=True)
+        require(
+            self.optimizer != "adamw_8bit" or find_spec("bitsandbytes") is not None,
+            "--optimizer adamw_8bit needs bitsandbytes; install this package's '8bit' extra.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecordOptions(Options):
+    save_path: Path = Path("trained_model_checkpoints")
+    """The run directory."""
+    checkpoint_interval: int = 0
+    """Steps between checkpoints. The last step is always saved, as is a run that is told to stop; 0 saves no other."""
+    keep_checkpoints: int = 3
+    """How many of the newest to keep. 0 keeps all."""
+    resume: str | None = None
+    """A checkpoint to go on from. Alone, the newest in --save-path, if there is one."""
+    eval_interval: int = 0
+    """Steps between evaluations, beside those before and after training."""
+    use_wandb: bool = False
+    """Copy the metrics, and a table of samples, to Weights & Biases."""
+    wandb_project: str | None = None
+    """Its project."""
+    wandb_group: str | None = None
+    """Its group."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "checkpoint_interval", "keep_checkpoints", "eval_interval", low=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeOptions):
+    training_steps: int = 10
+    """How many batches to learn from."""
+    batch_size: int = 2
+    """A step takes batch-size x gradient-accumulation-steps sequences."""
+    gradient_accumulation_steps: int = 32
+    """See --batch-size."""
+    seq_len: int = 2048
+    """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
+    max_staleness: int = 1
+    """How many published versions old a group may be. 0 is strictly on-policy."""
+    gradient_checkpointing: bool = False
+    """Keep only each layer's input, and compute the layer again in the backward pass."""
+    train_layer_indices: str | None = None
+    """The layers to train, such as 0-3,28. All else is then frozen, the embedding and the head too."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", low=1)
+        in_range(self, "seq_len", low=2)
+        in_range(self, "max_staleness", low=0)
+        if self.train_layer_indices is not None:
+            layer_indices("train_layer_indices", self.train_layer_indices)
+            require(not self.uses_lora, "--train-layer-indices is for full training; give --lora-layer-indices.")
+
+    @property
+    def sequences_per_step(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps
+
+    @property
+    def micro_batch_tokens(self) -> int:
+        return self.batch_size * self.seq_len

@@ -1,0 +1,95 @@
+"""grpo-eval: scores a model, an adapter or a running server on an environment's held-out problems."""
+
+import asyncio
+import json
+import math
+import random
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import NormalDist, fmean
+from typing import Any
+
+from grpo_trainer import merge
+from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
+from grpo_trainer.envs.base import Environment
+from grpo_trainer.envs.registry import load_environment
+from grpo_trainer.envs.rollouts import Sampler, checked_problems, first_error
+from grpo_trainer.errors import UserError
+from grpo_trainer.launcher.plan import part
+from grpo_trainer.launcher.roles import serving
+from grpo_trainer.model_files import require_model
+from grpo_trainer.net.async_client import AsyncClient, open_session
+from grpo_trainer.net.client import Client
+from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
+
+FORMAT_VERSION = 1
+
+
+def main(config: EvalConfig) -> None:
+    environment = load_environment(config.env)
+    if not environment.eval_problems():
+        raise UserError(f"{config.env} has no held-out problems; give it some, through eval_problems().")
+    with _server(config) as url, first_error():
+        server = Client("grpo-serve", url)
+        before = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)
+        counts = asyncio.run(_correct_counts(config, environment, url))
+        if server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).weight_version != before.weight_version:
+            raise UserError("A trainer changed the server's weights meanwhile; evaluate a checkpoint, with --model.")
+    scores = summarise(counts, config.samples)
+    if config.json:
+        print(json.dumps({"format_version": FORMAT_VERSION, "model": config.model_name or url} | scores))
+        return
+    low, high = scores["interval_95"]
+    print(f"accuracy {scores['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f}) on {len(counts)} problems")
+    for k, chance in scores["pass_at"].items() if config.samples > 1 else ():
+        print(f"pass@{k} {chance:.3f}")
+
+
+def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:
+    accuracy = fmean(correct_counts) / samples
+    tries = sorted({samples} | {2**power for power in range(samples.bit_length())})
+    return {
+        "problems": len(correct_counts),
+        "samples": samples,
+        "accuracy": accuracy,
+        "interval_95": wilson_interval(accuracy, len(correct_counts)),
+        "pass_at": {k: fmean(pass_at(k, samples, correct) for correct in correct_counts) for k in tries},
+    }
+
+
+def wilson_interval(share: float, count: int) -> tuple[float, float]:
+    """`count` is of problems, not answers: the answers to one problem are no independent trials."""
+    spread = NormalDist().inv_cdf(0.975) ** 2 / count
+    centre, reach = share + spread / 2, math.sqrt(spread * (share * (1 - share) + spread / 4))
+    return max((centre - reach) / (1 + spread), 0.0), min((centre + reach) / (1 + spread), 1.0)
+
+
+def pass_at(k: int, samples: int, correct: int) -> float:
+    """The chance that k of the answers, drawn without replacement, hold a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+async def _correct_counts(config: EvalConfig, environment: Environment, url: str) -> list[int]:
+    async with open_session() as session:
+        sampler = Sampler(config, environment, AsyncClient(session, "grpo-serve", url))
+        problems = checked_problems(environment.eval_problems())[: config.limit]
+        return await sampler.correct_counts(problems, config.samples, random.Random(config.seed))
+
+
+@contextmanager
+def _server(config: EvalConfig) -> Iterator[str]:
+    if (model := config.model_name) is None:
+        yield f"http://{LOOPBACK}:{config.vllm_port}"
+        return
+    with ExitStack() as held:
+        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpo-eval-")))
+        if Path(model, "adapter_config.json").exists():
+            merge.main(MergeConfig(adapter=Path(model), output=folder / "merged"))
+            model = str(folder / "merged")
+        require_model(model)
+        [port] = free_ports(1)
+        held.enter_context(serving(part(ServeConfig, config, model_name=model, port=port), folder))
+        yield f"http://{LOOPBACK}:{port}"

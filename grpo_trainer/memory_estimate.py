@@ -1,0 +1,77 @@
+"""How much memory the trainer will need, from the model's shapes alone."""
+
+import logging
+
+import psutil
+import torch
+from transformers import PreTrainedModel
+
+from grpo_trainer.architectures import LOGITS_PER_CHUNK
+from grpo_trainer.config.training import TrainingOptions
+from grpo_trainer.models import linear_layers
+from grpo_trainer.trained_parameters import trained_parameters
+
+log = logging.getLogger(__name__)
+
+_STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2.04, "adafactor": 0.02}
+_OFFLOADABLE = ("gradients", "master weights", "optimizer state")
+
+
+def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: bool) -> dict[str, int]:
+    """`model` is a base without an adapter, and may be weightless. Activations are those of a full micro-batch."""
+    config, width = model.config.get_text_config(), model.dtype.itemsize
+    weights = sum(each.numel() for each in model.parameters()) * width
+    if options.uses_lora:  # At most: it counts every linear layer.
+        trained = sum(options.lora_r * sum(each.weight.shape) for each in linear_layers(model).values())
+    else:
+        trained = sum(each.numel() for each in trained_parameters(model, options).values())
+    narrow = width < 4 and not options.uses_lora
+    masters = options.update_precision == "float32" if narrow else options.offload_optimizer
+
+    hidden, layers, tokens = config.hidden_size, config.num_hidden_layers, options.micro_batch_tokens
+    inner = getattr(config, "intermediate_size", None) or 4 * hidden
+    layer = (8 * hidden + 4 * inner) * width + 8 * hidden  # The norms keep their inputs in float32.
+    kept = layer + layers * hidden * width if options.gradient_checkpointing else layers * layer
+    logits = 16 * min(LOGITS_PER_CHUNK, tokens * config.vocab_size)
+    return {
+        "weights": (0 if shared else weights) + (4 * trained if options.uses_lora else 0),
+        "reference model": weights if options.kl_coef and not options.uses_lora else 0,
+        "gradients": 4 * trained,
+        "master weights": 4 * trained if masters else 0,
+        "optimizer state": int(_STATE_BYTES[options.optimizer] * trained),
+        "activations": tokens * kept + logits,
+    }
+
+
+def device_bytes(parts: dict[str, int], options: TrainingOptions) -> int:
+    return sum(size for name, size in parts.items() if not (options.offload_optimizer and name in _OFFLOADABLE))
+
+
+def announce_estimate(model: PreTrainedModel, options: TrainingOptions, shared: bool, gpus: list[torch.device]) -> None:
+    """Only a warning, since a micro-batch is seldom full."""
+    parts = estimate_bytes(model, options, shared)
+    needed = device_bytes(parts, options) if gpus else sum(parts.values())
+    free = sum(torch.cuda.mem_get_info(each)[0] for each in gpus) if gpus else psutil.virtual_memory().available
+    listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
+    summary = f"the trainer may need {needed / 1e9:.2f} GB ({listed}), and {free / 1e9:.2f} GB are free"
+    if needed <= free:
+        log.info("%s", summary)
+    else:
+        log.warning("%s; try %s", summary, ", ".join(_advice(parts, options, on_gpu=bool(gpus))))
+
+
+def _advice(parts: dict[str, int], options: TrainingOptions, on_gpu: bool) -> list[str]:
+    """What has yet to be tried, for the largest part first."""
+    remedies = [
+        ("activations", "--gradient-checkpointing", not options.gradient_checkpointing),
+        ("activations", "a lower --batch-size or --seq-len", True),
+        ("optimizer state", "--optimizer adamw_8bit or adafactor", options.optimizer == "adamw"),
+        ("optimizer state", "--offload-optimizer", on_gpu and not options.offload_optimizer),
+        ("master weights", "--update-precision stochastic", True),
+        ("gradients", "--weight-bridge-mode lora_only --single-copy", not options.uses_lora),
+        ("weights", "--single-copy", not options.single_copy),
+        ("reference model", "--kl-coef 0", True),
+    ]
+    total = sum(parts.values())
+    remedies.sort(key=lambda each: -parts[each[0]])
+    return [remedy for part, remedy, untried in remedies if untried and parts[part] > total / 20] or ["a smaller model"]

@@ -1,0 +1,84 @@
+"""Attention over a pack, with the model's own kernel and its own mask, such as a sliding window.
+
+Queries go a block at a time, against only the keys in their past, so the cost is not the square of the row.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from grpo_trainer.trainer.packing import Pack
+
+BLOCK_TOKENS = 256
+_NAME = "grpo_packed"
+_current: ContextVar[tuple[Pack, bool]] = ContextVar("pack")
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """It stands where the model expects a mask."""
+
+    keys: list[Tensor]
+    masks: list[Tensor]
+    eager: bool
+
+
+@contextmanager
+def packed_attention(model: PreTrainedModel, pack: Pack) -> Iterator[None]:
+    """For the backward pass too, which may compute layers again."""
+    config = model.config.get_text_config()
+    own = config._attn_implementation
+    token = _current.set((pack, own == "eager"))
+    config._attn_implementation = _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+        _current.reset(token)
+
+
+def _blocks(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> Blocks:
+    pack, eager = _current.get()
+    ends, positions = torch.tensor(pack.ends, device=device), torch.tensor(pack.positions, device=device)
+    blocks, zero = Blocks([], [], eager), ends.new_zeros(())
+    for start in range(0, len(ends), BLOCK_TOKENS):
+        stop = min(start + BLOCK_TOKENS, len(ends))
+        queries = torch.arange(start, stop, device=device)[:, None]
+        keys = (ends[:stop] > start).nonzero().squeeze(1)
+        allowed = mask_function(zero, zero, positions[queries], positions[keys][None])
+        blocks.keys.append(keys)
+        blocks.masks.append(((keys <= queries) & (queries < ends[keys]) & allowed)[None, None])
+    return blocks
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Blocks, **options: Any
+) -> tuple[Tensor, None]:
+    blocks = attention_mask
+    kernel = sys.modules[type(module).__module__].eager_attention_forward if blocks.eager else sdpa_attention_forward
+
+    def attend(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+        keys, mask = keys.to(key.device), mask.to(key.device)
+        if blocks.eager:
+            mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
+        return kernel(module, queries, key.index_select(2, keys), value.index_select(2, keys), mask, **options)[0]
+
+    # Keeping a long past for the backward pass, once for each block, would take memory by the square.
+    outputs = [
+        checkpoint(attend, *each, use_reentrant=False) if len(each[1]) > 2 * BLOCK_TOKENS else attend(*each)
+        for each in zip(query.split(BLOCK_TOKENS, dim=2), blocks.keys, blocks.masks, strict=True)
+    ]
+    return torch.cat(outputs, dim=1), None
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, _blocks)

@@ -1,0 +1,105 @@
+"""One step of learning: from groups to new weights. It knows neither a server nor a queue."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.errors import UserError
+from grpo_trainer.models import load_model
+from grpo_trainer.monitoring.run_dir import Metrics
+from grpo_trainer.trained_parameters import trained_parameters
+from grpo_trainer.trainer import report
+from grpo_trainer.trainer.gradients import Batch, PassStats, Reference
+from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
+from grpo_trainer.trainer.loss import Loss
+from grpo_trainer.trainer.optimizer import Optimizer, learning_rate
+from grpo_trainer.trainer.packing import Pack
+from grpo_trainer.trainer.samples import samples_of
+from grpo_trainer.trainer.symptoms import Symptoms
+from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.wire.weights import WeightVersion
+
+log = logging.getLogger(__name__)
+
+LARGEST_LOSS_SCALE = 2.0**16
+STEPS_BETWEEN_DOUBLINGS = 100
+
+
+class Learner:
+    def __init__(self, config: TrainConfig, model: PreTrainedModel, loss: Loss, seed: int) -> None:
+        self.model, self._config, self._loss, self._seed = model, config, loss, seed
+        self.optimizer = Optimizer(trained_parameters(model, config), config)
+        self._scales_loss = model.dtype == torch.float16
+        self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
+        self._policy = Scorer(model)
+        self._reference = self._open_reference() if config.kl_coef else None
+        self._symptoms = Symptoms(config)
+        if config.gradient_checkpointing and not recompute_layers(model):
+            raise UserError("This model has no layers that can be recomputed; leave out --gradient-checkpointing.")
+
+    def learn(
+        self,
+        step: int,
+        groups: list[Group],
+        version: WeightVersion | None = None,
+        before_write: Callable[[], None] = lambda: None,
+    ) -> Metrics:
+        """`version` names the model's weights, if they are published."""
+        config, started = self._config, time.monotonic()
+        torch.manual_seed(hash((self._seed, step)))  # So a seed and a step are the whole random state.
+        scaled = self._loss.objective.scaled_advantages
+        samples = [sample for group in groups for sample in samples_of(group, config, scaled)]
+        batch = Batch(samples, self._policy, self._loss, config.micro_batch_tokens, version, self._reference)
+        lr = learning_rate(config, step, config.training_steps)
+        if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
+            self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
+
+        passes, applied = [], 0
+        for _ in range(config.updates_per_batch):
+            stats, norm = self._gradient(batch)
+            passes.append((stats, norm))
+            if not batch.teaches or not math.isfinite(norm + stats.loss):
+                break
+            before_write()
+            self.optimizer.step(lr)
+            applied += 1
+        self.optimizer.zero_grad()
+
+        skipped = None if applied else "not_finite" if batch.teaches else "tied" if samples else "empty"
+        metrics = report.pass_metrics(passes, time.monotonic() - started) | {"train/lr": lr, "train/skipped": skipped}
+        if self._scales_loss:
+            metrics["train/loss_scale"] = self.loss_scale
+        self._symptoms.examine(groups, passes[0][0], metrics)
+        return metrics
+
+    def _gradient(self, batch: Batch) -> tuple[PassStats, float]:
+        """After an overflow in float16 the batch is computed again at a smaller scale, and so is not lost."""
+        scale = self.loss_scale
+        while True:
+            self.optimizer.zero_grad()
+            stats = batch.accumulate_gradients(scale)
+            if math.isfinite(norm := self.optimizer.clip_gradient(self._config.max_grad_norm, scale)):
+                self.loss_scale = scale
+            if math.isfinite(norm) or scale <= 1:
+                return stats, norm
+            scale /= 4
+
+    def _open_reference(self) -> Reference:
+        """Always the model that the run began with. Under LoRA that is the base, without its adapter."""
+        lora, model = self._config.uses_lora, self.model
+        where = getattr(model, "hf_device_map", model.device)
+        scorer = self._policy if lora else Scorer(load_model(self._config.model_name, model.dtype, where))
+
+        @torch.no_grad()
+        def score(pack: Pack) -> Tensor:
+            with model.disable_adapter() if lora else nullcontext(), scorer.scoring(pack) as (logprobs, _):
+                return logprobs
+
+        return score

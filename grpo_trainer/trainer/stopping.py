@@ -1,0 +1,42 @@
+"""SIGTERM and Ctrl-C, put off while the weights are between two steps."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopped(SystemExit):
+    pass
+
+
+class StopSignals:
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._held = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        numbers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
+        earlier = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    def hold(self) -> None:
+        self._held = True
+
+    def release(self) -> None:
+        self._held = False
+        if self.received is not None:
+            self._stop()
+
+    def _receive(self, number: int, _frame: object) -> None:
+        self.received = number
+        if not self._held:
+            self._stop()
+
+    def _stop(self) -> None:
+        self._held = True  # A second signal must not cut the save short.
+        raise Stopped(128 + (self.received or 0))

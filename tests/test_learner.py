@@ -1,0 +1,232 @@
+"""A step from groups to weights: precision, the optimizers, the reference model, and what is said of it."""
+
+import copy
+import itertools
+import random
+
+import peft
+import pytest
+import torch
+from transformers import get_scheduler
+
+from grpo_trainer.memory_estimate import announce_estimate, estimate_bytes
+from grpo_trainer.models import weightless_model
+from grpo_trainer.trainer.logprobs import Scorer
+from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, round_stochastically
+from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.trainer.samples import Sample
+from tests.support.learning import (
+    VERSION,
+    config_of,
+    distance,
+    gradient,
+    learner_of,
+    our_pass,
+    sampled_group,
+    saved_bytes,
+    step_groups,
+    weights,
+)
+from tests.support.models import load, plain_logprobs, random_model
+from tests.support.training import bridge_to, nudge
+
+
+def test_in_bfloat16_shared_weights_move_as_far_as_float32_ones(start, model_folder):
+    server = start("grpo-serve", model=model_folder("qwen2"), engine="transformers", dtype="bfloat16").ready()
+    exact = load(server.model).bfloat16().float()
+    origin, groups = weights(exact), [sampled_group(exact, random.Random(0), [0.0, 1.0])]
+    groups[0].inference_logprobs = None  # So that the clip does not stop the run.
+
+    def moved(model, before_write=lambda: None, **flags):
+        learner = learner_of(model, lr=1e-6, **flags)
+        for step in range(1, 201):
+            learner.learn(step, groups, None, before_write)
+        return weights(model) - origin
+
+    expected = moved(exact)
+    for precision in ("float32", "stochastic"):
+        with bridge_to(server) as bridge:
+            change = moved(bridge.model, bridge.before_write, update_precision=precision)
+            bridge.publish()
+        share = float(change @ expected.sign() / expected.abs().sum())  # The mean displacement, the right way.
+        print(f"{precision}: {share:.3f} of the float32 run")
+        assert share == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("value", [0.02003, -0.02003, 1.0 - 1e-4, 1e-9, 0.0, 0.5])
+def test_stochastic_rounding_picks_a_neighbour_and_is_right_on_average(dtype, value):
+    torch.manual_seed(0)
+    rounded = round_stochastically(torch.full((200_000,), value), dtype).double()
+    low, high = float(rounded.min()), float(rounded.max())
+    assert len(rounded.unique()) <= 2 and low <= float(torch.tensor(value)) <= high
+    assert abs(float(rounded.mean()) - value) <= 0.005 * (high - low)
+
+
+@pytest.mark.parametrize("flags", [{}, {"offload_optimizer": True}, {"gradient_checkpointing": True}])
+def test_steps_equal_plain_adamw_with_clipping_decay_and_a_schedule(flags):
+    model = random_model("llama")
+    plain, settings = copy.deepcopy(model), {"lr": 1e-3, "weight_decay": 0.1}
+    learner = learner_of(
+        model, **settings, max_grad_norm=0.1, warmup_steps=2, lr_schedule="linear", training_steps=4, **flags
+    )
+    optimizer, origin = torch.optim.AdamW(plain.parameters(), **settings), weights(model)
+    for step, share in enumerate([0.5, 1.0, 1.0, 0.5], 1):
+        groups = step_groups(plain, seed=step)
+        our_pass(plain, groups)
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        optimizer.param_groups[0]["lr"] = share * 1e-3
+        optimizer.step()
+        optimizer.zero_grad()
+        assert learner.learn(step, groups)["train/grad_norm"] == pytest.approx(float(norm), rel=1e-3)
+    assert norm > 0.1 and distance(weights(model) - origin, weights(plain) - origin) < 1e-3
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine"])
+def test_the_decay_is_that_of_transformers(name):
+    schedule = get_scheduler(name, torch.optim.SGD([torch.zeros(1)], lr=0.5), num_warmup_steps=3, num_training_steps=20)
+    options = config_of(lr=0.5, lr_schedule=name, warmup_steps=3)
+    assert [learning_rate(options, step, 20) for step in range(4, 21)] == pytest.approx(
+        [0.5 * schedule.lr_lambdas[0](done) for done in range(3, 20)]
+    )
+
+
+@pytest.mark.parametrize("precision", ["float32", "stochastic"])
+@pytest.mark.parametrize(("name", "most_bytes"), [("adamw", 8.01), ("adamw_8bit", 2.3), ("adafactor", 0.1)])
+def test_each_optimizer_descends_with_the_state_that_it_promises(name, most_bytes, precision):
+    weight = torch.nn.Parameter(torch.randn(128, 128).bfloat16())
+    optimizer = Optimizer({"w": weight}, config_of(optimizer=name, update_precision=precision))
+    for _ in range(60):
+        weight.float().square().sum().backward()
+        optimizer.step(lr=0.05)
+        optimizer.zero_grad()
+    [(_, state)] = optimizer.state()
+    assert weight.std() < 0.3 and (state.pop("master", None) is None) == (precision == "stochastic")
+    assert sum(each.nbytes for each in state.values() if torch.is_tensor(each)) < most_bytes * weight.numel()
+
+
+def test_gradients_are_summed_in_float32():
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    optimizer = Optimizer({"w": weight}, config_of())
+    for _ in range(1000):  # In bfloat16 the sum would stick at 256.
+        weight.sum().backward()
+    assert optimizer.clip_gradient(1.0) == 1000
+
+
+@pytest.mark.parametrize("size", [1e-6, 1e3])
+def test_in_float16_a_gradient_neither_underflows_nor_is_lost_to_an_overflow(size):
+    half = random_model("llama").half()
+    exact = copy.deepcopy(half).float()
+    groups = step_groups(exact, noise=0)
+    for group in groups:
+        group.scores = [score * size for score in group.scores]
+    ours, expected = (learner_of(each, advantage_scale="none").learn(1, groups) for each in (half, exact))
+    assert (ours["train/skipped"], ours["train/loss_scale"] < 2**16) == (None, size > 1)
+    assert ours["train/grad_norm"] == pytest.approx(expected["train/grad_norm"], rel=0.01)
+
+
+def test_only_the_chosen_layers_change():
+    model = random_model("qwen2", num_hidden_layers=12)
+    before = copy.deepcopy(model.state_dict())
+    learner_of(model, train_layer_indices="1,10", gradient_checkpointing=True).learn(1, step_groups(model))
+    changed = {name for name, each in model.state_dict().items() if not torch.equal(each, before[name])}
+    assert changed == {name for name in before if ".layers.1." in name or ".layers.10." in name}
+
+
+@pytest.mark.parametrize("flags", [{}, {"importance_cap": 2}, {"objective": "gspo"}])
+def test_later_updates_on_a_batch_are_clipped_against_the_first(flags):
+    def clipped_share(updates):
+        model, writes = random_model("llama"), itertools.count()
+        learner = learner_of(model, lr=1e-3, updates_per_batch=updates, **flags)
+        metrics = learner.learn(1, step_groups(model, noise=0), VERSION, writes.__next__)
+        assert next(writes) == updates and metrics["policy/logprob_gap_max"] < 1e-4
+        return metrics["policy/clipped_share"]
+
+    assert clipped_share(1) == 0 < clipped_share(3)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_reference_is_the_model_that_the_run_began_with(model_folder, lora):
+    base, model = load(model_folder("qwen2")), load(model_folder("qwen2"))
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    for parameter in (each for each in model.parameters() if each.requires_grad):
+        nudge(parameter)
+    group = sampled_group(model, random.Random(0), [0.5] * 3, temperature=0.7)  # Tied, so only the KL term acts.
+    terms = []
+    for tokens, start in zip(group.tokens, (mask.count(-100) for mask in group.masks), strict=True):
+        now, then = (plain_logprobs(each, tokens[:start], tokens[start:], 0.7) for each in (model, base))
+        terms += (then.detach() - now).exp() - (then.detach() - now) - 1
+    (expected := sum(terms) / len(terms)).backward()
+    norm = gradient(model).norm()
+
+    mode = {"weight_bridge_mode": "lora_only", "model_name": "not loaded again"} if lora else {}
+    learner = learner_of(model, **{"model_name": model_folder("qwen2"), "kl_coef": 0.5, "lr": 1e-4} | mode)
+    first, second = learner.learn(1, [group]), learner.learn(2, [group])
+    assert (first["policy/kl"], first["train/grad_norm"]) == pytest.approx((expected.item(), 0.5 * norm), rel=1e-3)
+    assert second["policy/kl"] < first["policy/kl"]
+
+
+def test_an_entropy_bonus_raises_the_entropy():
+    learner = learner_of(model := random_model("llama"), entropy_coef=0.1, lr=1e-4)
+    tied = [sampled_group(model, random.Random(0), [1.0, 1.0])]
+    assert learner.learn(1, tied)["policy/entropy"] < learner.learn(2, tied)["policy/entropy"]
+
+
+@pytest.mark.parametrize(
+    ("change", "steps", "said"),
+    [
+        ({}, 6, None),
+        ({"scores": [0, 0]}, 4, None),
+        ({"scores": [0, 0]}, 6, "have had equal rewards"),
+        ({"finish_reasons": ["length"] * 2}, 6, "raise --max-new-tokens"),
+        (
+            {
+                "tokens": [[1, 2]] * 2,
+                "masks": [[-100, 2]] * 2,
+                "inference_logprobs": [[1.0, -5.7]] * 2,
+                "weight_version": None,
+            },
+            6,
+            "copies",
+        ),
+        ({"generation_params": None}, 1, "give grpo-train that --temperature"),
+        ({"generation_params": {"temperature": 0.6, "top_k": 20}}, 1, "top-p or top-k biases"),
+        ({"inference_logprobs": None}, 1, "without the sampler's log-probs"),
+    ],
+)
+def test_a_run_that_cannot_learn_is_told_so_once(caplog, change, steps, said):
+    learner = learner_of(model := random_model("qwen2"), lr=1e-9)
+    group = sampled_group(model, random.Random(0), [0.0, 1.0], temperature=0.6)
+    for name, value in change.items():
+        setattr(group, name, value)
+    for step in range(1, steps + 1):
+        learner.learn(step, [group], VERSION)
+    assert [said in each for each in caplog.messages] == ([True] if said else [])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {"optimizer": "adamw_8bit"}),
+        (torch.bfloat16, {"train_layer_indices": "0"}),
+    ],
+)
+def test_the_memory_estimate_is_near_what_training_holds(model_folder, dtype, flags, monkeypatch):
+    monkeypatch.setattr("grpo_trainer.memory_estimate.LOGITS_PER_CHUNK", 0)  # They pass, and are not kept.
+    flags |= {"batch_size": 4, "seq_len": 100}
+    parts = estimate_bytes(weightless_model(model_folder("qwen2"), dtype), config_of(**flags), shared=False)
+    learner = learner_of(model := load(model_folder("qwen2")).to(dtype), **flags)
+    learner.learn(1, step_groups(model))
+    state = sum(each.nbytes for _, held in learner.optimizer.state() for each in held.values() if torch.is_tensor(each))
+    [pack] = packs_of([Sample([first] * 101, 1.0, None, 1, [100], [], []) for first in range(4)], 400)
+    assert parts["weights"] == sum(each.nbytes for each in model.parameters())
+    assert parts["master weights"] + parts["optimizer state"] == pytest.approx(state, rel=0.05)
+    assert parts["activations"] == pytest.approx(saved_bytes(Scorer(model), pack), rel=0.35)
+
+
+def test_a_model_that_will_not_fit_gets_advice_that_has_not_been_taken(model_folder, caplog):
+    options = config_of(batch_size=10**6, gradient_checkpointing=True)
+    announce_estimate(weightless_model(model_folder("qwen2"), torch.float32), options, True, [])
+    assert caplog.messages[0].endswith("GB are free; try a lower --batch-size or --seq-len")

@@ -1,0 +1,147 @@
+"""The fast path, against the model's own forward pass over one sequence at a time."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_trainer.models import load_model
+from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
+from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.trainer.samples import Sample
+from tests.support.learning import distance, gradient, saved_bytes
+from tests.support.models import FAMILIES, random_model, save_random_model
+
+SLIDING = {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}
+UNUSUAL = {
+    "gemma2": {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
+    "qwen2": {"use_sliding_window": True, **SLIDING},
+    "phi3": {"sliding_window": 16, "partial_rotary_factor": 0.5},
+    "cohere2": {"logit_scale": 3.0, **SLIDING},
+}
+
+
+def sample(tokens, first=1, temperature=1.0):
+    return Sample(tokens, temperature, None, 1, list(range(first, len(tokens))), [], [])
+
+
+def tree():
+    """Answers that share a prompt, a part of an answer, or nothing; one lies inside another, and two are equal."""
+    draw = random.Random(0).choices
+    system, answer = draw(range(250), k=20), draw(range(250), k=30)
+    prompts = [system + draw(range(250), k=9), system + draw(range(250), k=3), draw(range(250), k=5)]
+    answers = [answer, answer, answer[:7], answer[:3] + draw(range(250), k=40), [1]]
+    return [sample(each + ids, len(each), 0.7 + len(ids) / 50) for each in prompts for ids in answers]
+
+
+def plain(model, samples):
+    scores = []
+    for each in samples:
+        logits = model(torch.tensor([each.tokens])).logits[0, each.positions[0] - 1 : -1] / each.temperature
+        tokens = torch.distributions.Categorical(logits=logits)
+        scores.append(torch.stack([tokens.log_prob(torch.tensor(each.tokens[each.positions[0] :])), tokens.entropy()]))
+    return torch.cat(scores, dim=1)
+
+
+def assert_equals_plain(scorer, model):
+    packs, found = scorer.split(tree(), 10_000), []
+    mix = torch.tensor([[1.0], [0.3]])
+    for pack in packs:
+        with scorer.scoring(pack, entropy_gradient=True) as scores:
+            found.append(torch.stack(scores))
+            (found[-1] * mix).sum().backward()
+    ours = gradient(model)
+    expected = plain(model, [each for pack in packs for each in pack.samples])
+    (expected * mix).sum().backward()
+    torch.testing.assert_close(torch.cat(found, dim=1), expected, rtol=0, atol=2e-5)
+    assert distance(ours, gradient(model)) < 1e-5
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    monkeypatch.setattr("grpo_trainer.trainer.attention.BLOCK_TOKENS", 24)
+    monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", 300 * 50)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize("family", [*FAMILIES, "cohere2"])
+def test_packed_and_chunked_scores_and_gradients_are_the_plain_ones(family, recomputed):
+    model = random_model(family, **UNUSUAL.get(family, {}))
+    scorer = Scorer(model)
+    assert scorer.packs and scorer.chunks
+    assert not recomputed or recompute_layers(model) == 2
+    assert_equals_plain(scorer, model)
+
+
+def test_a_cap_on_attention_scores_is_not_dropped_at_loading(tmp_path):
+    capped, uncapped = (
+        load_model(save_random_model(tmp_path / str(cap), "gemma2", attn_logit_softcapping=cap), torch.float32)
+        for cap in (0.1, None)
+    )
+    assert (plain(capped, tree()[:1]) - plain(uncapped, tree()[:1])).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("bloom", {}),  # Its positions come from the mask.
+        ("mamba", {}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+    ],
+)
+def test_a_model_that_cannot_be_packed_falls_back_and_says_so(family, changes, caplog):
+    model = random_model(family, **changes)
+    assert_equals_plain(Scorer(model), model)
+    assert "packing does not suit this model" in caplog.text
+
+
+def test_so_does_one_that_does_something_unknown_to_its_logits(caplog):
+    model = random_model("llama")
+    model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 1.01))
+    assert_equals_plain(Scorer(model), model)
+    assert "computing logits in chunks does not suit this model" in caplog.text
+
+
+def test_editing_one_packed_sequence_leaves_its_neighbour_unchanged():
+    scorer = Scorer(random_model("llama"))
+
+    def last_scores(first):
+        [pack] = scorer.split([sample([1, 2, *first]), sample([1, 2, 200, 201, 202])], 100)
+        with torch.no_grad(), scorer.scoring(pack) as (logprobs, _):
+            return logprobs[-4:]
+
+    assert torch.equal(last_scores([5, 6, 7]), last_scores([8, 9, 10]))
+
+
+def test_saved_activations_do_not_grow_with_tokens_times_vocabulary():
+    def growth(vocab_size, chunks):
+        scorer = Scorer(random_model("qwen2", vocab_size=vocab_size))
+        scorer.chunks = chunks
+        [short], [long] = (packs_of([sample([first] * length) for first in (1, 2)], 999) for length in (20, 120))
+        return saved_bytes(scorer, long) - saved_bytes(scorer, short)
+
+    assert growth(3000, chunks=True) == growth(300, chunks=True)
+    assert growth(3000, chunks=False) - growth(300, chunks=False) >= 200 * 2700 * 4  # The gauge does see logits.
+
+
+def test_recomputing_layers_saves_most_activations():
+    scorer, [pack] = Scorer(model := random_model("qwen2", num_hidden_layers=6)), packs_of(tree(), 10_000)
+    before = saved_bytes(scorer, pack)
+    recompute_layers(model)
+    assert saved_bytes(scorer, pack) < before / 5
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=2, max_size=9), max_size=25), st.integers(0, 40))
+def test_in_a_pack_each_token_sees_its_own_past_and_nothing_else(sequences, budget):
+    samples = [sample(each) for each in sequences]
+    packs = packs_of(samples, budget)
+    assert sorted(id(each) for pack in packs for each in pack.samples) == sorted(map(id, samples))
+    for pack in packs:
+        assert len(pack.tokens) <= budget or len({tuple(each.tokens[:-1]) for each in pack.samples}) == 1
+        pasts = [each.tokens[:position] for each in pack.samples for position in each.positions]
+        assert len(pack.tokens) == len(set(map(tuple, pasts)))
+        for past, at in zip(pasts, pack.predictors, strict=True):
+            seen = [key for key in range(at + 1) if at < pack.ends[key]]
+            assert [(pack.positions[key], pack.tokens[key]) for key in seen] == list(enumerate(past))

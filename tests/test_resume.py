@@ -1,0 +1,245 @@
+"""Checkpoints: what they hold, what survives a failed save, and a run that is stopped and goes on."""
+
+import json
+import random
+import resource
+import signal
+from itertools import islice
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from grpo_trainer.errors import UserError
+from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
+from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
+from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.wire.draws import DataPosition
+from grpo_trainer.wire.rollouts import Group
+from tests.support.groups import assert_conserved
+from tests.support.learning import config_of, learner_of, step_groups, weights
+from tests.support.models import gap, load
+from tests.support.roles import read_metrics
+from tests.support.training import ENVIRONMENTS, SMALL_STEPS, start_env, training
+
+SETTINGS = {"training_steps": 6, "lr_schedule": "cosine", "warmup_steps": 2, "kl_coef": 0.1, "seed": 7}
+
+
+def fixed_batch(step):
+    draw = random.Random(step).choices
+    answers = [[draw(range(250), k=6) for _ in range(4)] for _ in range(2)]
+    return [
+        Group([[1, 2, *each] for each in group], [[-100, -100, *each] for each in group], [0, 1, 1, 3])
+        for group in answers
+    ]
+
+
+def tensors_of(folder):
+    return {(path.name, key): each for path in folder.rglob("*.safetensors") for key, each in load_file(path).items()}
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("single-copy", {}), ("broadcast", {"sync_every": 2}), ("colocated", {}), ("lora", {"lora_dropout": 0.2})],
+)
+def test_six_steps_equal_three_a_resume_and_three(embedded_server, api, tmp_path, monkeypatch, kind, flags):
+    def train(folder, stop_at=None, **more):
+        with training(embedded_server, api.url, tmp_path / folder, kind, **SETTINGS | flags | more) as trainer:
+            if more:  # Before any rollout, the server holds the restored weights.
+                [(ids, logprobs)], reply = embedded_server.generate([1, 2, 3])
+                assert gap(load(next(tmp_path.glob("parts/*step_3"))), [1, 2, 3], ids, logprobs) < 1e-4
+                assert reply["weight_version"]["number"] == 3 - ("sync_every" in flags)
+            learn = Learner.learn
+
+            def learn_and_stop(self, step, *arguments):
+                metrics = learn(self, step, *arguments)
+                if step == stop_at:
+                    signal.raise_signal(signal.SIGINT)
+                return metrics
+
+            with monkeypatch.context() as patch:
+                patch.setattr(Learner, "learn", learn_and_stop)
+                patch.setattr(trainer._rollouts, "batch", lambda step, _: fixed_batch(step))
+                patch.setattr(trainer._rollouts, "evaluate", lambda _: [])
+                patch.setattr(trainer._rollouts, "end_round", lambda *_: None)
+                trainer.run()
+
+    train("whole")
+    with pytest.raises(SystemExit, match="130"):
+        train("parts", stop_at=3)
+    train("parts", resume="newest")
+
+    whole, parts = (tensors_of(next(tmp_path.glob(f"{each}/*step_6"))) for each in ("whole", "parts"))
+    assert any("exp_avg_sq" in key for _, key in whole)
+    torch.testing.assert_close(parts, whole, rtol=0, atol=0)
+    kls = [[each["policy/kl"] for each in read_metrics(tmp_path / name)[0]] for name in ("whole", "parts")]
+    assert kls[0] == kls[1] and len(kls[0]) == 6 and kls[0][-1] > 0
+
+
+def save(learner, folder, step=1, **flags):
+    progress = Progress.at_start(config_of(**flags))
+    progress.step = step
+    save_checkpoint(learner, progress, folder)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [
+        (torch.bfloat16, {}),
+        (torch.bfloat16, {"update_precision": "stochastic"}),
+        (torch.bfloat16, {"optimizer": "adamw_8bit", "offload_optimizer": True}),
+        (torch.float16, {"advantage_scale": "none"}),
+        (torch.float32, {"optimizer": "adafactor", "train_layer_indices": "1"}),
+    ],
+)
+def test_so_they_do_with_every_optimizer_and_precision(model_folder, tmp_path, monkeypatch, dtype, flags):
+    monkeypatch.setattr("grpo_trainer.trainer.checkpoint.SHARD_BYTES", 500_000)
+    flags |= {"model_name": model_folder("llama"), "lr": 1e-4}
+    whole, resumed = (learner_of(load(model_folder("llama")).to(dtype), **flags) for _ in range(2))
+    for step in range(1, 7):
+        whole.learn(step, fixed_batch(step))
+        if step == 3:
+            save(whole, tmp_path / "step_3", 3, **flags)
+    restore(resumed, read_checkpoint(tmp_path / "step_3", config_of(**flags)))
+    for step in range(4, 7):
+        resumed.learn(step, fixed_batch(step))
+    assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+@pytest.fixture
+def saved(model_folder, tmp_path):
+    """A learner, and the flags of a run that has its step 1 on disk."""
+    learner = learner_of(model := load(model_folder("llama")))
+    learner.learn(1, step_groups(model))
+    flags = {"model_name": model_folder("llama"), "save_path": tmp_path, "resume": "newest", "keep_checkpoints": 1}
+    save(learner, tmp_path / "step_1", **flags)
+    return learner, flags
+
+
+def starting_point(**flags):
+    with RunDirectory(config_of(**flags)).claimed("train") as checkpoint:
+        return checkpoint
+
+
+@pytest.mark.parametrize("room_bytes", [100, 100_000, 2_000_000], ids=["config", "model", "optimizer"])
+def test_a_write_that_fails_in_mid_save_leaves_the_last_checkpoint_whole(saved, tmp_path, room_bytes):
+    learner, flags = saved
+    before, limits = tensors_of(tmp_path / "step_1"), resource.getrlimit(resource.RLIMIT_FSIZE)
+    learner.learn(2, fixed_batch(2))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, limits[1]))
+    try:
+        with pytest.raises(UserError, match=r"Cannot write .*step_2 .*File too large"):
+            save(learner, tmp_path / "step_2", 2, **flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.name for each in tmp_path.iterdir()] == ["step_1"]
+    restore(learner, starting_point(**flags))
+    torch.testing.assert_close(tensors_of(tmp_path / "step_1"), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"optimizer": "adafactor"}, "its --optimizer was adamw, not adafactor"),
+        ({"weight_bridge_mode": "lora_only"}, "trained without LoRA"),
+        ({"model_name": "another/model"}, "its run began from"),
+        ({"resume": None}, "holds an earlier run"),
+        ({"resume": "no/such/folder"}, "grpo_trainer.json cannot be read"),
+    ],
+)
+def test_a_resume_that_would_mean_something_else_is_refused(saved, change, named):
+    with pytest.raises(UserError, match=named):
+        starting_point(**saved[1] | change)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "training_state/optimizer-00000.safetensors", "grpo_trainer.json"]
+)
+def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
+    path = tmp_path / "step_1" / name
+    path.write_bytes(cut := path.read_bytes()[:-9])
+    with pytest.raises(UserError, match=name):
+        starting_point(**saved[1])
+    assert path.read_bytes() == cut
+
+
+def test_a_checkpoint_of_a_later_format_is_refused(saved, tmp_path):
+    (tmp_path / "step_1/grpo_trainer.json").write_text('{"format_version": 2}')
+    with pytest.raises(UserError, match="it has format 2"):
+        starting_point(**saved[1])
+
+
+@given(st.lists(st.integers(0, 60)))
+def test_a_data_position_goes_on_with_exactly_what_was_not_trained_on(trained):
+    position = DataPosition("env", 0)
+    for index in trained:
+        position.mark_trained(index)
+    expected = [index for index in range(70) if index not in trained]
+    assert list(islice(position.remaining(), len(expected))) == expected
+
+
+def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
+    embedded_server, start, api, tmp_path, monkeypatch
+):
+    prompts, learn = {}, Learner.learn
+
+    def recording(self, step, groups, *arguments):
+        if step == 8 and "crashed" not in prompts:
+            raise MemoryError
+        prompts[step] = [group.messages[0][0]["content"] for group in groups]
+        return learn(self, step, groups, *arguments)
+
+    monkeypatch.setattr(Learner, "learn", recording)
+    env = start_env(start, embedded_server, api.url)
+    flags = {
+        "training_steps": 24,
+        "checkpoint_interval": 5,
+        "keep_checkpoints": 2,
+        "eval_interval": 7,
+        "resume": "newest",
+    }
+    with pytest.raises(MemoryError), training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
+        trainer.run()
+    prompts["crashed"] = []
+    with open(tmp_path / "run/metrics.jsonl", "a") as metrics:
+        metrics.write('{"step": 8, "rew')
+    with training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
+        trainer.run()
+    env.succeeds()
+
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert [(each["step"], each["weight_version"]) for each in steps] == [(n, n) for n in range(1, 25)]
+    assert [each["step"] for each in evaluations] == [0, 7, 14, 21, 24]
+    assert len((tmp_path / "run/metrics.abandoned.jsonl").read_text().splitlines()) == 4
+    assert steps[-1]["queue/dropped"] == api.get("/status")["dropped"]["other_attempt"] >= 2
+    assert len({each for listed in prompts.values() for each in listed}) == 48  # Of 50, so none came twice.
+    about = json.loads((tmp_path / "run/step_24/grpo_trainer.json").read_text())
+    assert [(each["next_index"], each["skipped"]) for each in about["data_positions"]] == [(48, [])]
+    assert sorted(each.name for each in tmp_path.glob("run/*step_*")) == ["step_20", "step_24"]
+    assert_conserved(api)
+
+
+def test_sigterm_saves_a_whole_run_and_the_same_command_finishes_it(start, model_folder, tmp_path):
+    flags = {"model": model_folder("llama"), "engine": "transformers", "group_size": 4, "max_new_tokens": 8}
+
+    def run(steps):
+        return start(
+            "grpo-run", "--resume", "--env", f"{ENVIRONMENTS}:Noisy", training_steps=steps, **flags | SMALL_STEPS
+        )
+
+    first = run(9999)
+    first.until_it_says("step    3/")
+    first.process.terminate()
+    assert first.wait() == 143
+    done = len(read_metrics(tmp_path / "run")[0])
+    assert f"saved run/step_{done}" in first.output
+
+    second = run(done + 3)
+    second.succeeds()
+    assert sum("reward" in line for line in second.output.splitlines()) == 3
+    assert [each["step"] for each in read_metrics(tmp_path / "run")[0]] == list(range(1, done + 4))
+    [position] = json.loads((tmp_path / f"run/step_{done + 3}/grpo_trainer.json").read_text())["data_positions"]
+    assert (position["next_index"], position["skipped"]) == (2 * (done + 3), [])
