@@ -27,12 +27,13 @@ from tests.support.learning import (
     step_groups,
     weights,
 )
-from tests.support.models import load, plain_logprobs, random_model
+from tests.support.models import load, plain_logprobs, random_model, save_random_model
 from tests.support.training import bridge_to, nudge
 
 
-def test_in_bfloat16_shared_weights_move_as_far_as_float32_ones(start, model_folder):
-    server = start("grpo-serve", model=model_folder("qwen2"), engine="transformers", dtype="bfloat16").ready()
+def test_in_bfloat16_shared_weights_move_as_far_as_float32_ones(start, tmp_path):
+    folder = save_random_model(tmp_path / "model", "qwen2", noise=0)  # Its weights are N(0, 0.02).
+    server = start("grpo-serve", model=folder, engine="transformers", dtype="bfloat16").ready()
     exact = load(server.model).bfloat16().float()
     origin, groups = weights(exact), [sampled_group(exact, random.Random(0), [0.0, 1.0])]
     groups[0].inference_logprobs = None  # So that the clip does not stop the run.
@@ -158,7 +159,7 @@ def test_the_reference_is_the_model_that_the_run_began_with(model_folder, lora):
         now, then = (plain_logprobs(each, tokens[:start], tokens[start:], 0.7) for each in (model, base))
         terms += (then.detach() - now).exp() - (then.detach() - now) - 1
     (expected := sum(terms) / len(terms)).backward()
-    norm = gradient(model).norm()
+    norm = gradient(model).norm().item()
 
     mode = {"weight_bridge_mode": "lora_only", "model_name": "not loaded again"} if lora else {}
     learner = learner_of(model, **{"model_name": model_folder("qwen2"), "kl_coef": 0.5, "lr": 1e-4} | mode)

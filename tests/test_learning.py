@@ -1,10 +1,12 @@
 """A real model learns on real vLLM. Graded here, with plain transformers and none of our code."""
 
 import re
+from statistics import mean
 
 import pytest
 from transformers import AutoTokenizer
 
+from grpo_trainer.trainer.objective import OBJECTIVES
 from tests.support.models import load
 from tests.support.roles import read_metrics
 
@@ -33,3 +35,14 @@ def test_twenty_steps_raise_accuracy_by_a_quarter(start, tmp_path):
     print(f"accuracy {before} -> {after}")
     assert max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
     assert after - before >= 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_each_objective_raises_the_reward(start, tmp_path, objective):
+    flags = {"engine": "transformers", "objective": objective, "training_steps": 10, "seed": 0}
+    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=1800)
+    steps, evaluations = read_metrics(tmp_path / "run")
+    first, last = (mean(each["reward/mean"] for each in part) for part in (steps[:3], steps[-3:]))
+    print(f"{objective}: reward {first:.2f} -> {last:.2f}; accuracy {[each['eval/accuracy'] for each in evaluations]}")
+    assert last > first

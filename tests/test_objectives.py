@@ -115,7 +115,9 @@ def by_trl(given, loss_type, epsilon=(0.2, 0.2), level="token", delta=None, beta
         off_policy_mask_threshold=None,
         max_completion_length=BUDGET,
         current_gradient_accumulation_steps=1,
-        accelerator=SimpleNamespace(num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x, sync_gradients=False),
+        accelerator=SimpleNamespace(
+            device="cpu", num_processes=1, gather=lambda x: x, reduce=lambda x, **_: x, sync_gradients=False
+        ),
         _metrics=defaultdict(lambda: defaultdict(list)),
     )
     trainer._get_per_token_logps_and_entropies.return_value = padded(given.now), padded(given.entropy), None

@@ -39,7 +39,9 @@ def tree():
 def plain(model, samples):
     scores = []
     for each in samples:
-        logits = model(torch.tensor([each.tokens])).logits[0, each.positions[0] - 1 : -1] / each.temperature
+        logits = (
+            model(torch.tensor([each.tokens]), use_cache=False).logits[0, each.positions[0] - 1 : -1] / each.temperature
+        )
         tokens = torch.distributions.Categorical(logits=logits)
         scores.append(torch.stack([tokens.log_prob(torch.tensor(each.tokens[each.positions[0] :])), tokens.entropy()]))
     return torch.cat(scores, dim=1)

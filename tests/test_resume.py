@@ -57,7 +57,7 @@ def test_six_steps_equal_three_a_resume_and_three(embedded_server, api, tmp_path
             def learn_and_stop(self, step, *arguments):
                 metrics = learn(self, step, *arguments)
                 if step == stop_at:
-                    signal.raise_signal(signal.SIGINT)
+                    signal.raise_signal(signal.SIGTERM)
                 return metrics
 
             with monkeypatch.context() as patch:
@@ -68,7 +68,7 @@ def test_six_steps_equal_three_a_resume_and_three(embedded_server, api, tmp_path
                 trainer.run()
 
     train("whole")
-    with pytest.raises(SystemExit, match="130"):
+    with pytest.raises(SystemExit, match="143"):
         train("parts", stop_at=3)
     train("parts", resume="newest")
 

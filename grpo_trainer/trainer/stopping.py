@@ -16,7 +16,9 @@ class StopSignals:
 
     @contextmanager
     def handled(self) -> Iterator[None]:
-        numbers = [each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if callable(signal.getsignal(each))]
+        numbers = [
+            each for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) != signal.SIG_IGN
+        ]
         earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield

@@ -45,7 +45,7 @@ FAMILIES = {
 }
 
 
-def random_model(family, seed=0, **changes):
+def random_model(family, seed=0, noise=0.05, **changes):
     model_type, features = FAMILIES.get(family, (family, {}))
     settings = {
         "vocab_size": VOCAB_SIZE,
@@ -63,7 +63,7 @@ def random_model(family, seed=0, **changes):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | features | changes))
     with torch.no_grad():
         for parameter in model.parameters():  # Biases and norms start out constant, which would hide a mix-up.
-            parameter.add_(torch.randn_like(parameter) * 0.05)
+            parameter.add_(torch.randn_like(parameter) * noise)
     return model.eval()
 
 
