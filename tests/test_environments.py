@@ -54,9 +54,9 @@ def test_the_example_environment_loads_from_its_file(pytestconfig):
 @pytest.mark.parametrize(
     ("name", "named"),
     [
-        ("arithmetics", "give --env one of arithmetic"),
+        ("arithmetics", "give one of arithmetic"),
         ("absent.py:Mine", "no file absent.py"),
-        ("mine.py:Other", "named 'Other'"),
+        ("mine.py:Other", "defines no 'Other'"),
         ("mine.py:Mine", "define reward and train_problems"),
     ],
 )
