@@ -15,6 +15,10 @@ class Unsupported(UserError):
     STATUS = 501
 
 
+class GraderBroken(Exception):
+    """The message is the traceback from the grader's own process."""
+
+
 class Refused(Exception):
     """An HTTP error: raised by a handler to answer with it, and by a client that received it."""
 

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import random
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,9 +12,8 @@ from typing import Any
 
 from grpo_trainer import merge
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
-from grpo_trainer.envs.base import Environment
-from grpo_trainer.envs.registry import load_environment
-from grpo_trainer.envs.rollouts import Sampler, checked_problems, first_error
+from grpo_trainer.envs.rollouts import Evaluation, first_error, open_sampler
+from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.plan import part
 from grpo_trainer.launcher.roles import serving
@@ -29,23 +27,28 @@ FORMAT_VERSION = 1
 
 
 def main(config: EvalConfig) -> None:
-    environment = load_environment(config.env)
-    if not environment.eval_problems():
-        raise UserError(f"{config.env} has no held-out problems; give it some, through eval_problems().")
+    task = load_task(config)
+    if not task.held_out:
+        raise UserError(f"{task.name} has no held-out problems; give it some, by --eval-data or eval_problems().")
     with _server(config) as url, first_error():
         server = Client("grpo-serve", url)
         before = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)
-        counts = asyncio.run(_correct_counts(config, environment, url))
+        found = asyncio.run(_evaluate(config, task, url))
         if server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).weight_version != before.weight_version:
             raise UserError("A trainer changed the server's weights meanwhile; evaluate a checkpoint, with --model.")
-    scores = summarise(counts, config.samples)
+    scores = summarise(found.correct_counts, config.samples)
+    scores |= {"parts": found.part_means, "grader_errors": found.grader_errors}
     if config.json:
         print(json.dumps({"format_version": FORMAT_VERSION, "model": config.model_name or url} | scores))
         return
     low, high = scores["interval_95"]
-    print(f"accuracy {scores['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f}) on {len(counts)} problems")
+    print(f"accuracy {scores['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f}) on {scores['problems']} problems")
     for k, chance in scores["pass_at"].items() if config.samples > 1 else ():
         print(f"pass@{k} {chance:.3f}")
+    for name, mean in found.part_means.items() if len(found.part_means) > 1 else ():
+        print(f"{name} {mean:.3f}")
+    if found.grader_errors:
+        print(f"a grader failed on {found.grader_errors} answers, which got 0 from it")
 
 
 def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:
@@ -72,11 +75,12 @@ def pass_at(k: int, samples: int, correct: int) -> float:
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
-async def _correct_counts(config: EvalConfig, environment: Environment, url: str) -> list[int]:
-    async with open_session() as session:
-        sampler = Sampler(config, environment, AsyncClient(session, "grpo-serve", url))
-        problems = checked_problems(environment.eval_problems())[: config.limit]
-        return await sampler.correct_counts(problems, config.samples, random.Random(config.seed))
+async def _evaluate(config: EvalConfig, task: Task, url: str) -> Evaluation:
+    async with (
+        open_session() as session,
+        open_sampler(config, task, AsyncClient(session, "grpo-serve", url)) as sampler,
+    ):
+        return await sampler.evaluate(config.samples)
 
 
 @contextmanager

@@ -39,7 +39,10 @@ def keyword_caller(function: Callable[..., Any], names: Sequence[str], label: st
     named = [each for each in parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     if unknown := [each.name for each in named if each.name not in names and each.default is each.empty]:
         raise UserError(f"{label} asks for '{unknown[0]}'; it can have {', '.join(names)}.")
+    return lambda *values: function(**wanted_arguments(function, dict(zip(names, values, strict=True))))
+
+
+def wanted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return lambda *values: function(
-        **{name: value for name, value in zip(names, values, strict=True) if takes_all or name in parameters}
-    )
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}

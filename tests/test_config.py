@@ -100,6 +100,8 @@ def test_a_bad_file_is_explained(tmp_path, content, named):
         "--atropos-url localhost:8000",
         "--dual-clip 1",
         "--kl-coef -1",
+        "--reward gsm8k --reward format",
+        "--reward-weights 1 2 --reward gsm8k",
         "--updates-per-batch 0",
         "--train-layer-indices 1 --weight-bridge-mode lora_only",
         "--port 9000",
@@ -143,7 +145,7 @@ def test_an_untested_vllm_is_named():
         check_version("0.9.2")
 
 
-@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run", "doctor", "merge", "eval"])
+@pytest.mark.parametrize("role", ["serve", "api", "env", "train", "run", "doctor", "merge", "eval", "reward"])
 def test_help_imports_no_torch(role):
     command = [sys.executable, "-X", "importtime", "-m", "grpo_trainer.cli", role, "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

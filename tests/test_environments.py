@@ -1,44 +1,25 @@
-from decimal import Decimal
+"""Environments at work: a user's own data and reward, dynamic sampling, mixes, and the dry run."""
+
+import json
+import os
+import re
+import shlex
+from statistics import mean
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from grpo_trainer.envs import Problem
-from grpo_trainer.envs.arithmetic import Arithmetic, last_number
-from grpo_trainer.envs.registry import load_environment
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.arithmetic import Arithmetic
+from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
+from tests.support.models import save_reward_model
+from tests.support.roles import read_metrics
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, start_env, training
 
 
-@pytest.mark.parametrize(
-    ("completion", "reward"),
-    [
-        ("12", 1),
-        ("5 + 7 = 12.", 1),
-        ("It is **12**!", 1),
-        ("12.0", 1),
-        ("19-12", 1),
-        ("11,12", 1),
-        ("12, or else 13", 0),
-        ("112", 0),
-        ("1,012", 0),
-        ("0.12", 0),
-        ("12.5", 0),
-        ("-12", 0),
-        ("twelve", 0),
-        ("", 0),
-    ],
-)
-def test_the_last_number_must_be_the_sum(completion, reward):
-    assert Arithmetic().reward(Problem("What is 5 + 7?", "12"), completion) == reward
-
-
-@given(st.text(), st.integers(-(10**9), 10**9), st.sampled_from(["{}", "{:,}"]), st.sampled_from(["", ".", ", yes"]))
-def test_the_last_number_is_found_after_any_text(before, number, form, after):
-    assert last_number(f"{before} {form.format(number)}{after}") == Decimal(number)
-
-
-def test_held_out_problems_are_never_trained_on():
+def test_held_out_sums_are_never_trained_on():
     train, held_out = Arithmetic().train_problems(), Arithmetic().eval_problems()
     every = {(f"What is {a} + {b}?", str(a + b)) for a in range(1, 21) for b in range(1, 21)}
     assert (len(train), len(held_out)) == (300, 100)
@@ -46,9 +27,8 @@ def test_held_out_problems_are_never_trained_on():
 
 
 def test_the_example_environment_loads_from_its_file(pytestconfig):
-    environment = load_environment(f"{pytestconfig.rootpath}/environments/spelling.py:Spelling")
-    problem = environment.train_problems()[0]
-    assert [environment.reward(problem, text) for text in ("APPLE", "Apple", "pear")] == [1.0, 0.2, 0.0]
+    task = load_task(TaskOptions(env=f"{pytestconfig.rootpath}/environments/spelling.py:Spelling"))
+    assert [task.environment.reward(task.train[0], text) for text in ("APPLE", "Apple", "pear")] == [1.0, 0.2, 0.0]
 
 
 @pytest.mark.parametrize(
@@ -57,11 +37,140 @@ def test_the_example_environment_loads_from_its_file(pytestconfig):
         ("arithmetics", "give one of arithmetic"),
         ("absent.py:Mine", "no file absent.py"),
         ("mine.py:Other", "defines no 'Other'"),
-        ("mine.py:Mine", "define reward and train_problems"),
+        ("mine.py:Mine", "define train_problems"),
+        ("mine.py:Ungraded", "define reward in it, or pass --reward"),
+        ("dataset", "needs --data"),
     ],
 )
 def test_a_wrong_environment_is_explained(tmp_path, monkeypatch, name, named):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text("from grpo_trainer.envs import Environment\nclass Mine(Environment): pass\n")
+    classes = (
+        "class Mine(Environment): pass\nclass Ungraded(Mine):\n  def train_problems(self): return [Problem('a')]\n"
+    )
+    (tmp_path / "mine.py").write_text(f"from grpo_trainer.envs import Environment, Problem\n{classes}")
     with pytest.raises(UserError, match=named):
-        load_environment(name)
+        load_task(TaskOptions(env=name))
+
+
+def test_the_published_comparison_has_its_settings(pytestconfig):
+    config = parse(RunConfig, "grpo-run", ["--config", str(pytestconfig.rootpath / "configs/gsm8k_qwen_lora.yaml")])
+    assert (config.sequences_per_step, config.group_size, config.lora_r, config.lr) == (64 * 5, 5, 32, 3e-5)
+
+
+@pytest.fixture
+def trained(embedded_server, api, tmp_path):
+    def trained(**flags):
+        with training(embedded_server, api.url, tmp_path / "run", max_staleness=0, **flags) as trainer:
+            trainer.run()
+        return read_metrics(tmp_path / "run")
+
+    return trained
+
+
+def test_the_manuals_csv_and_reward_train_from_another_folder(start, model_folder, pytestconfig, tmp_path):
+    manual = (pytestconfig.rootpath / "docs/environments.md").read_text()
+    table, code, command = (manual.split(f"```{kind}\n")[1].split("```")[0] for kind in ("csv", "python", "bash"))
+    (tmp_path / "capitals.csv").write_text(table)
+    (tmp_path / "reward.py").write_text(code)
+    small = {"model": model_folder("llama"), "engine": "transformers", "epochs": 4, **SAMPLING, **SMALL_STEPS}
+    start(*shlex.split(command.splitlines()[-1]), **small).succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    assert [each["step"] for each in steps] == [1, 2, 3, 4, 5, 6]  # Of 2 prompts each.
+    assert steps[-1]["weight_version"] > 0 and steps[0]["reward/env/capitals"] == steps[0]["reward/part/reward"]
+
+
+def test_a_reward_model_behind_the_service_is_learned_from(embedded_server, start, api, trained, tmp_path):
+    service = start("grpo-reward", reward=f"model:{save_reward_model(tmp_path / 'judge')}").ready()
+    start_env(start, embedded_server, api.url, reward=service.url, group_size=8)
+    steps, _ = trained(training_steps=15, gradient_accumulation_steps=16, lr=2e-3)
+    rewards = [each["reward/part/service"] for each in steps]
+    print(f"reward {mean(rewards[:3]):.2f} -> {mean(rewards[-3:]):.2f}")
+    assert min(rewards[-3:]) > max(rewards[:3]) and {each["reward/error_share"] for each in steps} == {0}
+
+
+def test_the_gsm8k_server_reports_both_scores_and_counts_long_prompts(
+    embedded_server, start, api, trained, pytestconfig, tmp_path
+):
+    (tmp_path / "data").mkdir()
+    for split in ("train", "test"):
+        rows = [{"question": f"Q{n}" + " and more" * 60 * (n % 4 == 0), "answer": f"So.\n#### {n}"} for n in range(8)]
+        (tmp_path / f"data/{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    script, peers = (
+        pytestconfig.rootpath / "environments/gsm8k_server.py",
+        {"vllm_port": embedded_server.port, "atropos_url": api.url},
+    )
+    env = start("python", script, "serve", data="data", **peers | SAMPLING)
+    steps, evaluations = trained(training_steps=6)
+    assert {"reward/part/gsm8k", "reward/part/last_number"} <= set(steps[0])
+    assert {"eval/part/gsm8k", "eval/part/last_number"} <= set(evaluations[0])
+    assert (sum(each["data/too_long"] for each in steps) in (2, 3, 4), evaluations[0]["eval/prompts"]) == (True, 6)
+    assert "prompt(s) that are too long; the last has 6" in env.output and "2 of 8 held-out prompts" in env.output
+
+
+def test_dynamic_sampling_fills_each_batch_with_groups_that_teach(embedded_server, start, api, trained):
+    start_env(start, embedded_server, api.url, "MostlyTied", dynamic_sampling=True, max_resamples=50)
+    steps, _ = trained(training_steps=5)
+    assert {each["reward/tied_share"] for each in steps} == {0} and sum(each["data/resampled"] for each in steps) >= 10
+
+
+def test_it_gives_up_at_its_limit_and_says_why(embedded_server, start, api, trained):
+    env = start_env(
+        start, embedded_server, api.url, reward="exact", dynamic_sampling=True, max_resamples=2, max_new_tokens=30
+    )
+    [step], _ = trained(training_steps=1)
+    assert (step["train/skipped"], step["data/resampled"]) == ("tied", 4)
+    assert "after 3 tied groups in a row: every answer earned 0" in env.output
+
+
+def test_a_grader_that_passes_its_self_test_and_then_always_fails_ends_the_environment(embedded_server, start, api):
+    api.post("/register", {"batch_size": 400, "max_token_len": 99})
+    env = start_env(
+        start, embedded_server, api.url, reward=f"{ENVIRONMENTS.with_name('rewards.py')}:only_the_self_test"
+    )
+    assert env.wait() == 1
+    assert re.search(
+        r"(?s)in only_the_self_test.*answers in a row: ZeroDivisionError", env.output.rpartition("Traceback")[2]
+    )
+
+
+def test_environments_mix_by_weight_in_one_run(start, model_folder, tmp_path):
+    (tmp_path / "sums.yaml").write_text("env: arithmetic\nreward: [length]\nweight: 3\neval_limit: 4\n")
+    flags = {"model": model_folder("llama"), "engine": "transformers", "training_steps": 10, **SAMPLING, **SMALL_STEPS}
+    start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", extra_envs="sums.yaml", **flags | {"batch_size": 4}).succeeds()
+    steps, evaluations = read_metrics(tmp_path / "run")
+    counts = sorted(sum(each["batch/sequences_by_env"].get(env_id, 0) for each in steps) for env_id in "01")
+    assert counts[0] / sum(counts) == pytest.approx(0.25, abs=0.05)
+    assert mean(each["reward/env/arithmetic"] for each in steps) < 0 < steps[5]["reward/env/Noisy"]
+    assert [(each["eval/prompts"], "eval/env/Noisy" in each) for each in evaluations] == [(9, True)] * 2
+
+
+@pytest.mark.parametrize("command", ["grpo-env", "grpo-run"])
+def test_a_dry_run_prints_prompts_answers_and_rewards_and_writes_nothing(command, embedded_server, start, tmp_path):
+    where = (
+        {"vllm_port": embedded_server.port}
+        if command == "grpo-env"
+        else {"model": embedded_server.model, "engine": "transformers"}
+    )
+    dry = start(command, "--dry-run", "--reward", "last_number", "length", **where | SAMPLING | {"max_new_tokens": 60})
+    dry.succeeds()
+    assert len(re.findall(r"the reference answer is '\d+'\n  user: What is", dry.output)) == 3
+    assert len(re.findall(r"--- reward \S+ \(last_number [01], length \S+\)", dry.output)) == 12
+    assert all(each.isprintable() for each in dry.output.replace("\n", ""))
+    assert [each.suffix for each in tmp_path.iterdir()] == [".log"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("GSM8K_DIR" not in os.environ, reason="set GSM8K_DIR to a folder with train.jsonl and test.jsonl")
+@pytest.mark.parametrize("mode", ["shared_vllm", "lora_only"])
+def test_smollm_trains_and_is_evaluated_on_gsm8k_on_vllm(mode, start, tmp_path):
+    flags = (
+        "--model HuggingFaceTB/SmolLM2-135M-Instruct --engine vllm --env gsm8k --reward gsm8k last_number "
+        "--reward-weights 1 0.5 --training-steps 3 --batch-size 1 --gradient-accumulation-steps 32 --max-new-tokens 128 "
+        "--max-model-len 512 --eval-limit 32 --max-staleness 0 --seed 1 --save-path run"
+    )
+    run = start("grpo-run", *flags.split(), data=os.environ["GSM8K_DIR"], weight_bridge_mode=mode)
+    run.succeeds(seconds=1800)
+    print(run.output)
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
+    assert steps[-1]["weight_version"] > 0 and [each["eval/prompts"] for each in evaluations] == [32, 32]

@@ -61,6 +61,7 @@ def test_a_recipe_trains_and_stops_what_it_started(recipe, name, engine, tmp_pat
     steps, _ = read_metrics(tmp_path / "run")
     assert steps[-1]["weight_version"] > 0 and steps[0]["policy/logprob_gap_max"] < 1e-3
     assert len(list(tmp_path.glob("run/*step_2"))) == 1
+    psutil.wait_procs(processes, timeout=5)  # multiprocessing's tracker leaves just after vLLM.
     assert len(processes) >= 4 and not running(processes)
 
 

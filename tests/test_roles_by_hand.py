@@ -100,7 +100,7 @@ def test_roles_start_in_any_order_and_say_what_they_wait_for(engine, order, star
 @pytest.mark.parametrize("sync_every", [1, 3])
 @pytest.mark.parametrize("staleness", [0, 1])
 def test_it_never_stalls_although_steps_are_skipped(server, start, api, tmp_path, staleness, sync_every):
-    env = start_env(start, server, api.url, "TiedInSpells")
+    env = start_env(start, server, api.url, "TiedInSpells", grader_workers=1)
     start_trainer(start, server, api.url, training_steps=16, max_staleness=staleness, sync_every=sync_every).succeeds()
     env.succeeds()
 
@@ -164,7 +164,7 @@ def test_an_environment_takes_nothing_from_a_server_that_the_trainer_does_not_up
 
 
 def test_the_manuals_plain_client_feeds_a_run(embedded_server, start, api, pytestconfig, tmp_path):
-    code = (pytestconfig.rootpath / "docs/environments.md").read_text().split("```python")[1].split("```")[0]
+    code = (pytestconfig.rootpath / "docs/environments.md").read_text().split("```python")[-1].split("```")[0]
     code = code.replace("http://127.0.0.1:9001", embedded_server.url).replace("http://127.0.0.1:8000", api.url)
     start("python", "-c", code)
     start_trainer(start, embedded_server, api.url, training_steps=2, gradient_accumulation_steps=64).succeeds()

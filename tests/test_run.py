@@ -36,7 +36,7 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
     processes = descendants(launcher)
     launcher.succeeds()
 
-    assert len(processes) == 4 and not running(processes)
+    assert len(processes) > 4 and not running(processes)
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
     assert "grpo-train: warning: top-p or top-k biases" in launcher.output
     steps, evaluations = read_metrics(tmp_path / "run")
@@ -114,7 +114,7 @@ def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):
 
 
 def test_a_grader_that_returns_no_number_is_named(run):
-    assert "is None; make reward() return a finite number" in run(env="Forgetful").refusal()
+    assert "returned None; make it return a finite number" in run(env="Forgetful").refusal()
 
 
 def test_an_environment_that_leaves_early_ends_the_run(run):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 from argparse import Namespace
 from importlib import metadata
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.model_files import find_file
 
 log = logging.getLogger(__name__)
 
@@ -94,12 +96,21 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         wanted = config.max_lora_rank or DEFAULT_MAX_LORA_RANK
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
+    if config.enable_lora and on_cpu and _has_experts(config.model_name):
+        raise Unsupported(
+            "With adapters, vLLM runs a mixture of experts only on a GPU; use --engine transformers, or --use-shared-memory."
+        )
     if config.enable_sleep_mode and on_cpu:
         raise Unsupported(CANNOT_SLEEP)
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config, name)]
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.vllm_args]
+
+
+def _has_experts(model_name: str) -> bool:
+    path = find_file(model_name, "config.json")
+    return bool(path and re.search(r'"(num|num_local|n_routed)_experts":\s*[1-9]', path.read_text()))
 
 
 def _runs_on_cpu(version: str) -> bool:

@@ -286,6 +286,8 @@ class RolloutService:
     def _evaluation_awaits(self) -> str | None:
         """Before the first batch nobody knows whether an environment will evaluate, so one must show itself."""
         alive, ledger = self._producers.alive(), self._queue.ledger
+        if ledger.run and ledger.step == ledger.run.starting_step and 0 < len(alive) < ledger.run.min_envs:
+            return f"an environment, as only {len(alive)} of {ledger.run.min_envs} have registered"
         if owing := [each.name for each in alive if self._evaluation.is_owed_by(each)]:
             return f"the evaluation by {', '.join(owing)}"
         if not alive and not self._queue.waiting() and (ledger.run is None or ledger.step == ledger.run.starting_step):

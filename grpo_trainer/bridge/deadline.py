@@ -1,11 +1,11 @@
 """Waits that end: at a deadline, or as soon as the other side is known to have failed."""
 
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
+
+from grpo_trainer.threads import in_background
 
 Result = TypeVar("Result")
 
@@ -31,17 +31,3 @@ class Deadline:
         future = in_background(work)
         self.wait(future.done, what)
         return future.result()
-
-
-def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """Unlike a pool's, this thread cannot keep the process from ending."""
-    future: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

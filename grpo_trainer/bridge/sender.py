@@ -14,12 +14,13 @@ from torch import Tensor
 
 from grpo_trainer.bridge.buckets import Bucket, plan_buckets
 from grpo_trainer.bridge.channels import Channel, Collective, ExportedBucket
-from grpo_trainer.bridge.deadline import Deadline, in_background
+from grpo_trainer.bridge.deadline import Deadline
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import device_id, dtype_name, nccl_version, share
 from grpo_trainer.config.training import BridgeOptions
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.ports import LOOPBACK, listen
+from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import OPEN_GROUP_PATH, UPDATE_PATH, Checksums, OpenGroup, Update
 from grpo_trainer.wire.weights import Claim
 

@@ -13,11 +13,12 @@ from grpo_trainer.config.roles import (
     EnvConfig,
     EvalConfig,
     MergeConfig,
+    RewardConfig,
     RunConfig,
     ServeConfig,
     TrainConfig,
 )
-from grpo_trainer.errors import USER_ERROR_EXIT_CODE, Refused, UserError
+from grpo_trainer.errors import USER_ERROR_EXIT_CODE, GraderBroken, Refused, UserError
 from grpo_trainer.logs import log_to_stderr
 
 _ROLES: dict[str, tuple[type, str]] = {
@@ -26,6 +27,7 @@ _ROLES: dict[str, tuple[type, str]] = {
     "env": (EnvConfig, "grpo_trainer.envs.main"),
     "train": (TrainConfig, "grpo_trainer.trainer.main"),
     "run": (RunConfig, "grpo_trainer.launcher.main"),
+    "reward": (RewardConfig, "grpo_trainer.grading.main"),
     "eval": (EvalConfig, "grpo_trainer.evaluation"),
     "doctor": (DoctorConfig, "grpo_trainer.doctor.main"),
     "merge": (MergeConfig, "grpo_trainer.merge"),
@@ -48,6 +50,8 @@ def run_command(role: str, argv: list[str] | None = None) -> None:
     except (UserError, Refused) as error:
         print(f"{command}: error: {error}", file=sys.stderr)
         sys.exit(USER_ERROR_EXIT_CODE)
+    except GraderBroken as error:
+        sys.exit(str(error))
 
 
 serve = partial(run_command, "serve")
@@ -55,6 +59,7 @@ api = partial(run_command, "api")
 env = partial(run_command, "env")
 train = partial(run_command, "train")
 run = partial(run_command, "run")
+reward = partial(run_command, "reward")
 evaluate = partial(run_command, "eval")
 doctor = partial(run_command, "doctor")
 merge = partial(run_command, "merge")

@@ -25,8 +25,16 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
     files.add_argument("--config", type=Path, action="append", default=[])
     named, rest = files.parse_known_args(argv)
+    for name in ("--reward", "--env", "--data"):  # The last would silently win.
+        if sum(word.partition("=")[0] == name for word in rest) > 1:
+            remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
+            raise UserError(f"{name} is given twice; {remedy}.")
     words = [word for path in named.config for word in flags_from_file(path, config_type)] + rest
 
+    return parse_words(config_type, command, words)
+
+
+def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
     description = f"{inspect.getdoc(config_type)}\n\n{_CONFIG_HELP}"
     config: Any
     config, others = tyro.cli(

@@ -70,7 +70,7 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
     if value == "":
         raise UserError(f"In {path}, '{name}' has no value; give it one, or write null for its default.")
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value if name == "vllm_args" else [flag(name), *value]
+        return value if name == "vllm_args" else [flag(name), *map(os.path.expanduser, value)]
     if not isinstance(value, str):
         raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
     if name == "resume" and value.lower() in _BOOLEANS:
@@ -88,5 +88,5 @@ def _field_name(key: str) -> str:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
-        return list(value)
+        return [_plain(each) for each in value]
     return str(value) if isinstance(value, Path) else value

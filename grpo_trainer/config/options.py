@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 from tyro.conf import Suppress, arg
 
 from grpo_trainer.config.checks import in_range
-from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,40 +60,6 @@ class EngineOptions(Options):
         if self.dtype != "auto":
             return self.dtype
         return "float32" if device_type == "cpu" else "bfloat16"
-
-
-@dataclass(frozen=True, kw_only=True)
-class SamplingOptions(Options):
-    env: str = "arithmetic"
-    """A built-in environment, or FILE.py:CLASS."""
-    max_new_tokens: int = 256
-    """The longest answer."""
-    temperature: float = 1.0
-    """It travels with each group, so that the trainer applies it too."""
-    top_p: float = 1.0
-    """Below 1, it biases the ratio between trainer and sampler."""
-    top_k: int = 0
-    """Above 0, likewise."""
-    seed: int | None = None
-    """Fixes the order of the prompts, and the random numbers. By default they differ from run to run."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        in_range(self, "top_k", low=0)
-        in_range(self, "seed", low=-(2**62), high=2**62)
-        in_range(self, "max_new_tokens", low=1)
-        in_range(self, "temperature", low=MIN_TEMPERATURE)
-        in_range(self, "top_p", low=0, high=1, above=True)
-
-
-@dataclass(frozen=True, kw_only=True)
-class GroupOptions(SamplingOptions):
-    group_size: int = 8
-    """Answers sampled for each prompt."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        in_range(self, "group_size", low=2, high=1024)
 
 
 @dataclass(frozen=True, kw_only=True)

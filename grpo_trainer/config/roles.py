@@ -10,12 +10,11 @@ from tyro.conf import arg
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import (
     EngineOptions,
-    GroupOptions,
     ModelOptions,
     Options,
     QueueOptions,
-    SamplingOptions,
 )
+from grpo_trainer.config.tasks import GraderOptions, GroupOptions, TaskOptions
 from grpo_trainer.config.training import BridgeMode, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
@@ -23,6 +22,7 @@ from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 SERVER_PORT = 9001
 API_PORT = 8000
+REWARD_PORT = 8002
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,12 +73,17 @@ class ApiConfig(QueueOptions, ListenOptions):
 class EnvConfig(PeerOptions, GroupOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
 
-    weight: float = 1.0
-    """This environment's share of the batches, against the other environments' weights."""
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(GraderOptions, ListenOptions):
+    """Grade answers over HTTP."""
+
+    port: int = REWARD_PORT
+    """The port to listen on."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        in_range(self, "weight", low=0.01, high=1e9)
+        require(bool(self.reward), "grpo-reward needs --reward; see grpo-reward --help.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,10 +97,13 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
     """What a group was sampled at if it does not say, as Atropos environments seldom do."""
     seed: int | None = None
     """Fixes a new adapter, dropout and stochastic rounding. By default they differ from run to run."""
+    min_envs: int = 1
+    """How many environments to wait for before the first step."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "temperature", low=MIN_TEMPERATURE)
+        in_range(self, "min_envs", low=1)
         in_range(self, "seed", low=-(2**62), high=2**62)
         if self.weight_bridge_mode == "none":
             _refuse_address(self)
@@ -113,11 +121,20 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
     """Where to start the rollout API, on this host. By default on a free port."""
     vllm_port: int | None = None
     """Where to start the inference server. By default on a free port."""
+    epochs: float | None = None
+    """In place of --training-steps: how often to go through the problems, rounded down to whole steps."""
+    extra_envs: tuple[Path, ...] = ()
+    """More environments, each a YAML file of grpo-env's flags, such as env, data, reward and weight."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "vllm_port")
         _refuse_address(self)
+        in_range(self, "epochs", low=0, above=True)
+        require(
+            self.epochs is None or not (self.extra_envs or self.dynamic_sampling),
+            "--epochs cannot count steps with --extra-envs or --dynamic-sampling; give --training-steps.",
+        )
         if self.atropos_url is not None:
             is_url("atropos_url", self.atropos_url)
             parts = urlsplit(self.atropos_url)
@@ -154,7 +171,7 @@ class DoctorConfig(EngineOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(EngineOptions, SamplingOptions):
+class EvalConfig(EngineOptions, TaskOptions):
     """Score a model, an adapter or a running server on held-out problems. Flags not listed here go to vLLM."""
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
@@ -163,8 +180,6 @@ class EvalConfig(EngineOptions, SamplingOptions):
     """The port of a running grpo-serve on this host."""
     samples: int = 1
     """Answers to each problem. One is greedy; more are sampled at --temperature, and give pass@k."""
-    limit: int | None = None
-    """Score only the first so many problems."""
     json: bool = False
     """Print the scores as one JSON object."""
 
@@ -172,7 +187,6 @@ class EvalConfig(EngineOptions, SamplingOptions):
         super().__post_init__()
         is_port(self, "vllm_port")
         in_range(self, "samples", low=1, high=1024)
-        in_range(self, "limit", low=1)
         _refuse_address(self)
         if self.vllm_args and self.model_name is None:
             raise UserError(f"grpo-eval does not take '{self.vllm_args[0]}'; see grpo-eval --help.")

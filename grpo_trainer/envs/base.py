@@ -1,30 +1,60 @@
-"""What an environment has to provide. Sampling, pacing and posting are the runner's job."""
+"""What an environment has to provide. Sampling, grading in isolation, pacing and posting are the runner's job."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+
+Messages = list[dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Problem:
-    prompt: str | list[dict[str, str]]
+    prompt: str | Messages
     """A lone user message, or a list of chat messages."""
     answer: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Anything else that the grader needs, as JSON values."""
 
     @property
-    def messages(self) -> list[dict[str, str]]:
+    def messages(self) -> Messages:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
 
 class Environment(ABC):
+    graders: Sequence[str] = ()
+    """In place of `reward`: the graders to add up, named as --reward names them."""
+
     @abstractmethod
     def train_problems(self) -> Sequence[Problem]:
         """The problems to learn from. They are shuffled anew for each epoch."""
 
     def eval_problems(self) -> Sequence[Problem]:
-        """Held-out problems. A greedy answer counts as correct when its reward is 1 or more."""
+        """Held-out problems. An answer counts as correct when its reward is 1 or more."""
         return []
 
-    @abstractmethod
     def reward(self, problem: Problem, completion: str) -> float:
-        """Grade the text of one answer. Higher is better."""
+        """Grade the text of one answer. It runs in worker processes, each with an instance of its own."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Step:
+    observation: str | Messages | None = None
+    """What the model is told next, as a user message or as chat messages. None ends the episode."""
+    reward: float = 0.0
+
+
+class MultiTurnEnvironment(Environment):
+    """Each episode gets a shallow copy of the instance, so `reset` may keep its state on `self`."""
+
+    stop: Sequence[str] = ()
+    """Texts that end the model's turn, such as the closing tag of a tool call."""
+
+    def reset(self, problem: Problem) -> Messages:
+        """Begin an episode, and return its opening messages."""
+        return problem.messages
+
+    @abstractmethod
+    def step(self, completion: str) -> Step:
+        """Answer one turn of the model's. This and `reset` may be async."""

@@ -4,46 +4,50 @@ import asyncio
 import logging
 
 from grpo_trainer.config.roles import EnvConfig
-from grpo_trainer.envs.base import Environment
-from grpo_trainer.envs.order import Order
+from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.queues import Queue, join
-from grpo_trainer.envs.registry import load_environment
-from grpo_trainer.envs.rollouts import MAX_REQUESTS_IN_FLIGHT, Sampler, checked_problems, first_error
+from grpo_trainer.envs.rollouts import MAX_REQUESTS_IN_FLIGHT, Sampler, first_error, open_sampler
+from grpo_trainer.envs.supply import Supply
+from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.net.async_client import AsyncClient, open_session
-from grpo_trainer.net.waiting import RETRY_SECONDS
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.draws import Draws
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 log = logging.getLogger(__name__)
 
 
 def main(config: EnvConfig) -> None:
-    environment = load_environment(config.env)
+    task = load_task(config)
+    if config.dry_run:
+        return dry_run(config, task, config.server_url)
     with first_error():
-        asyncio.run(_run(config, environment))
+        asyncio.run(_run(config, task))
 
 
-async def _run(config: EnvConfig, environment: Environment) -> None:
+async def _run(config: EnvConfig, task: Task) -> None:
     async with open_session() as session:
-        sampler = Sampler(config, environment, AsyncClient(session, "grpo-serve", config.server_url))
-        await Runner(config, environment, sampler).run(AsyncClient(session, "the rollout API", config.atropos_url))
+        server = AsyncClient(session, "grpo-serve", config.server_url)
+        async with open_sampler(config, task, server) as sampler:
+            await Runner(config, task, sampler, server).run(AsyncClient(session, "the rollout API", config.atropos_url))
     log.info("the trainer has finished")
 
 
 class Runner:
-    def __init__(self, config: EnvConfig, environment: Environment, sampler: Sampler) -> None:
+    def __init__(self, config: EnvConfig, task: Task, sampler: Sampler, server: AsyncClient) -> None:
         self._config = config
+        self._task = task
         self._sampler = sampler
-        self._order = Order(checked_problems(environment.train_problems()), config.seed)
-        self._held_out = checked_problems(environment.eval_problems())
+        self._server = server
+        self._supply = Supply(config, task, sampler)
+        self._waiting = Waiting()
         self._attempt: str | None = None
         self._producing: dict[str, asyncio.Task[None]] = {}
         self._evaluating: str | None = None
         self._last_result: wire.EvaluationResult | None = None
 
     async def run(self, api: AsyncClient) -> None:
-        config = self._config
-        name, evaluates = config.env.rpartition(":")[2], bool(self._held_out)
+        config, name, evaluates = self._config, self._task.name, bool(self._task.held_out)
         settings = wire.EnvRegistration(config.group_size, config.max_new_tokens, name, config.weight, None, evaluates)
         queue = await join(api, settings)
         try:
@@ -54,19 +58,16 @@ class Runner:
     async def _work(self, queue: Queue) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                limit = MAX_REQUESTS_IN_FLIGHT - len(self._producing)
-                work = await queue.reserve(
-                    wire.ReserveRequest(
-                        queue.env_id, list(self._producing), limit, self._evaluating, self._attempt, self._order.seed
-                    )
-                )
+                limit, seed = MAX_REQUESTS_IN_FLIGHT - len(self._producing), self._supply.order.seed
+                state = list(self._producing), limit, self._evaluating, self._attempt, seed
+                work = await queue.reserve(wire.ReserveRequest(queue.env_id, *state))
                 if work.finished:
                     break
                 if work.attempt not in (None, self._attempt):  # Its predecessor's groups would be dropped.
                     self._abandon_groups()
                     self._attempt = work.attempt
-                    self._order.start_at(work.data_position)
-                if work.attempt is not None and not await self._sampler.serves(work.attempt):
+                    self._supply.order.start_at(work.data_position)
+                if work.attempt is not None and not await self._server_holds(work.attempt):
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 if work.evaluation_id:
@@ -76,21 +77,31 @@ class Runner:
                     self._producing[group_id] = tasks.create_task(self._produce(queue, group_id, work.max_token_len))
             self._abandon_groups()
 
+    async def _server_holds(self, attempt: str) -> bool:
+        """Whether it has this trainer's weights. Another server's answers would never improve."""
+        version = (await self._server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)).weight_version
+        if version is not None and version.attempt == attempt:
+            return True
+        self._waiting.say(f"the trainer to attach to {self._server.peer}; both must have the same --vllm-port")
+        return False
+
     def _abandon_groups(self) -> None:
         while self._producing:
             self._producing.popitem()[1].cancel()
 
     async def _produce(self, queue: Queue, group_id: str, max_token_len: int) -> None:
-        index, problem, seed = self._order.draw()
-        group = await self._sampler.scored_group(problem, self._config.group_size, seed, max_token_len)
-        group.env_id, group.group_id, group.draws = queue.env_id, group_id, Draws(self._order.seed, [index])
+        group = await self._supply.next_group(max_token_len)
+        group.env_id, group.group_id = queue.env_id, group_id
         await queue.post(group)
         del self._producing[group_id]
 
     async def _evaluate(self, queue: Queue, evaluation_id: str, max_token_len: int) -> None:
         if self._last_result is None or self._last_result.evaluation_id != evaluation_id:  # Else the API restarted.
-            counts = await self._sampler.correct_counts(self._held_out, max_token_len=max_token_len)
-            self._last_result = wire.EvaluationResult(queue.env_id, evaluation_id, sum(counts), len(counts))
+            found = await self._sampler.evaluate(max_token_len=max_token_len)
+            correct, total = sum(found.correct_counts), len(found.correct_counts)
+            self._last_result = wire.EvaluationResult(
+                queue.env_id, evaluation_id, correct, total, self._task.name, found.part_means, found.grader_errors
+            )
         await queue.report(self._last_result)
         if self._evaluating == evaluation_id:
             self._evaluating = None

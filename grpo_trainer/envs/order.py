@@ -4,14 +4,11 @@ import random
 from functools import lru_cache
 
 from grpo_trainer.envs.base import Problem
-from grpo_trainer.errors import UserError
 from grpo_trainer.wire.draws import DataPosition
 
 
 class Order:
     def __init__(self, problems: list[Problem], seed: int | None) -> None:
-        if not problems:
-            raise UserError("The environment has no problems to train on; make train_problems() return some.")
         self._problems = problems
         self.seed = random.getrandbits(48) if seed is None else seed
         self.start_at(None)
@@ -23,9 +20,11 @@ class Order:
     def draw(self) -> tuple[int, Problem, int]:
         """Its index, the problem, and a seed to sample it with."""
         index = next(self._remaining)
+        return index, self.problem(index), random.Random(f"{self.seed} sample {index}").getrandbits(48)
+
+    def problem(self, index: int) -> Problem:
         epoch, place = divmod(index, len(self._problems))
-        problem = self._problems[_shuffled(self.seed, epoch, len(self._problems))[place]]
-        return index, problem, random.Random(f"{self.seed} sample {index}").getrandbits(48)
+        return self._problems[_shuffled(self.seed, epoch, len(self._problems))[place]]
 
 
 @lru_cache(2)

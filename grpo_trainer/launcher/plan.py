@@ -4,9 +4,14 @@ import dataclasses
 from typing import Any
 from urllib.parse import urlsplit
 
+from grpo_trainer.cli.flags import parse_words
+from grpo_trainer.config.checks import flag
 from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import ApiConfig, EnvConfig, RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.config.tasks import SamplingOptions
+from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
 
@@ -28,9 +33,27 @@ def role_configs(config: RunConfig) -> dict[str, Any]:
     return {
         **({} if owned else {"serve": serve}),
         "api": part(ApiConfig, config, port=api_port, state_dir=config.state_dir or config.save_path / "queue"),
-        "env": part(EnvConfig, config, **peers),
-        "train": part(TrainConfig, config, **peers, **({} if owned else vars(EngineOptions()))),
+        **(envs := env_configs(config, **peers)),
+        "train": part(TrainConfig, config, **peers, min_envs=len(envs), **({} if owned else vars(EngineOptions()))),
     }
+
+
+def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
+    """An extra environment samples as the run does, unless its file says otherwise. Its task is all its own."""
+    inherited = [field.name for field in dataclasses.fields(SamplingOptions)] + ["group_size"]
+    usual = [f"{flag(name)}={value}" for name in inherited if (value := getattr(config, name)) is not None]
+    envs = {"env": part(EnvConfig, config, **peers)}
+    for number, path in enumerate(config.extra_envs, 2):
+        words = usual + flags_from_file(path, EnvConfig)
+        envs[f"env-{number}"] = dataclasses.replace(parse_words(EnvConfig, "grpo-env", words), **peers)
+    return envs
+
+
+def with_steps_for_epochs(config: RunConfig) -> RunConfig:
+    if config.epochs is None:
+        return config
+    answers = config.epochs * len(load_task(config).train) * config.group_size
+    return dataclasses.replace(config, training_steps=max(int(answers / config.sequences_per_step), 1))
 
 
 def server_for(config: RunConfig | TrainConfig, port: int) -> ServeConfig:

@@ -17,6 +17,7 @@ GRACE_SECONDS = 8.0
 SAVING_SECONDS = 600.0
 """How long a trainer that is told to stop gets for its checkpoint."""
 _PARENT_VARIABLE = "GRPO_PARENT_PID"
+_prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG = 1
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -24,7 +25,6 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Child:
     def __init__(self, command: list[str], log_path: Path, variables: Mapping[str, str] | None = None) -> None:
         self.log_path = log_path
-        prctl = ctypes.CDLL(None).prctl
         with open(log_path, "ab") as log:
             self._process = subprocess.Popen(
                 command,
@@ -33,7 +33,7 @@ class Child:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),  # In case we are killed outright.
+                preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),  # In case we are killed outright.
             )
         self.pid = self._process.pid
 
@@ -67,6 +67,10 @@ class Child:
                 if os.getpgid(pid) == self.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
                     return True
         return False
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
 
 
 def follow_parent(grace_seconds: float) -> None:

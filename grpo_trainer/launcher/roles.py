@@ -18,12 +18,17 @@ from grpo_trainer.wire.weights import WEIGHTS_PATH
 SHOWN_LOG_LINES = 25
 
 
+def kind(role: str) -> str:
+    """env-2 is an env."""
+    return role.partition("-")[0]
+
+
 def start_role(role: str, config: Any, logs: Path, *switched_on: str) -> Child:
     """Its config and its log go into `logs`. `switched_on` names variables to set."""
     logs.mkdir(parents=True, exist_ok=True)
     save_config(config, logs / f"{role}.yaml")
     # -P keeps the working directory off the path, where a user's files could shadow a library.
-    command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", role, "--config", str(logs / f"{role}.yaml")]
+    command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", kind(role), "--config", str(logs / f"{role}.yaml")]
     return Child(command, logs / f"{role}.log", os.environ | dict.fromkeys(switched_on, "1"))
 
 
@@ -47,7 +52,7 @@ def require_running(role: str, child: Child) -> None:
 def failure(role: str, code: int, child: Child) -> UserError:
     """The role's own one-sentence error; or else its last lines are printed."""
     lines = child.last_lines(SHOWN_LOG_LINES)
-    explained = [line.partition(": error: ")[2] for line in lines if line.startswith(f"grpo-{role}: error: ")]
+    explained = [line.partition(": error: ")[2] for line in lines if line.startswith(f"grpo-{kind(role)}: error: ")]
     if code == USER_ERROR_EXIT_CODE and explained:
         return UserError(explained[-1])
     print("\n".join(lines), file=sys.stderr)

@@ -12,10 +12,11 @@ _SKIPPED = {
 def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     step = f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
     if "eval/accuracy" in metrics:
-        return f"{step}  accuracy {metrics['eval/accuracy']:.3f} on {metrics['eval/prompts']} held-out prompts"
+        accuracy = f"{metrics['eval/accuracy']:.3f}{_parts(metrics, 'eval')}"
+        return f"{step}  accuracy {accuracy} on {metrics['eval/prompts']} held-out prompts"
     parts = [
         step,
-        f"reward {_shown(metrics['reward/mean'], '.3f')}",
+        f"reward {_shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",
         f"gap {_shown(metrics['policy/logprob_gap_max'], '.1e'):<7}",
         f"version {metrics['weight_version']}",
         f"staleness {_shown(metrics['staleness/max'], 'd')}",
@@ -24,6 +25,11 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         _SKIPPED.get(metrics["train/skipped"], ""),
     ]
     return "  ".join(filter(None, parts))
+
+
+def _parts(metrics: dict[str, Any], kind: str) -> str:
+    parts = [f"{key.split('/', 2)[2]} {value:.3f}" for key, value in metrics.items() if key.startswith(f"{kind}/part/")]
+    return f" ({', '.join(parts)})" if len(parts) > 1 else ""
 
 
 def _shown(value: float | None, style: str) -> str:

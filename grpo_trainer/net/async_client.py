@@ -24,11 +24,17 @@ class AsyncClient:
         self.peer = f"{role} at {self._url}"
         self._waiting = Waiting()
 
-    async def call(self, method: str, path: str, body: Any = None, reply_type: Any = Any) -> Any:
+    async def call(
+        self, method: str, path: str, body: Any = None, reply_type: Any = Any, timeout: float | None = None
+    ) -> Any:
+        """`timeout` is for each try."""
         data = None if body is None else msgspec.json.encode(body)
         while True:
             try:
-                async with self._session.request(method, self._url + path, data=data, headers=JSON_HEADERS) as reply:
+                async with (
+                    asyncio.timeout(timeout),
+                    self._session.request(method, self._url + path, data=data, headers=JSON_HEADERS) as reply,
+                ):
                     return read_reply(self.peer, path, reply.status, await reply.read(), reply_type)
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
                 self._waiting.say(self.peer)

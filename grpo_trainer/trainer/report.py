@@ -16,14 +16,20 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     fresh = [group for group in groups if not group.replayed]
     ages = [version.number - group.weight_version.number for group in fresh if group.weight_version]
     lengths = [len(group.trained_positions(row)) for group in fresh for row in range(len(group.tokens))]
-    by_env: dict[str, list[float]] = defaultdict(list)
+    by_source: dict[str, list[float]] = defaultdict(list)
     for group in fresh:
         if group.env_name:
-            by_env[f"reward/env/{group.env_name}"] += group.scores
+            by_source[f"reward/env/{group.env_name}"] += group.scores
+        for name, scores in (group.reward_parts or {}).items():
+            by_source[f"reward/part/{name}"] += scores
+    draws = [group.draws for group in fresh if group.draws]
     return {
         "reward/mean": _mean([score for group in fresh for score in group.scores]),
-        **{key: fmean(scores) for key, scores in by_env.items()},
+        **{key: fmean(scores) for key, scores in by_source.items() if scores},
         "reward/tied_share": _mean([group.tied for group in fresh]),
+        "reward/error_share": sum(group.grader_errors for group in fresh) / max(len(lengths), 1),
+        "data/too_long": sum(each.too_long for each in draws),
+        "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in draws),
         "completion/length_mean": _mean(lengths),
         "completion/length_max": max(lengths, default=None),
         "completion/cut_off_share": cut_off_share(fresh),
@@ -68,8 +74,16 @@ def sync_metrics(sync: SyncReport) -> Metrics:
 
 
 def evaluation_metrics(results: list[EvaluationResult]) -> Metrics:
-    total = sum(result.total for result in results)
-    return {"eval/accuracy": sum(result.correct for result in results) / total, "eval/prompts": total}
+    shares: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    for result in results:
+        for key in ("eval/accuracy", *([f"eval/env/{result.env_name}"] if len(results) > 1 else [])):
+            shares[key].append((result.correct / result.total, result.total))
+        for name, mean in result.part_means.items():
+            shares[f"eval/part/{name}"].append((mean, result.total))
+    return {key: fmean(*zip(*pairs, strict=True)) for key, pairs in shares.items()} | {
+        "eval/prompts": sum(result.total for result in results),
+        "eval/grader_errors": sum(result.grader_errors for result in results),
+    }
 
 
 def _mean(values: Sequence[float]) -> float | None:

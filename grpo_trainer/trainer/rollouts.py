@@ -56,6 +56,7 @@ def registration(config: TrainConfig, progress: Progress, version: WeightVersion
         max_token_len=config.seq_len,
         wandb_group=config.wandb_group or "",
         wandb_project=config.wandb_project or "",
+        min_envs=config.min_envs,
         starting_step=progress.step,
         data_positions=progress.data_positions,
         checkpoint_dir=str(config.save_path.resolve()),

@@ -14,6 +14,8 @@ class Draws(Struct):
 
     seed: int
     indices: list[Annotated[int, Meta(ge=0)]]
+    too_long: int = 0
+    """How many of them were passed over for that. The others but the last were tied."""
 
 
 class DataPosition(Struct):

@@ -40,6 +40,9 @@ class Group(Struct):
     env_name: str | None = None
     """The API fills it in for a registered environment."""
     finish_reasons: list[str] | None = None
+    reward_parts: dict[str, list[float]] | None = None
+    """Each grader's scores, before its weight."""
+    grader_errors: _Index = 0
     draws: Draws | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""
@@ -95,6 +98,7 @@ class Registration(Struct, kw_only=True):
     steps_per_publish: _Count = 1
     vocab_size: _Count | None = None
     """Where given, the API refuses every group that our trainer could not learn from."""
+    min_envs: _Count = 1
     data_positions: list[DataPosition] = []
     """Where the environments of a resumed run go on."""
 
@@ -201,6 +205,9 @@ class EvaluationResult(Struct):
     evaluation_id: str
     correct: Annotated[int, Meta(ge=0)]
     total: _Count
+    env_name: str = ""
+    part_means: dict[str, float] = {}
+    grader_errors: _Index = 0
 
 
 class EvaluationReply(Struct):

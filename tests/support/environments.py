@@ -1,8 +1,13 @@
 """Environments whose rewards a random model can earn."""
 
+import threading
 import zlib
 
-from grpo_trainer.envs import Environment, Problem
+from grpo_trainer.envs import Environment, MultiTurnEnvironment, Problem, Step
+
+
+def noise(completion):
+    return zlib.crc32(completion.encode()) / 2**32
 
 
 class Noisy(Environment):
@@ -15,7 +20,7 @@ class Noisy(Environment):
         return [Problem(f"Say {number}.") for number in range(50, 55)]
 
     def reward(self, problem, completion):
-        return zlib.crc32(completion.encode()) / 2**32
+        return noise(completion)
 
 
 class Letters(Noisy):
@@ -48,6 +53,31 @@ class TiedInSpells(Noisy):
         return super().reward(problem, completion) if (self.graded - 1) % 56 < 16 else 0.7
 
 
+class MostlyTied(Noisy):
+    def reward(self, problem, completion):
+        return noise(completion) if problem.prompt.endswith(("1.", "2.")) else 1.0
+
+
+class Countdown(MultiTurnEnvironment):
+    stop = tuple("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")  # So a random model ends its turns.
+
+    def train_problems(self):
+        return [Problem("Say 0.")]
+
+    def reset(self, problem):
+        self.left = 3
+        return problem.messages
+
+    async def step(self, completion):
+        self.left -= 1
+        return Step(f"{self.left} left" if self.left else None, reward=1)
+
+
+class Stuck(Countdown):
+    def step(self, completion):
+        threading.Event().wait()
+
+
 class Broken(Noisy):
     def reward(self, problem, completion):
         raise ZeroDivisionError("the grader is broken")
@@ -59,7 +89,7 @@ class Forgetful(Noisy):
 
 
 class Quitting(Noisy):
-    def reward(self, problem, completion):
+    def train_problems(self):
         raise SystemExit
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
 
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
 
@@ -74,6 +74,13 @@ def save_random_model(folder, family, **changes):
         do_sample=True, top_k=1, repetition_penalty=1.3, eos_token_id=[EOS, SECOND_EOS]
     )
     model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_reward_model(folder):
+    config = random_model("qwen2", num_labels=1, pad_token_id=SECOND_EOS).config
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
 

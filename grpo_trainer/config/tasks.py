@@ -1,0 +1,124 @@
+"""The environment's groups of flags."""
+
+import math
+from dataclasses import dataclass
+
+from grpo_trainer.config.checks import in_range, is_url, require
+from grpo_trainer.config.options import Options
+from grpo_trainer.wire.generation import MIN_TEMPERATURE
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraderOptions(Options):
+    reward: tuple[str, ...] = ()
+    """Graders to add up, in place of the environment's: gsm8k, last_number, math, exact, format, length,
+    FILE.py:FUNCTION, model:NAME, or a URL. The first says whether a held-out answer is correct."""
+    reward_weights: tuple[float, ...] = ()
+    """One for each. By default 1."""
+    grader_workers: int = 4
+    """The most processes that grade at once."""
+    grader_timeout: float = 20.0
+    """Seconds after which a grader's process is ended, and its answer counted as an error."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "grader_workers", low=1, high=1024)
+        in_range(self, "grader_timeout", low=0, above=True)
+        require(len(set(self.reward)) == len(self.reward), "--reward names a grader twice; use --reward-weights.")
+        require(
+            len(self.reward_weights) in (0, len(self.reward)) and all(map(math.isfinite, self.reward_weights)),
+            f"--reward-weights needs a finite number for each of the {len(self.reward)} graders of --reward.",
+        )
+        for spec in self.reward:
+            if "://" in spec:
+                is_url("reward", spec)
+
+    @property
+    def weighted_rewards(self) -> dict[str, float]:
+        return dict(zip(self.reward, self.reward_weights or [1.0] * len(self.reward), strict=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(Options):
+    data: str | None = None
+    """A JSONL, JSON, CSV, TSV or Parquet file; a folder with train and test files; or a hub NAME or NAME:SUBSET."""
+    eval_data: str | None = None
+    """Held-out problems, likewise. By default the test or validation split of --data."""
+    eval_fraction: float | None = None
+    """The share of --data to hold out instead. Without a split it defaults to a tenth, up to 500 problems."""
+    prompt_column: str | None = None
+    """By default a usual name, such as prompt or question."""
+    answer_column: str | None = None
+    """By default a usual name, such as answer or solution. A dot reaches into an object."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "eval_fraction", low=0, high=0.9)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingOptions(Options):
+    max_new_tokens: int = 256
+    """The longest answer, or turn."""
+    temperature: float = 1.0
+    """It travels with each group, so that the trainer applies it too."""
+    top_p: float = 1.0
+    """Below 1, it biases the ratio between trainer and sampler."""
+    top_k: int = 0
+    """Above 0, likewise."""
+    seed: int | None = None
+    """Fixes the order of the prompts, and the random numbers. By default they differ from run to run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "max_new_tokens", low=1)
+        in_range(self, "temperature", low=MIN_TEMPERATURE)
+        in_range(self, "top_p", low=0, high=1, above=True)
+        in_range(self, "top_k", low=0)
+        in_range(self, "seed", low=-(2**62), high=2**62)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOptions(SamplingOptions, GraderOptions, DataOptions):
+    env: str | None = None
+    """arithmetic, gsm8k, dataset, calculator, or FILE.py:CLASS. By default dataset with --data, and else arithmetic."""
+    system_prompt: str | None = None
+    """It goes before every prompt, in place of any other."""
+    max_prompt_tokens: int | None = None
+    """Longer prompts are counted and passed over, as are those that leave no room for an answer."""
+    eval_limit: int | None = None
+    """Evaluate on only the first so many held-out problems. 0 evaluates on none."""
+    max_turns: int = 4
+    """The most turns of the model's in one episode."""
+    tool_timeout: float = 300.0
+    """Seconds after which a reset or a step that has not returned ends the run."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "max_prompt_tokens", "max_turns", low=1)
+        in_range(self, "eval_limit", low=0)
+        in_range(self, "tool_timeout", low=0, above=True)
+
+    @property
+    def environment(self) -> str:
+        return self.env or ("dataset" if self.data else "arithmetic")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupOptions(TaskOptions):
+    group_size: int = 8
+    """Answers sampled for each prompt."""
+    weight: float = 1.0
+    """This environment's share of the batches, against the other environments' weights."""
+    dynamic_sampling: bool = False
+    """Replace a tied group with one for the next prompt."""
+    max_resamples: int = 8
+    """How often, before a tied group is posted after all."""
+    dry_run: bool = False
+    """Print a few prompts, answers and rewards, and train nothing."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "group_size", low=2, high=1024)
+        in_range(self, "weight", low=0.01, high=1e9)
+        in_range(self, "max_resamples", low=1)

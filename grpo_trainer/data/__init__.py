@@ -1,0 +1,1 @@
+"""From a user's file or a hub name to problems."""

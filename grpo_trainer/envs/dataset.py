@@ -1,0 +1,65 @@
+"""The problems of a user's own data, and GSM8K."""
+
+import dataclasses
+import re
+
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.data.sources import Placed, load_problems
+from grpo_trainer.envs.base import Environment, Problem
+from grpo_trainer.errors import UserError
+from grpo_trainer.grading.answers import marked_answer
+from grpo_trainer.grading.graders import NUMERIC, gold_number
+
+GSM8K_ON_THE_HUB = "openai/gsm8k:main"
+GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line of its own, as "#### N".'
+
+
+class Dataset(Environment):
+    def __init__(self, options: TaskOptions) -> None:
+        if options.data is None:
+            raise UserError("--env dataset needs --data; give it a file, a folder or a hub name.")
+        self._train, self._held_out = load_problems(options.data, options)
+        placed = self._train + self._held_out
+        self.graders = self.graders or options.reward or (_usual_grader(placed),)
+        graders = {*self.graders, *options.reward}
+        for row, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
+            if not problem.answer:
+                raise UserError(
+                    f"{row.place}: no column is a usual answer; "
+                    "name it with --answer-column, or give --reward a function."
+                )
+            if graders & set(NUMERIC) and gold_number(problem.answer) is None:
+                raise UserError(
+                    f"{row.place}: the answer {problem.answer!r:.60} is no number; "
+                    "write it as 1234.5, or choose another --reward."
+                )
+
+    def train_problems(self) -> list[Problem]:
+        return [self._posed(problem) for _, problem in self._train]
+
+    def eval_problems(self) -> list[Problem]:
+        return [self._posed(problem) for _, problem in self._held_out]
+
+    def _posed(self, problem: Problem) -> Problem:
+        return problem
+
+
+class Gsm8k(Dataset):
+    graders = ("gsm8k",)
+    watched = ("last_number",)
+    """Reported beside the reward, since much early gain is only format."""
+
+    def __init__(self, options: TaskOptions) -> None:
+        super().__init__(dataclasses.replace(options, data=options.data or GSM8K_ON_THE_HUB))
+
+    def _posed(self, problem: Problem) -> Problem:
+        """A chat, as verl prepares it, has an instruction of its own."""
+        prompt = f"{problem.prompt}\n{GSM8K_INSTRUCTION}" if isinstance(problem.prompt, str) else problem.prompt
+        return Problem(prompt, str(gold_number(problem.answer)), {"solution": problem.answer} | problem.columns)
+
+
+def _usual_grader(placed: Placed) -> str:
+    answers = [problem.answer for _, problem in placed]
+    if all(gold_number(each) is not None and not re.match(r"0\d", each) for each in answers):
+        return "last_number"
+    return "math" if all(marked_answer(each) for each in answers) else "exact"

@@ -1,0 +1,82 @@
+"""Puts together what the flags ask for: an environment, its problems, and its graders."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.arithmetic import Arithmetic
+from grpo_trainer.envs.base import Environment, MultiTurnEnvironment, Problem
+from grpo_trainer.envs.calculator import Calculator
+from grpo_trainer.envs.dataset import Dataset, Gsm8k
+from grpo_trainer.errors import UserError
+from grpo_trainer.grading.specs import ENVIRONMENT
+from grpo_trainer.user_code import load_name
+
+BUILT_IN: dict[str, Callable[..., Environment]] = {
+    "arithmetic": Arithmetic,
+    "calculator": Calculator,
+    "dataset": Dataset,
+    "gsm8k": Gsm8k,
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    environment: Environment
+    train: list[Problem]
+    held_out: list[Problem]
+    graders: dict[str, float]
+    """Their weights. The first says whether an answer is correct."""
+
+
+def load_task(options: TaskOptions) -> Task:
+    given = options.environment
+    environment = _environment(given, options)
+    train, held_out = (_posed(each, options) for each in (environment.train_problems(), environment.eval_problems()))
+    if not train:
+        raise UserError("The environment has no problems to train on; make train_problems() return some.")
+    graders = options.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
+    if not graders and type(environment).reward is not Environment.reward:
+        graders = {ENVIRONMENT + given: 1.0}
+    if not graders and not isinstance(environment, MultiTurnEnvironment):
+        raise UserError(f"{given} has no grader; define reward in it, or pass --reward.")
+    graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
+    name = Path(options.data).stem if given == "dataset" and options.data else given.rpartition(":")[2]
+    return Task(name, environment, train, held_out[: options.eval_limit], graders)
+
+
+def _environment(name: str, options: TaskOptions) -> Environment:
+    found = BUILT_IN.get(name) or load_name(name, "--env", BUILT_IN)
+    if not (inspect.isclass(found) and issubclass(found, Environment)):
+        raise UserError(f"{name} is no subclass of grpo_trainer.envs.Environment; check --env.")
+    if inspect.isabstract(found):
+        raise UserError(f"{name} is incomplete; define {' and '.join(sorted(found.__abstractmethods__))} in it.")
+    if issubclass(found, Dataset):
+        return found(options)
+    if options.data or options.eval_data:
+        raise UserError(f"{name} has problems of its own; for --data and --eval-data, pass --env dataset or gsm8k.")
+    return found()
+
+
+def _posed(problems: Sequence[Problem], options: TaskOptions) -> list[Problem]:
+    listed = list(problems)
+    for each in listed:
+        if not isinstance(each, Problem):
+            raise UserError(f"The environment gave {each!r:.60} as a problem; wrap each in Problem(prompt, answer).")
+        try:
+            msgspec.json.encode(each)
+        except TypeError as error:
+            raise UserError(f"A problem cannot be sent to a grader ({error}); keep to JSON's values.") from None
+    if options.system_prompt is None:
+        return listed
+    system = {"role": "system", "content": options.system_prompt}
+    return [
+        dataclasses.replace(each, prompt=[system, *(one for one in each.messages if one["role"] != "system")])
+        for each in listed
+    ]

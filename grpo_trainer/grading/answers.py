@@ -1,0 +1,73 @@
+"""Finds the one final answer in a text, by the rules that docs/rewards.md states."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+
+# A comma belongs to a number only between thousands.
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_ANY_NUMBER = re.compile(
+    rf"(?:(?<![\w)])[-\u2212]\$?)?{_DIGITS}"
+)  # After a digit, letter or bracket, a dash subtracts.
+_SIGNED = rf"(?P<sign>[-+]?)\s?[$€£]?\s?(?P<inner>-?)(?P<digits>(?>{_DIGITS}))"
+_GOES_ON = r"\w|[,.:]\d|\s*[-+*/^=\u00d7]\s*[-(\d]| \d|\s+(?:hundred|thousand|[mb]illion)"
+_LEADING_NUMBER = re.compile(rf"{_SIGNED}(?!{_GOES_ON})")
+_UNIT = re.compile(r"[^\d\\^]*")
+_DECORATION = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\b|\\[,!;]|\\(?=[$% ])|\\[()\[\]]|\*\*|[{}]")
+_MARK = re.compile(r"\\boxed\s*\{|####(?!#)")
+_BRACE = re.compile(r"\\.|[{}]")
+LONGEST_ANSWER = 1000
+
+
+def last_number(text: str) -> Decimal | None:
+    numbers = _ANY_NUMBER.findall(text)
+    return Decimal(re.sub("[,$]", "", numbers[-1]).replace("\u2212", "-")) if numbers else None
+
+
+def marked_answer(text: str) -> str | None:
+    """What the last closed \\boxed{} holds, or the rest of the line after the last ####, whichever is later."""
+    return next((answer for answer, _ in _marks(text)), None)
+
+
+def boxed_answer(text: str) -> str | None:
+    return next((answer for answer, boxed in _marks(text) if boxed), None)
+
+
+def marked_number(text: str) -> Decimal | None:
+    """A box must hold a number and at most its unit. #### counts only before a number, as it is also a heading."""
+    for answer, boxed in _marks(text):
+        if boxed:
+            return as_number(answer)
+        if found := _LEADING_NUMBER.match(_plain(answer)):
+            return _value(found)
+    return None
+
+
+def as_number(text: str) -> Decimal | None:
+    """For a text that is one number, with at most a currency and a unit."""
+    found = _LEADING_NUMBER.match(plain := _plain(text))
+    return _value(found) if found and _UNIT.fullmatch(plain, found.end()) else None
+
+
+def _marks(text: str) -> Iterator[tuple[str, bool]]:
+    """The last first. Each answer, and whether it is boxed."""
+    for mark in reversed(list(_MARK.finditer(text))):
+        rest = text[mark.end() : mark.end() + LONGEST_ANSWER]
+        if mark[0] == "####":
+            if line := rest.lstrip().partition("\n")[0].strip():
+                yield line, False
+            continue
+        depth = 1
+        for brace in _BRACE.finditer(rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                yield rest[: brace.start()].strip(), True
+                break
+
+
+def _plain(text: str) -> str:
+    return _DECORATION.sub("", text).replace("\u2212", "-").strip()
+
+
+def _value(found: re.Match[str]) -> Decimal:
+    return Decimal(("-" if "-" in found["sign"] + found["inner"] else "") + found["digits"].replace(",", ""))

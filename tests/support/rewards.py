@@ -1,0 +1,42 @@
+"""Reward functions as users write them, and as they go wrong."""
+
+import asyncio
+import os
+import subprocess
+import time
+
+
+def columns(completion, answer, level):
+    print("A print must not get in the way of the reply.")
+    return len(completion) + len(answer) * level
+
+
+async def together(completion, **_):
+    """Each waits for another, so they must run at once."""
+    together.barrier = getattr(together, "barrier", None) or asyncio.Barrier(2)
+    await together.barrier.wait()
+    return 1 / len(completion)
+
+
+def moody(completion):
+    if completion == "hang":
+        subprocess.run(["sleep", "600"])
+    if completion == "spin":
+        9 ** (9**99)
+    if completion == "crash":
+        os._exit(3)
+    if completion == "slow":
+        time.sleep(0.5)
+    return {"none": None, "nan": float("nan"), "text": "1"}[completion] if completion.isalpha() else float(completion)
+
+
+def some(completions, level, **kwargs):
+    return [None if each == 0 else len(text) for text, each in zip(completions, level, strict=True)]
+
+
+def too_few(completions):
+    return [1.0]
+
+
+def only_the_self_test(completion_ids):
+    return 1 / (completion_ids == [0])

@@ -1,0 +1,154 @@
+"""Graders in their worker processes, and behind grpo-reward."""
+
+import asyncio
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from grpo_trainer.config.tasks import GraderOptions
+from grpo_trainer.errors import GraderBroken, UserError
+from grpo_trainer.grading.rubric import open_rubric
+from tests.support.models import save_reward_model
+from tests.support.roles import running
+
+pytestmark = pytest.mark.anyio
+REWARDS = Path(__file__).with_name("support") / "rewards.py"
+
+
+def items(*completions, **columns):
+    return [{"prompt": "Go.", "completion": each, "answer": "18", **columns} for each in completions]
+
+
+def rubric_of(*specs, weights=(), **flags):
+    named = tuple(each if ":" in each or each in ("gsm8k", "format", "math") else f"{REWARDS}:{each}" for each in specs)
+    options = GraderOptions(reward=named, reward_weights=weights, **flags)
+    return open_rubric(options.weighted_rewards, options)
+
+
+def workers():
+    mine = running(psutil.Process().children())
+    return [each for each in mine if "grpo_trainer.grading.worker" in each.cmdline()]
+
+
+async def test_a_weighted_sum_keeps_its_parts_and_passes_on_the_rows_columns():
+    async with rubric_of("math", "format", "columns", weights=(1, 0.5, -0.1), grader_workers=1) as rubric:
+        scores = await rubric.score(items(r"\boxed{\frac{36}{2}}", "#### 7", "18", level=3, unused="x"))
+    assert scores.parts == {"math": [1, 0, 0], "format": [1, 1, 0], "columns": [26, 12, 8]}
+    assert scores.totals == pytest.approx([1.5 - 2.6, 0.5 - 1.2, -0.8])
+
+
+async def test_an_async_function_grades_a_group_at_once():
+    async with rubric_of("together", grader_workers=1) as rubric:
+        scores = await rubric.score(items("a", "bb", "", "dddd"))
+    assert (scores.totals, list(scores.failures)) == ([1, 0.5, 0, 0.25], [2])
+
+
+async def test_functions_written_for_trl_work(tmp_path):
+    (tmp_path / "mine.py").write_text("from trl.rewards import think_format_reward\n")
+    chat = [{"role": "user", "content": "Go."}]
+    async with rubric_of(f"{tmp_path}/mine.py:think_format_reward", grader_workers=1) as rubric:
+        assert (await rubric.score(items("<think>Hm.</think> 3", "3", prompt=chat))).totals == [1, 0]
+    async with rubric_of("some", "too_few", grader_workers=1) as rubric:
+        scores = await rubric.score(items("abc", level=1) + items("abcd", level=0))
+    assert (scores.parts["some"], scores.failures[0].cause) == ([3, 0], "it returned 1 rewards for 2 completions")
+
+
+async def test_more_hanging_graders_than_workers_delay_nothing_for_long_and_leak_nothing():
+    seen = set()
+
+    async def watch():
+        while True:
+            seen.update(each for worker in workers() for each in (worker, *worker.children()))
+            await asyncio.sleep(0.1)
+
+    async with rubric_of("moody", grader_workers=2, grader_timeout=1.5) as rubric:
+        watching = asyncio.create_task(watch())
+        hanging = asyncio.create_task(rubric.score(items("hang", "spin", "hang", "spin", "hang")))
+        await asyncio.sleep(0.1)
+        async with asyncio.timeout(60):  # Only a pool that never frees a worker reaches this.
+            later = await rubric.score(items("1", "2"))
+        assert (later.totals, later.failures) == ([1, 2], {})
+        assert [each.cause for each in (await hanging).failures.values()] == [
+            "it took over --grader-timeout, 1.5 s"
+        ] * 5
+        watching.cancel()
+        assert len(running(seen)) <= 2
+    assert len(seen) >= 9 and not running(seen)
+
+
+async def test_errors_are_counted_apart_and_cannot_win_their_group():
+    async with rubric_of("moody", grader_workers=1) as rubric:
+        scores = await rubric.score(items("-2", "crash", "none", "nan", "text", "other", "-1"), relative=True)
+    assert scores.totals == [-2] * 6 + [-1]
+    causes = ["ended with code 3", "returned None", "returned nan", "returned '1'", "KeyError: 'other'"]
+    assert [cause in scores.failures[at].cause for at, cause in enumerate(causes, 1)] == [True] * 5
+
+
+async def test_a_caller_that_goes_leaves_no_reply_for_the_next():
+    async with rubric_of("moody", grader_workers=1) as rubric:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(rubric.score(items("slow")), 0.1)
+        assert (await rubric.score(items("5"))).totals == [5]
+
+
+async def test_a_grader_that_always_fails_is_stopped_with_its_traceback():
+    async with rubric_of("moody", grader_workers=1) as rubric:
+        await rubric.score(items(*["other"] * 63, "1", *["other"] * 63))
+        rubric.require_working()
+        await rubric.score(items("other"))
+        with pytest.raises(GraderBroken, match=r"(?s)rewards.py.*in moody.*64 answers in a row"):
+            rubric.require_working()
+
+
+@pytest.mark.parametrize(
+    ("spec", "named"),
+    [("absent", "defines no 'absent'"), ("no/file.py:f", "There is no file"), ("gsm8K:", "give gsm8k, last_number")],
+)
+async def test_a_wrong_name_is_explained(spec, named):
+    with pytest.raises(UserError, match=named):
+        async with rubric_of(spec):
+            pass
+    assert not workers()
+
+
+async def test_a_reward_model_gives_in_batches_what_it_gives_alone(tmp_path):
+    from grpo_trainer.grading.reward_model import RewardModel
+
+    folder, texts = save_reward_model(tmp_path), ["a" * (7 * count % 40) for count in range(20)]
+    model, tokenizer = AutoModelForSequenceClassification.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    with torch.no_grad():
+        alone = [model(**tokenizer(f"<s>Go.</s><s>{each}</s>", return_tensors="pt")).logits.item() for each in texts]
+    *grades, too_long = RewardModel(folder).grade(items(*texts, "a" * 600))
+    assert grades == pytest.approx(alone, abs=1e-5) and len(set(alone)) == 20
+    assert "over the reward model's 512" in too_long.cause
+
+
+async def test_a_language_model_is_not_taken_for_a_reward_model(model_folder):
+    from grpo_trainer.grading.reward_model import RewardModel
+
+    with pytest.raises(UserError, match="no reward model"):
+        RewardModel(model_folder("qwen2"))
+
+
+async def test_the_service_scores_reports_errors_and_may_restart(start):
+    def serve(**flags):
+        return start(
+            "grpo-reward", "--reward", "gsm8k", f"{REWARDS}:moody", "--reward-weights", "1", "0.5", **flags
+        ).ready()
+
+    service = serve()
+    assert service.post("/score", {"items": items("4", "-1")}) == {"rewards": [2.0, -0.5]}
+    assert service.request("POST", "/score", {"items": [{"prompt": "Go."}]}).status_code == 422
+    processes = psutil.Process(service.process.pid).children()
+    service.process.kill()
+    service.wait()
+    async with rubric_of(service.url) as rubric:
+        asked = asyncio.create_task(rubric.score(items("4", "other")))
+        await asyncio.sleep(0.3)
+        serve(port=service.port)
+        scores = await asked
+    assert (scores.totals, "in moody" in scores.failures[1].traceback) == ([2, 0], True)
+    assert processes and not running(processes)

@@ -1,0 +1,175 @@
+"""Episodes of several turns, and the calculator."""
+
+import json
+import random
+from fractions import Fraction
+from itertools import groupby
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.doctor.tiny import byte_tokenizer
+from grpo_trainer.envs.calculator import Calculator, calculate
+from grpo_trainer.envs.rollouts import open_sampler
+from grpo_trainer.envs.task import load_task
+from grpo_trainer.errors import UserError
+from grpo_trainer.net.async_client import AsyncClient, open_session
+from grpo_trainer.trainer.gradients import Batch
+from grpo_trainer.trainer.learner import Learner
+from tests.support.models import random_model
+from tests.support.roles import read_metrics
+from tests.support.training import ENVIRONMENTS, training
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUMBERS = st.integers(0, 99).map(lambda each: (str(each), Fraction(each)))
+
+
+def combined(parts):
+    def join(left, sign, right):
+        values = {"+": left[1] + right[1], "-": left[1] - right[1], "*": left[1] * right[1]}
+        return f"({left[0]} {sign} {right[0]})", values[sign]
+
+    return st.builds(join, parts, st.sampled_from("+-*"), parts)
+
+
+@given(st.recursive(NUMBERS, combined, max_leaves=12))
+def test_the_calculator_is_exact(case):
+    assert calculate(case[0]) == str(case[1])
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [("2 + 3 * 4", "14"), ("-(1 - 4) / 2", "1.5"), ("(0.1 + 0.2) * 10", "3"), ("1/3", "0.3333333333"), ("1/0", "error")]
+    + [
+        (each, "error") for each in ("__import__('os')", "9**9**9", "7//2", "()", "...", "1 2", "", "(" * 199, "(1)(2)")
+    ],
+)
+def test_it_does_arithmetic_and_nothing_else(expression, value):
+    assert calculate(expression).partition(":")[0] == value
+
+
+@given(st.text("0123456789+-*/(). ", max_size=220))
+def test_no_expression_makes_it_fail(expression):
+    assert calculate(expression)
+
+
+@pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """A tiny model that has been taught to call the calculator, and then to mark a number."""
+    model, tokenizer, rng = random_model("llama", noise=0).train(), byte_tokenizer(), random.Random(0)
+    optimizer, environment = torch.optim.AdamW(model.parameters(), 3e-3), Calculator()
+    for _ in range(80):
+        turns = [f"<calc>{rng.randrange(9)}+{rng.randrange(9)}</calc>", "Result: 7", f"#### {rng.randrange(9)}"]
+        chat = environment.reset(rng.choice(environment.train_problems()))
+        chat += [{"role": "user", "content": each} for each in turns]  # This template writes no roles.
+        ids = torch.tensor([tokenizer.apply_chat_template(chat, return_dict=False)])
+        model(ids, labels=ids.where(torch.arange(ids.shape[1]) > ids.shape[1] - 40, -100)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder := tmp_path_factory.mktemp("caller"))
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+SPYING_ENV = """
+import json, sys
+from grpo_trainer.cli.commands import env
+from grpo_trainer.net.async_client import AsyncClient
+call = AsyncClient.call
+async def spy(self, method, path, body=None, *rest):
+    reply = await call(self, method, path, body, *rest)
+    if path == "/generate":
+        with open("turns.jsonl", "a") as file:
+            print(json.dumps([reply.prompt_token_ids, reply.token_ids[0]]), file=file)
+    return reply
+AsyncClient.call = spy
+env(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_a_calculator_run_trains_on_the_sampled_ids_and_no_others(engine, caller, start, api, tmp_path, monkeypatch):
+    model = caller if engine == "transformers" else SMOL
+    server = start("grpo-serve", model=model, engine=engine, max_model_len=512).ready()
+    flags = {"vllm_port": server.port, "atropos_url": api.url, "group_size": 4, "max_new_tokens": 40, "eval_limit": 2}
+    start(
+        "python",
+        "-c",
+        SPYING_ENV,
+        "--env",
+        "calculator",
+        "--reward",
+        "gsm8k",
+        "length",
+        f"{ENVIRONMENTS}:noise",
+        **flags,
+    )
+    groups, samples, learn, construct = [], [], Learner.learn, Batch.__init__
+    monkeypatch.setattr(
+        Learner, "learn", lambda self, step, given, *rest: groups.extend(given) or learn(self, step, given, *rest)
+    )
+    monkeypatch.setattr(
+        Batch, "__init__", lambda self, given, *rest: samples.extend(given) or construct(self, given, *rest)
+    )
+    with training(server, api.url, tmp_path / "run", training_steps=3, max_staleness=0, lr=1e-5) as trainer:
+        trainer.run()
+
+    turns = [json.loads(line) for line in (tmp_path / "turns.jsonl").read_text().splitlines()]
+    counts = []
+    for sample in samples:  # Each unbroken run of trained tokens is one reply of the server's, to all that precedes it.
+        runs = [
+            [at for _, at in run] for _, run in groupby(enumerate(sample.positions), lambda each: each[1] - each[0])
+        ]
+        assert all([sample.tokens[: run[0]], [sample.tokens[at] for at in run]] in turns for run in runs)
+        counts.append(len(runs))
+    chats = [chat for group in groups for chat in group.messages]
+    assert sorted(counts) == sorted(sum(each["role"] == "assistant" for each in chat[6:]) for chat in chats)
+    steps, _ = read_metrics(tmp_path / "run")
+    gap = max(each["policy/logprob_gap_max"] for each in steps)
+    called = sum(any(each["content"].startswith("Result") for each in chat[6:]) for chat in chats)
+    print(f"turns {counts}; {called} of {len(chats)} called the calculator; gap {gap}")
+    assert (gap < 1e-3, steps[-1]["weight_version"]) == (True, 3)
+    assert called >= 6 and max(counts) >= 2
+
+
+async def played(server, name, count=4, max_token_len=-1, **flags):
+    options = TaskOptions(**{"env": f"{ENVIRONMENTS}:{name}", "max_new_tokens": 200} | flags)
+    task = load_task(options)
+    async with (
+        open_session() as session,
+        open_sampler(options, task, AsyncClient(session, "grpo-serve", server.url)) as sampler,
+    ):
+        return await sampler.scored_group(task.train[0], count, 1, max_token_len)
+
+
+@pytest.mark.anyio
+async def test_each_episode_has_its_own_state_and_earns_its_steps_rewards(server):
+    group = await played(server, "Countdown")
+    assert (group.scores, group.finish_reasons) == ([3.0] * 4, ["stop"] * 4)
+    assert [[each["content"] for each in chat[2::2]] for chat in group.messages] == [["2 left", "1 left"]] * 4
+    assert len(set(map(tuple, group.tokens))) == 4
+    tokenizer = byte_tokenizer()
+    for tokens, mask in zip(group.tokens, group.masks, strict=True):
+        given = tokenizer.decode([token for token, kept in zip(tokens, mask, strict=True) if kept == -100])
+        assert given.replace("<s></s>", "<s>") == "<s>Say 0.</s><s><s>2 left</s><s><s>1 left</s><s>"
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("limits", "most"), [({"max_turns": 2}, 2), ({"max_token_len": 18}, 1)])
+async def test_turns_and_tokens_are_limited(embedded_server, limits, most):
+    group = await played(embedded_server, "Countdown", **limits)
+    assert (group.scores, group.finish_reasons) == ([most] * 4, ["length"] * 4)
+    assert all(
+        len(tokens) <= limits.get("max_token_len", 512) and mask[-1] != -100
+        for tokens, mask in zip(group.tokens, group.masks, strict=True)
+    )
+
+
+@pytest.mark.anyio
+async def test_a_step_that_hangs_is_named(embedded_server):
+    with pytest.raises(ExceptionGroup) as caught:
+        await played(embedded_server, "Stuck", tool_timeout=0.2)
+    assert caught.group_contains(UserError, match=r"step\(\) took over 0.2 s")
