@@ -28,6 +28,10 @@ def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: boo
     narrow = width < 4 and not options.uses_lora
     masters = options.update_precision == "float32" if narrow else options.offload_optimizer
 
+    # Without masters, a step makes the largest tensor in float32; Adafactor adds two more like it.
+    passing = 4 * (narrow and not masters) + 8 * (options.optimizer == "adafactor" and not options.uses_lora)
+    largest = max(each.numel() for each in model.parameters() if each.requires_grad)
+
     hidden, layers, tokens = config.hidden_size, config.num_hidden_layers, options.micro_batch_tokens
     inner = getattr(config, "intermediate_size", None) or 4 * hidden
     layer = (8 * hidden + 4 * inner) * width + 8 * hidden  # The norms keep their inputs in float32.
@@ -38,7 +42,7 @@ def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: boo
         "reference model": weights if options.kl_coef and not options.uses_lora else 0,
         "gradients": 4 * trained,
         "master weights": 4 * trained if masters else 0,
-        "optimizer state": int(_STATE_BYTES[options.optimizer] * trained),
+        "optimizer state": int(_STATE_BYTES[options.optimizer] * trained) + passing * largest,
         "activations": tokens * kept + logits,
     }
 
@@ -49,9 +53,12 @@ def device_bytes(parts: dict[str, int], options: TrainingOptions) -> int:
 
 def announce_estimate(model: PreTrainedModel, options: TrainingOptions, shared: bool, gpus: list[torch.device]) -> None:
     """Only a warning, since a micro-batch is seldom full."""
-    parts = estimate_bytes(model, options, shared)
+    parts, host = estimate_bytes(model, options, shared), psutil.virtual_memory().available
     needed = device_bytes(parts, options) if gpus else sum(parts.values())
-    free = sum(torch.cuda.mem_get_info(each)[0] for each in gpus) if gpus else psutil.virtual_memory().available
+    # A colocated server gives its memory back for each step.
+    free = sum(torch.cuda.mem_get_info(each)[options.colocate] for each in gpus) if gpus else host
+    if (offloaded := sum(parts.values()) - needed) > host:
+        log.warning("--offload-optimizer needs %.2f GB on the host, which has %.2f free", offloaded / 1e9, host / 1e9)
     listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
     summary = f"the trainer may need {needed / 1e9:.2f} GB ({listed}), and {free / 1e9:.2f} GB are free"
     if needed <= free:

@@ -1,5 +1,7 @@
 """Finds a model's files, in a folder or on the hub, without importing torch."""
 
+import hashlib
+import json
 from pathlib import Path
 
 from grpo_trainer.errors import UserError
@@ -24,6 +26,27 @@ def find_file(model: str, filename: str) -> Path | None:
         return None
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise _not_a_model(model) from error
+
+
+def weight_files(model: str) -> list[Path]:
+    if single := find_file(model, "model.safetensors"):
+        return [single]
+    index = find_file(model, "model.safetensors.index.json")
+    shards = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else []
+    return [path for shard in shards if (path := find_file(model, shard))]
+
+
+def fingerprint(model: str) -> str:
+    """Tells two models apart by samples of their safetensors files, wherever they lie; without any, by name."""
+    if not (paths := weight_files(model)):
+        return canonical_name(model)
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            for part in range(256):
+                file.seek(part * path.stat().st_size // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()
 
 
 def require_model(model: str) -> None:

@@ -9,7 +9,7 @@ from tests.support.roles import read_metrics
 from tests.support.training import bridge_to, start_env, training, update
 
 PROMPT = [at % 250 for at in range(300)]  # Long enough for vLLM's prefix cache, which must not outlive an update.
-REARRANGED = ("gpt2", "gpt_neox")  # vLLM transposes or permutes their tensors, and has no LoRA for them.
+REARRANGED = ("gpt2", "qwen3_moe")  # vLLM transposes or repacks their tensors, and on a CPU has no LoRA for them.
 
 
 def assert_serves(server, checkpoint):
@@ -75,9 +75,14 @@ def test_across_architectures(engine, family, start, model_folder, tmp_path):
                     update(bridge)
                 save_model(bridge.model, server.model, tmp_path / kind)
         except (Refused, UserError) as error:
-            assert engine == "vllm" and family in (*REARRANGED, "qwen3_moe") and "single-copy" in kind, error
+            assert engine == "vllm" and family in REARRANGED and "single-copy" in kind, error
             assert "--use-shared-memory" in str(error)
             print(f"{kind} is refused: {error}")
         else:
             print(kind, end=": ")
             assert_serves(server, tmp_path / kind)
+
+
+def test_lora_on_a_mixture_of_experts_is_refused_where_vllm_cannot_run_it(start, model_folder):
+    server = start("grpo-serve", model=model_folder("qwen3_moe"), engine="vllm", enable_lora=True)
+    assert "runs a mixture of experts only on a GPU" in server.refusal()

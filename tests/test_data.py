@@ -31,7 +31,8 @@ def task(tmp_path):
     return task
 
 
-def delimited(delimiter, rows=(("question", "answer", "level"), *(each.values() for each in RECORDS))):
+def delimited(delimiter, rows=None):
+    rows = rows or [RECORDS[0].keys(), *(each.values() for each in RECORDS)]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
     return text.getvalue()
 

@@ -165,8 +165,8 @@ def test_a_dry_run_prints_prompts_answers_and_rewards_and_writes_nothing(command
 def test_smollm_trains_and_is_evaluated_on_gsm8k_on_vllm(mode, start, tmp_path):
     flags = (
         "--model HuggingFaceTB/SmolLM2-135M-Instruct --engine vllm --env gsm8k --reward gsm8k last_number "
-        "--reward-weights 1 0.5 --training-steps 3 --batch-size 1 --gradient-accumulation-steps 32 --max-new-tokens 128 "
-        "--max-model-len 512 --eval-limit 32 --max-staleness 0 --seed 1 --save-path run"
+        "--reward-weights 1 0.5 --training-steps 3 --batch-size 1 --gradient-accumulation-steps 32 "
+        "--max-new-tokens 128 --max-model-len 512 --eval-limit 32 --max-staleness 0 --seed 1 --save-path run"
     )
     run = start("grpo-run", *flags.split(), data=os.environ["GSM8K_DIR"], weight_bridge_mode=mode)
     run.succeeds(seconds=1800)

@@ -168,6 +168,12 @@ def test_the_reference_is_the_model_that_the_run_began_with(model_folder, lora):
     assert second["policy/kl"] < first["policy/kl"]
 
 
+def test_a_tied_step_of_a_users_objective_is_skipped_too(tmp_path):
+    (tmp_path / "mine.py").write_text("def f(logprobs, advantages): return -advantages * logprobs")
+    learner = learner_of(model := random_model("llama"), objective=f"{tmp_path}/mine.py:f")
+    assert learner.learn(1, [sampled_group(model, random.Random(0), [1.0, 1.0])])["train/skipped"] == "tied"
+
+
 def test_an_entropy_bonus_raises_the_entropy():
     learner = learner_of(model := random_model("llama"), entropy_coef=0.1, lr=1e-4)
     tied = [sampled_group(model, random.Random(0), [1.0, 1.0])]

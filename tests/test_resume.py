@@ -1,10 +1,12 @@
 """Checkpoints: what they hold, what survives a failed save, and a run that is stopped and goes on."""
 
+import dataclasses
 import json
 import random
 import resource
 import signal
 from itertools import islice
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.files import save_config
+from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
 from grpo_trainer.monitoring.run_dir import RunDirectory
@@ -21,7 +26,7 @@ from grpo_trainer.wire.draws import DataPosition
 from grpo_trainer.wire.rollouts import Group
 from tests.support.groups import assert_conserved
 from tests.support.learning import config_of, learner_of, step_groups, weights
-from tests.support.models import gap, load
+from tests.support.models import gap, load, save_random_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS, start_env, training
 
@@ -145,7 +150,6 @@ def test_a_write_that_fails_in_mid_save_leaves_the_last_checkpoint_whole(saved, 
     [
         ({"optimizer": "adafactor"}, "its --optimizer was adamw, not adafactor"),
         ({"weight_bridge_mode": "lora_only"}, "trained without LoRA"),
-        ({"model_name": "another/model"}, "its run began from"),
         ({"resume": None}, "holds an earlier run"),
         ({"resume": "no/such/folder"}, "grpo_trainer.json cannot be read"),
     ],
@@ -164,6 +168,54 @@ def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
     with pytest.raises(UserError, match=name):
         starting_point(**saved[1])
     assert path.read_bytes() == cut
+
+
+def test_the_base_is_known_by_its_weights_and_not_by_its_folder(saved, tmp_path):
+    name = Path(saved[1]["model_name"]).name
+    assert starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / "moved", "llama")})
+    with pytest.raises(UserError, match="its run began from other weights"):
+        starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / name, "llama", seed=1)})
+
+
+def test_a_branch_is_a_run_of_its_own_and_finds_its_origin_again(saved, tmp_path):
+    parent = starting_point(**saved[1]).progress
+    flags = saved[1] | {"resume": str(tmp_path / "step_1"), "save_path": tmp_path / "branch", "seed": 5}
+    branch = starting_point(**flags).progress
+    assert (branch.seed, branch.run_id != parent.run_id) == (5, True)
+    (tmp_path / "branch/metrics.jsonl").write_text('{"step": 2}\n')  # And then it is preempted.
+    assert (
+        starting_point(**flags).folder == starting_point(**flags | {"resume": "newest"}).folder == tmp_path / "step_1"
+    )
+    save(saved[0], tmp_path / "branch/step_4", 4, **saved[1])
+    assert starting_point(**flags).progress.step == 4
+    with pytest.raises(UserError, match="raise --training-steps"):
+        starting_point(**flags | {"save_path": tmp_path / "idle", "training_steps": 1})
+
+
+def test_pruning_a_linked_checkpoint_leaves_what_it_points_to(saved, tmp_path):
+    (tmp_path / "step_0").symlink_to(elsewhere := Path(saved[1]["model_name"]))
+    RunDirectory(config_of(**saved[1])).prune_checkpoints()
+    assert [each.name for each in tmp_path.iterdir()] == ["step_1"] and (elsewhere / "config.json").exists()
+
+
+def test_flags_that_a_resume_leaves_out_are_those_of_its_run(tmp_path):
+    given = [
+        "--model",
+        "m",
+        "--objective",
+        "dapo",
+        "--keep-checkpoints",
+        "0",
+        "--max-num-seqs",
+        "4",
+        "--save-path",
+        str(tmp_path),
+    ]
+    save_config(first := parse(RunConfig, "grpo-run", given), tmp_path / "config.yaml")
+    again = parse(RunConfig, "grpo-run", ["--resume", "--save-path", str(tmp_path), "--lr", "0.5"])
+    assert again == dataclasses.replace(first, resume="newest", lr=0.5)
+    branch = parse(RunConfig, "grpo-run", ["--resume", str(tmp_path / "step_3"), "--save-path", str(tmp_path / "b")])
+    assert (branch.objective, branch.save_path) == ("dapo", tmp_path / "b")
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(saved, tmp_path):

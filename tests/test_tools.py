@@ -79,8 +79,8 @@ import json, sys
 from grpo_trainer.cli.commands import env
 from grpo_trainer.net.async_client import AsyncClient
 call = AsyncClient.call
-async def spy(self, method, path, body=None, *rest):
-    reply = await call(self, method, path, body, *rest)
+async def spy(self, method, path, body=None, *rest, **named):
+    reply = await call(self, method, path, body, *rest, **named)
     if path == "/generate":
         with open("turns.jsonl", "a") as file:
             print(json.dumps([reply.prompt_token_ids, reply.token_ids[0]]), file=file)

@@ -98,7 +98,8 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
     if config.enable_lora and on_cpu and _has_experts(config.model_name):
         raise Unsupported(
-            "With adapters, vLLM runs a mixture of experts only on a GPU; use --engine transformers, or --use-shared-memory."
+            "With adapters, vLLM runs a mixture of experts only on a GPU; "
+            "use --engine transformers, or --use-shared-memory."
         )
     if config.enable_sleep_mode and on_cpu:
         raise Unsupported(CANNOT_SLEEP)

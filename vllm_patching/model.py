@@ -39,7 +39,9 @@ class VllmModel:
         return {name: tuple(each.shape) for name, each in distinct_tensors(self._outline).items()}
 
     def views(self) -> Mapping[str, Tensor]:
-        return {} if self._config.quantization else checkpoint_views(self._model)
+        if self._config.quantization:
+            return {}
+        return {self._own_name(name): view for name, view in checkpoint_views(self._model).items()}
 
     def shareable(self) -> Iterable[Tensor]:
         config = self._config
@@ -79,7 +81,7 @@ class VllmModel:
                 pairs = list(zip(parts, weights.lora_a, weights.lora_b, strict=True))
             for name, a, b in pairs:
                 if a is not None:
-                    applied |= {adapter_key(name, "A"): a, adapter_key(name, "B"): b}
+                    applied |= {adapter_key(self._own_name(name), "A"): a, adapter_key(self._own_name(name), "B"): b}
         return applied
 
     def remove_adapter(self, number: int) -> None:
@@ -89,6 +91,12 @@ class VllmModel:
     def _outline(self) -> PreTrainedModel:
         with set_current_vllm_config(self._worker.vllm_config):  # vLLM may have wrapped transformers' own classes.
             return weightless_model(self._config.model, self._config.dtype)
+
+    def _own_name(self, name: str) -> str:
+        """vLLM's transformers backend calls every model's trunk "model"."""
+        trunk, _, rest = name.partition(".")
+        renamed = trunk == "model" and self._config.using_transformers_backend()
+        return f"{self._model.model.base_model_prefix}.{rest}" if renamed else name
 
     def _reload(self, tensors: Iterator[tuple[str, Tensor]]) -> set[str] | None:
         """For layers that vLLM rearranges after loading. It keeps a layer's tensors until it has them all."""

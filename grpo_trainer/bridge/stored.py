@@ -1,6 +1,5 @@
 """Compares a live model with its files, or restores it from them, a few megabytes at a time."""
 
-import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import find_file
+from grpo_trainer.model_files import weight_files
 from grpo_trainer.models import load_model
 
 log = logging.getLogger(__name__)
@@ -68,11 +67,8 @@ class StoredWeights:
 
 
 def _files_by_key(model_name: str) -> dict[str, Path]:
-    if single := find_file(model_name, "model.safetensors"):
-        with safe_open(single, "pt") as file:
-            return dict.fromkeys(file.keys(), single)
-    if index := find_file(model_name, "model.safetensors.index.json"):
-        shard_by_key: dict[str, str] = json.loads(index.read_text())["weight_map"]
-        paths = {shard: find_file(model_name, shard) for shard in set(shard_by_key.values())}
-        return {key: path for key, shard in shard_by_key.items() if (path := paths[shard])}
-    return {}
+    files: dict[str, Path] = {}
+    for path in weight_files(model_name):
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path)
+    return files

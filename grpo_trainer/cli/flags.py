@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import inspect
+import logging
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,13 +12,16 @@ from typing import Any, TypeVar
 import tyro
 
 from grpo_trainer.config.checks import flag
-from grpo_trainer.config.files import flags_from_file
+from grpo_trainer.config.files import flags_from_file, is_resolved, stored_vllm_args
 from grpo_trainer.config.options import EngineOptions
-from grpo_trainer.config.training import NEWEST
+from grpo_trainer.config.training import NEWEST, RecordOptions
 from grpo_trainer.errors import UserError
 
+log = logging.getLogger(__name__)
 Config = TypeVar("Config")
 
+_STORED_CONFIGS = {"grpo-run": "config.yaml", "grpo-train": "train_config.yaml"}
+_NOT_INHERITED = ("resume", "save_path", "epochs", "vllm_args")
 _CONFIG_HELP = "Every flag also works in a YAML file given by --config FILE; the command line overrides the file."
 
 
@@ -30,8 +34,12 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
             remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
             raise UserError(f"{name} is given twice; {remedy}.")
     words = [word for path in named.config for word in flags_from_file(path, config_type)] + rest
-
-    return parse_words(config_type, command, words)
+    if any(map(is_resolved, named.config)) or not (earlier := _config_of_resumed_run(command, words)):
+        return parse_words(config_type, command, words)
+    # A flag that was left out must not go back to its default, which would train on another task, or prune checkpoints.
+    config: Any = parse_words(config_type, command, flags_from_file(earlier, config_type, _NOT_INHERITED) + words)
+    log.info("flags that are not given are as in %s", earlier)
+    return config if config.vllm_args else dataclasses.replace(config, vllm_args=stored_vllm_args(earlier))
 
 
 def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
@@ -42,6 +50,17 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
     )
     _refuse_mistakes(config, command, others)
     return dataclasses.replace(config, vllm_args=tuple(others)) if others else config
+
+
+def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
+    flags = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    flags.add_argument("--resume")
+    flags.add_argument("--save-path", "--save_path", type=Path, default=RecordOptions.save_path)
+    given, _ = flags.parse_known_args(_filled(words))
+    if given.resume is None or command not in _STORED_CONFIGS:
+        return None
+    folders = [given.save_path] if given.resume == NEWEST else [given.save_path, Path(given.resume).resolve().parent]
+    return next((path for each in folders if (path := each / _STORED_CONFIGS[command]).is_file()), None)
 
 
 def _filled(words: list[str]) -> list[str]:

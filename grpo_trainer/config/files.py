@@ -40,8 +40,17 @@ def plain_values(config: Any) -> dict[str, Any]:
     return {name: _plain(value) for name, value in dataclasses.asdict(config).items()}
 
 
-def flags_from_file(path: Path, config_type: type) -> list[str]:
-    values = {_field_name(str(key)): value for key, value in _read(path).items()}
+def is_resolved(path: Path) -> bool:
+    """Whether a run saved it, with every flag."""
+    return "format_version" in _read(path)
+
+
+def stored_vllm_args(path: Path) -> tuple[str, ...]:
+    return tuple(_read(path).get("vllm_args") or ())
+
+
+def flags_from_file(path: Path, config_type: type, left_out: tuple[str, ...] = ()) -> list[str]:
+    values = {_field_name(str(key)): value for key, value in _read(path).items() if key not in left_out}
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; upgrade it.")

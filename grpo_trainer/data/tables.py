@@ -36,7 +36,9 @@ def read_file(path: Path, known_columns: Collection[str]) -> list[Row]:
     if suffix == ".parquet":
         return _parquet_rows(path)
     text = _text(path)
-    return list(_csv_rows(path, text, known_columns) if suffix in (".csv", ".tsv") else _json_rows(path, text))
+    return list(
+        _csv_rows(path, text, known_columns) if suffix in (".csv", ".tsv") else _json_rows(path, text, known_columns)
+    )
 
 
 def numbered(name: object, records: Any) -> list[Row]:
@@ -65,7 +67,7 @@ def _parquet_rows(path: Path) -> list[Row]:
         raise UserError(f"Cannot read {path} as Parquet ({error.__cause__ or error}); write it again.") from None
 
 
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
+def _json_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterator[Row]:
     """Objects one after another, a list of them, or an object that holds one such list."""
     decoder, at, line, values = json.JSONDecoder(parse_float=Decimal), 0, 1, []  # 1.10 stays 1.10.
     while (start := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
@@ -78,8 +80,8 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         line += text.count("\n", start, at)
     if len(values) == 1:
         [(_, whole)] = values
-        if isinstance(whole, dict):
-            lists = [each for each in whole.values() if _are_records(each)]
+        if isinstance(whole, dict) and not any(column_key(name) in known_columns for name in whole):
+            lists = [each for each in whole.values() if isinstance(each, list)]
             whole = lists[0] if len(lists) == 1 else whole
         if isinstance(whole, list):
             values = [(f"{path}, row {number}", each) for number, each in enumerate(whole, 1)]
@@ -87,10 +89,6 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
         if not isinstance(value, dict):
             raise UserError(f'{place}: it is no object; write each problem as {{"prompt": ..., "answer": ...}}.')
         yield Row(place, value)
-
-
-def _are_records(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" not in value[0]
 
 
 def _csv_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterator[Row]:

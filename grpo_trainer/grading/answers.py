@@ -13,7 +13,7 @@ _SIGNED = rf"(?P<sign>[-+]?)\s?[$€£]?\s?(?P<inner>-?)(?P<digits>(?>{_DIGITS})
 _GOES_ON = r"\w|[,.:]\d|\s*[-+*/^=\u00d7]\s*[-(\d]| \d|\s+(?:hundred|thousand|[mb]illion)"
 _LEADING_NUMBER = re.compile(rf"{_SIGNED}(?!{_GOES_ON})")
 _UNIT = re.compile(r"[^\d\\^]*")
-_DECORATION = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\b|\\[,!;]|\\(?=[$% ])|\\[()\[\]]|\*\*|[{}]")
+_DECORATION = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\b|\\[,!;]|\\(?=[$% ])|\\[()\[\]]|\*\*")
 _MARK = re.compile(r"\\boxed\s*\{|####(?!#)")
 _BRACE = re.compile(r"\\.|[{}]")
 LONGEST_ANSWER = 1000
@@ -66,7 +66,8 @@ def _marks(text: str) -> Iterator[tuple[str, bool]]:
 
 
 def _plain(text: str) -> str:
-    return _DECORATION.sub("", text).replace("\u2212", "-").strip()
+    plain = _DECORATION.sub("", text.replace("{,}", ",").replace("\u2212", "-"))
+    return plain.replace("{", " ").replace("}", " ").strip()
 
 
 def _value(found: re.Match[str]) -> Decimal:

@@ -10,7 +10,7 @@ import msgspec
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import canonical_name
+from grpo_trainer.model_files import canonical_name, fingerprint
 from grpo_trainer.wire.draws import DataPosition
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
@@ -23,6 +23,7 @@ _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_target_modules", "lora_layer_ind
 class Progress(msgspec.Struct, kw_only=True):
     format_version: int
     base_model: str
+    base_fingerprint: str
     settings: dict[str, Any]
     """Those that give the stored tensors their meaning."""
     seed: int
@@ -42,6 +43,7 @@ class Progress(msgspec.Struct, kw_only=True):
         return cls(
             format_version=FORMAT_VERSION,
             base_model=canonical_name(config.model_name),
+            base_fingerprint=fingerprint(config.model_name),
             settings=_settings(config),
             seed=secrets.randbits(48) if config.seed is None else config.seed,
             run_id=secrets.token_hex(8),
@@ -88,15 +90,21 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise refusal(f"its {ABOUT_FILE} is damaged ({error})") from None
 
-    if Path(progress.base_model).name != Path(canonical_name(config.model_name)).name:  # A folder may have moved.
-        raise refusal(f"its run began from '{progress.base_model}'", "give that as --model")
+    if progress.base_fingerprint != fingerprint(config.model_name):
+        raise refusal(f"its run began from other weights, those of '{progress.base_model}'", "give them as --model")
     for name, value in _settings(config).items():
         if (stored := progress.settings.get(name)) != value:
             if name == "lora":
                 raise refusal(f"it was trained {'with' if stored else 'without'} LoRA", "change --weight-bridge-mode")
             raise refusal(f"its {flag(name)} was {stored}, not {value}", "give the same")
-    if progress.step > config.training_steps:
+    branches = folder.absolute().parent.resolve() != config.save_path.resolve()
+    if progress.step + branches > config.training_steps:
         raise refusal(f"it is at step {progress.step}", "raise --training-steps")
+    progress.base_model = canonical_name(config.model_name)
+    if branches:
+        progress.run_id = secrets.token_hex(8)
+    if config.seed is not None and config.seed != progress.seed:
+        progress.seed, progress.data_positions = config.seed, []
     return Checkpoint(folder, progress)
 
 

@@ -53,7 +53,7 @@ class RunDirectory:
     def rewind(self, step: int) -> None:
         """Move the records of later steps, which will be trained again, to a file of their own."""
         for unfinished in (*self.path.glob(".*step_*.partial"), *self.path.glob(".*step_*.pruned")):
-            shutil.rmtree(unfinished)
+            _remove(unfinished)
         for path in filter(Path.exists, (self.metrics_path, self._samples_path)):
             lines = path.read_bytes().splitlines(keepends=True)
             kept = len(lines)
@@ -66,7 +66,7 @@ class RunDirectory:
     def prune_checkpoints(self) -> None:
         keep = self._config.keep_checkpoints
         for folder in self._checkpoints()[:-keep] if keep else ():
-            shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.pruned")))  # Never half a checkpoint.
+            _remove(folder)
 
     def has_evaluation(self, step: int) -> bool:
         lines = self.metrics_path.read_bytes().splitlines()[-1:] if self.metrics_path.exists() else []
@@ -86,16 +86,35 @@ class RunDirectory:
         return sorted(named, key=lambda each: int(each.name.rpartition("_")[2]))
 
     def _starting_point(self) -> Checkpoint | None:
-        resume, own = self._config.resume, self._checkpoints()
-        if resume == NEWEST:
-            return read_checkpoint(own[-1], self._config) if own else None
-        checkpoint = None if resume is None else read_checkpoint(Path(resume), self._config)
-        if (own or self.metrics_path.exists()) and not (checkpoint and own and own[-1].samefile(checkpoint.folder)):
+        resume, own, note = self._config.resume, self._checkpoints(), self.path / ".branched_from"
+        origin = Path(note.read_text()) if note.exists() else None
+        given = None if resume in (None, NEWEST) else Path(str(resume)).resolve()
+        if resume == NEWEST or (given and given in (origin, *(each.resolve() for each in own[-1:]))):
+            folder = own[-1] if own else origin
+            return read_checkpoint(folder, self._config) if folder else None
+        checkpoint = read_checkpoint(given, self._config) if given else None
+        if own or self.metrics_path.exists():
             raise UserError(
                 f"{self.path} holds an earlier run; choose another --save-path, "
                 "or to go on from its newest checkpoint, pass --resume alone."
             )
+        note.unlink(missing_ok=True)
+        if given:
+            note.write_text(str(given))
         return checkpoint
+
+
+def _remove(folder: Path) -> None:
+    """It is renamed first, so that there is never half a checkpoint. Of a link, only the link goes."""
+    try:
+        if folder.is_symlink():
+            folder.unlink()
+        else:
+            shutil.rmtree(
+                folder if folder.name.startswith(".") else folder.rename(folder.with_name(f".{folder.name}.pruned"))
+            )
+    except OSError as error:
+        log.warning("cannot remove %s (%s)", folder, error.strerror)
 
 
 def _is_record_until(step: int, line: bytes) -> bool:

@@ -33,7 +33,10 @@ class WandbLog:
                 resume="allow",
                 dir=config.save_path,
                 config=plain_values(config),
-                settings=wandb.Settings(console="off", init_timeout=PATIENCE_SECONDS, login_timeout=PATIENCE_SECONDS),
+                settings=wandb.Settings(
+                    console="off",
+                    **dict.fromkeys(("init_timeout", "login_timeout", "finish_timeout"), PATIENCE_SECONDS),
+                ),
             )
             self._run.define_metric("*", step_metric="step")  # W&B's own counter cannot go back, as a resume does.
 

@@ -63,7 +63,6 @@ class Batch:
         # A sample without an advantage adds no gradient, but on-policy it still shows the gap.
         teaching = [each for each in samples if loss.learns_from(each)]
         watched = [each for each in samples if not loss.learns_from(each) and each in self._on_policy]
-        self.teaches = bool(teaching)
         self._parts = [
             _MicroBatch(each, True, reference and reference(each)) for each in policy.split(teaching, max_tokens)
         ]

@@ -65,14 +65,15 @@ class Learner:
         for _ in range(config.updates_per_batch):
             stats, norm = self._gradient(batch)
             passes.append((stats, norm))
-            if not batch.teaches or not math.isfinite(norm + stats.loss):
+            tied = norm == 0 and not any(any(sample.advantages) for sample in samples)
+            if tied or not math.isfinite(norm + stats.loss):
                 break
             before_write()
             self.optimizer.step(lr)
             applied += 1
         self.optimizer.zero_grad()
 
-        skipped = None if applied else "not_finite" if batch.teaches else "tied" if samples else "empty"
+        skipped = None if applied else "not_finite" if not tied else "tied" if samples else "empty"
         metrics = report.pass_metrics(passes, time.monotonic() - started) | {"train/lr": lr, "train/skipped": skipped}
         if self._scales_loss:
             metrics["train/loss_scale"] = self.loss_scale

@@ -10,7 +10,7 @@ from grpo_trainer.config.files import save_config
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
-from grpo_trainer.model_files import canonical_name, require_model
+from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.trainer.rollouts import connect
@@ -45,7 +45,6 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
 
         loss = Loss(config)
         progress = checkpoint.progress if checkpoint else Progress.at_start(config)
-        progress.base_model = canonical_name(config.model_name)
         if config.resume and not checkpoint:
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", run_dir.path)
         run_dir.rewind(progress.step)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from grpo_trainer.config.training import OptimizerOptions
 
+ROUNDED_AT_ONCE = 2**22
+"""Rounding needs about 28 bytes an element for a moment."""
+
 
 class Optimizer:
     """Each parameter has an optimizer of its own, so that only one at a time need exist in float32."""
@@ -77,7 +80,9 @@ class _Slot:
         self.optimizer.step()
         self.master.grad = None
         if self._rounds:
-            self.parameter.copy_(round_stochastically(self.master, self.parameter.dtype))
+            pieces = (each.view(-1).split(ROUNDED_AT_ONCE) for each in (self.parameter.detach(), self.master))
+            for narrow, exact in zip(*pieces, strict=True):
+                narrow.copy_(round_stochastically(exact, narrow.dtype))
         elif self.keeps_copy:
             self.parameter.copy_(self.master)
         self._forget_master()

@@ -37,7 +37,7 @@ FAMILIES = {
     "phi3": ("phi3", {}),
     "olmo2": ("olmo2", {}),
     "gpt2": ("gpt2", {"n_inner": 192}),
-    "gpt_neox": ("gpt_neox", {}),
+    "gpt_neox": ("gpt_neox", {"num_key_value_heads": 4}),
     "qwen3_moe": (
         "qwen3_moe",
         {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},

@@ -30,6 +30,8 @@ def words(**flags):
 
 
 class Role:
+    newest = None
+
     def __init__(self, folder, command, *arguments, env=None, **flags):
         folder.mkdir(parents=True, exist_ok=True)
         self.log_path = folder / f"{Path(command).name}-{time.monotonic_ns()}.log"
@@ -42,6 +44,7 @@ class Role:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        Role.newest = self
 
     @property
     def output(self):

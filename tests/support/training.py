@@ -8,6 +8,7 @@ import torch
 from grpo_trainer.bridge.opening import open_bridge
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.trainer.main import open_trainer
+from tests.support.roles import Role
 
 ENVIRONMENTS = Path(__file__).with_name("environments.py")
 SMALL_STEPS = {"batch_size": 2, "gradient_accumulation_steps": 4, "lr": 1e-3, "save_path": "run"}
@@ -34,6 +35,13 @@ def training(server, api_url, folder, kind="single-copy", **flags):
     peers = {"model_name": server.model, "vllm_port": server.port, "atropos_url": api_url}
     config = TrainConfig(**peers | BRIDGES[kind] | SMALL_STEPS | {"save_path": folder} | flags)
     with open_trainer(config) as trainer:
+        check, role = trainer._bridge.check, Role.newest
+
+        def unless_the_environment_has_failed():
+            assert not role.process.poll(), role.output
+            check()
+
+        trainer._bridge.check = unless_the_environment_has_failed
         yield trainer
 
 
