@@ -1,5 +1,7 @@
 """Every bridge on every engine: after real training, the server computes what the saved checkpoint does."""
 
+from unittest.mock import MagicMock
+
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
@@ -86,3 +88,15 @@ def test_across_architectures(engine, family, start, model_folder, tmp_path):
 def test_lora_on_a_mixture_of_experts_is_refused_where_vllm_cannot_run_it(start, model_folder):
     server = start("grpo-serve", model=model_folder("qwen3_moe"), engine="vllm", enable_lora=True)
     assert "runs a mixture of experts only on a GPU" in server.refusal()
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_refused_by_name_and_pointed_to_lora():
+    """No quantised model runs on every CPU, so the worker is a stand-in."""
+    from vllm_patching.model import VllmModel
+
+    worker = MagicMock(device="cpu")
+    worker.vllm_config.model_config.configure_mock(model="small", quantization="awq")
+    for method in (VllmModel(worker).shareable, VllmModel(worker).shapes):
+        with pytest.raises(UserError, match=r"'small' are quantised \(awq\).*lora_only without --single-copy"):
+            method()

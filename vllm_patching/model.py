@@ -100,6 +100,9 @@ class VllmModel:
 
     def _reload(self, tensors: Iterator[tuple[str, Tensor]]) -> set[str] | None:
         """For layers that vLLM rearranges after loading. It keeps a layer's tensors until it has them all."""
+        for layer in self._model.modules() if self.device.type == "cpu" else ():
+            if hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
+                layer.quant_method.moe_kernel = None  # vLLM packs experts for a CPU only when it makes their kernel.
         initialize_layerwise_reload(self._model)
         try:
             return self._model.load_weights((name, tensor.clone()) for name, tensor in tensors)
