@@ -59,7 +59,8 @@ def delimited(delimiter, rows=None):
     ids=lambda each: repr(each)[:24],
 )
 def test_every_way_to_save_it_gives_the_same_problems(task, name, content):
-    assert task(name, content).train == EXPECTED
+    expected = [Problem(each.prompt, each.answer, {"question": each.prompt} | each.columns) for each in EXPECTED]
+    assert task(name, content).train == expected
 
 
 TEXT = st.text(' ab,;"\n\té0', min_size=1).map(str.strip).filter(bool)
@@ -90,6 +91,9 @@ def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter
         ("a.jsonl", LINES + '{"question": "a", "answer": NaN}', {}, "line 3: its answer is empty"),
         ("a.jsonl", '{"prompt": [{"from": "human"}], "answer": 1}', {}, "its prompt is no chat"),
         ("a.jsonl", '{"instruction": "Add.", "input": "1, 2", "output": 3}', {}, "split into instruction and input"),
+        ("a.csv", "prompt,answer\n" + "a,1\n" * 20 + "b,1/2", {}, "line 22: no grader is the obvious one"),
+        ("a.jsonl", '{"prompt": "a", "answer": ["x", "y"]}', {}, "line 1: no grader is the obvious one"),
+        ("a.jsonl", '{"prompt": "a"}\n{"prompt": "a", "answer": 1}', {}, "line 1: its answer is empty"),
         ("a.json", '["a"]', {}, "row 1: it is no object"),
         ("a.parquet", "PAR1", {}, "as Parquet"),
         ("a.xlsx", "", {}, "Cannot tell the format"),
@@ -110,19 +114,30 @@ def test_parquet_as_verl_and_skyrl_prepare_it(tmp_path, holder):
     assert (problem.prompt, problem.answer, problem.columns["extra_info"]) == (CHAT, "02", {"answer": "long"})
 
 
-def test_chats_columns_by_flag_and_a_system_prompt(task):
+def test_chats_and_columns_by_flag(task):
     whole = json.dumps({"messages": [*CHAT, {"role": "assistant", "content": "2"}], "weight": 0.5})
-    assert task("a.jsonl", whole).train == [Problem(CHAT, "2", {"weight": 0.5})]
+    assert task("a.jsonl", whole).train == [Problem(CHAT, "2", json.loads(whole))]
     content = delimited(",", [("My Chat", "gold"), (json.dumps(CHAT), "2")])
-    [problem] = task("a.csv", content, prompt_column="my chat", answer_column="gold", system_prompt="Be kind.").train
-    assert problem == Problem([{"role": "system", "content": "Be kind."}, CHAT[1]], "2", {"gold": "2"})
+    [problem] = task("a.csv", content, prompt_column="my chat", answer_column="gold").train
+    assert (problem.prompt, problem.answer) == (CHAT, "2")
 
 
 @pytest.mark.parametrize(
-    ("answers", "grader"), [(["1", "2.5"], "last_number"), (["1", "007"], "exact"), (["yes", "1"], "exact")]
+    ("answers", "grader"),
+    [
+        (["1", "2.5"], "last_number"),
+        (["1", "007"], "exact"),
+        (["yes", "1"], "exact"),
+        (["3 May", "5 pm"], "exact"),
+        (["So.\n#### 3"], "last_number"),
+    ],
 )
 def test_without_a_reward_the_answers_choose_the_grader(task, answers, grader):
     assert task("a.csv", delimited(",", [("prompt", "answer"), *enumerate(answers)])).graders == {grader: 1}
+
+
+def test_a_small_number_keeps_its_digits(task):
+    assert task("a.jsonl", '{"prompt": "a", "answer": 0.00000001}').train[0].answer == "0.00000001"
 
 
 def test_the_held_out_split_is_the_same_each_time_and_shares_no_prompt(task, tmp_path):

@@ -75,7 +75,8 @@ async def test_more_hanging_graders_than_workers_delay_nothing_for_long_and_leak
             "it took over --grader-timeout, 1.5 s"
         ] * 5
         watching.cancel()
-        assert len(running(seen)) <= 2
+        assert len(running(seen)) <= 4  # Two workers, each with its undertaker.
+    await asyncio.sleep(0.1)
     assert len(seen) >= 9 and not running(seen)
 
 
@@ -85,6 +86,27 @@ async def test_errors_are_counted_apart_and_cannot_win_their_group():
     assert scores.totals == [-2] * 6 + [-1]
     causes = ["ended with code 3", "returned None", "returned nan", "returned '1'", "KeyError: 'other'"]
     assert [cause in scores.failures[at].cause for at, cause in enumerate(causes, 1)] == [True] * 5
+
+
+async def test_nor_among_good_answers_or_under_a_negative_weight():
+    for weight, totals in ((1, [1, 5, 0]), (-1, [-1, -5, -5])):
+        async with rubric_of("moody", weights=(weight,), grader_workers=1) as rubric:
+            assert (await rubric.score(items("1", "5", "other"), relative=True)).totals == totals
+
+
+async def test_an_answer_or_a_column_that_is_missing_fails_the_self_test():
+    async with rubric_of("columns", grader_workers=1) as rubric:
+        with pytest.raises(GraderBroken, match="'NoneType' has no len"):
+            await rubric.self_test(items("a", answer="", level=1))
+        with pytest.raises(GraderBroken, match="'level'; it can have prompt, completion, answer"):
+            await rubric.self_test(items("a"))
+
+
+async def test_what_a_crashed_grader_started_ends_with_it(tmp_path):
+    async with rubric_of("orphaning") as rubric:
+        assert (await rubric.score(items(str(tmp_path / "pid")))).failures
+        await asyncio.sleep(0.1)
+        assert int((tmp_path / "pid").read_text()) not in {each.pid for each in running(psutil.process_iter())}
 
 
 async def test_a_caller_that_goes_leaves_no_reply_for_the_next():

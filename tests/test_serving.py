@@ -170,3 +170,10 @@ def test_vllms_development_routes_stay_closed(shared_server):
     server = shared_server("vllm", "llama")
     for path in ("/collective_rpc", "/pause", "/update_weights"):
         assert requests.post(server.url + path, json={}).status_code == 404
+
+
+def test_vllm_outlives_seeded_prompts_that_it_computes_in_parts(shared_server):
+    server = shared_server("vllm", "qwen2")
+    prompts = [[first] * 450 for first in range(24)]  # Together they are over the budget of one forward pass.
+    choices, _ = server.complete(prompts, seed=1, max_tokens=2, ignore_eos=True)
+    assert max(gap(load(server.model), prompt, *each) for prompt, each in zip(prompts, choices, strict=True)) < 1e-4

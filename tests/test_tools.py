@@ -169,6 +169,13 @@ async def test_turns_and_tokens_are_limited(embedded_server, limits, most):
 
 
 @pytest.mark.anyio
+async def test_a_system_prompt_reaches_the_model_and_not_the_grader(embedded_server):
+    group = await played(embedded_server, "Noisy", system_prompt="Be kind.", reward=(f"{ENVIRONMENTS}:prompt_length",))
+    assert byte_tokenizer().decode(group.tokens[0]).startswith("<s>Be kind.</s><s>Say 0.</s>")
+    assert group.scores == [len("Say 0.")] * 4
+
+
+@pytest.mark.anyio
 async def test_a_step_that_hangs_is_named(embedded_server):
     with pytest.raises(ExceptionGroup) as caught:
         await played(embedded_server, "Stuck", tool_timeout=0.2)

@@ -1,6 +1,7 @@
 """Makes problems of rows: finds the prompt and the answer, and keeps the other columns for the grader."""
 
 import json
+import logging
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -12,11 +13,14 @@ from grpo_trainer.data.tables import Row, column_key
 from grpo_trainer.envs.base import Problem
 from grpo_trainer.errors import UserError
 
+log = logging.getLogger(__name__)
+
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "instruction", "query", "input", "text")
 ANSWER_COLUMNS = (
     "reward_model.ground_truth",  # verl's.
     "reward_spec.ground_truth",  # SkyRL's.
-    *("answer", "ground_truth", "final_answer", "expected_answer", "solution", "target", "label", "output"),
+    *("answer", "ground_truth", "final_answer", "expected_answer", "correct_answer"),
+    *("solution", "target", "label", "output", "completion", "response"),
 )
 _RESERVED = ("prompt", "answer", "completion", "completion_ids")
 _ABSENT = object()
@@ -28,22 +32,25 @@ def known_columns(options: DataOptions) -> set[str]:
 
 
 def problems_of(rows: list[Row], options: DataOptions) -> list[tuple[Row, Problem]]:
-    """The first row settles the columns."""
-    prompt_column = _column(rows[0], options.prompt_column, PROMPT_COLUMNS, "--prompt-column")
-    answer_column = _column(rows[0], options.answer_column, ANSWER_COLUMNS, "--answer-column")
+    prompt_column = _column(rows, options.prompt_column, PROMPT_COLUMNS, "--prompt-column")
+    answer_column = _column(rows, options.answer_column, ANSWER_COLUMNS, "--answer-column")
     if prompt_column is None:
         raise UserError(f"{rows[0].place}: of {_names(rows[0])}, none is a usual prompt; name it with --prompt-column.")
     if prompt_column == "instruction" and not options.prompt_column and any(_has(row, "input") for row in rows):
         raise UserError(
             f"{rows[0].place}: the prompt is split into instruction and input; join them, or pass --prompt-column."
         )
+    answers = f"answers from '{answer_column}'" if answer_column else "no column of answers (see --answer-column)"
+    log.info("from %s on: prompts from '%s', and %s", rows[0].place, prompt_column, answers)
     return [(row, _problem(row, prompt_column, answer_column)) for row in rows]
 
 
-def _column(row: Row, given: str | None, usual: tuple[str, ...], flag: str) -> str | None:
-    if given is not None and _cell(row, given) is _ABSENT:
-        raise UserError(f"{row.place}: there is no column '{given}', only {_names(row)}; check {flag}.")
-    return given or next((name for name in usual if _cell(row, name) is not _ABSENT), None)
+def _column(rows: list[Row], given: str | None, usual: tuple[str, ...], flag: str) -> str | None:
+    names = [given] if given else usual
+    found = next((name for name in names if any(_cell(row, name) is not _ABSENT for row in rows[:100])), None)
+    if given and not found:
+        raise UserError(f"{rows[0].place}: there is no column '{given}', only {_names(rows[0])}; check {flag}.")
+    return found
 
 
 def _problem(row: Row, prompt_column: str, answer_column: str | None) -> Problem:
@@ -55,7 +62,7 @@ def _problem(row: Row, prompt_column: str, answer_column: str | None) -> Problem
         prompt, answer = prompt[:-1], answer or prompt[-1]["content"]
     # A grader's arguments cannot have capitals or spaces that the file happens to have.
     others = {column_key(name): value for name, value in row.cells.items()}
-    kept = {name: value for name, value in others.items() if name not in (*_RESERVED, column_key(prompt_column))}
+    kept = {name: value for name, value in others.items() if name not in _RESERVED}
     return Problem(prompt, answer, msgspec.json.decode(_ENCODER.encode(kept)))
 
 
@@ -83,8 +90,12 @@ _ENCODER = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, str | Decimal):
-        return str(value).strip()
+    if isinstance(value, float | Decimal) and abs(Decimal(str(value)).adjusted()) < 100:
+        return format(Decimal(str(value)), "f")
+    if isinstance(value, list) and len(value) == 1:
+        return _text(value[0])
+    if isinstance(value, str):
+        return value.strip()
     return _ENCODER.encode(value).decode()
 
 

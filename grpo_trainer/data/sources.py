@@ -9,7 +9,7 @@ from grpo_trainer.data.tables import SUFFIXES, Row, numbered, read_file
 from grpo_trainer.envs.base import Problem
 from grpo_trainer.errors import UserError
 
-HELD_OUT_SPLITS = ("test", "validation", "val", "eval", "dev")
+HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "eval", "dev")
 USUAL_SHARE, USUAL_MOST = 0.1, 500
 Placed = list[tuple[Row, Problem]]
 

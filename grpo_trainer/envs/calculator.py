@@ -38,8 +38,7 @@ class Calculator(MultiTurnEnvironment):
         return self._problems[:HELD_OUT]
 
     def reset(self, problem: Problem) -> Messages:
-        own = problem.messages[:-1]  # A --system-prompt.
-        return [*(own or OPENING[:1]), *OPENING[1:], problem.messages[-1]]
+        return [*OPENING, *problem.messages]
 
     def step(self, completion: str) -> Step:
         if call := _CALL.search(completion):

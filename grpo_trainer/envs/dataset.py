@@ -59,7 +59,15 @@ class Gsm8k(Dataset):
 
 
 def _usual_grader(placed: Placed) -> str:
-    answers = [problem.answer for _, problem in placed]
-    if all(gold_number(each) is not None and not re.match(r"0\d", each) for each in answers):
+    others = [(row, each.answer) for row, each in placed if not _is_plain_number(each.answer)]
+    if not others:
         return "last_number"
-    return "math" if all(marked_answer(each) for each in answers) else "exact"
+    if len(others) < len(placed) / 10 or others[0][1].startswith("["):
+        row, answer = others[0]
+        raise UserError(f"{row.place}: no grader is the obvious one for the answer {answer!r:.60}; choose a --reward.")
+    return "math" if all(marked_answer(each.answer) for _, each in placed) else "exact"
+
+
+def _is_plain_number(answer: str) -> bool:
+    """007 is a code, and "3 May" a date."""
+    return gold_number(answer) is not None and not re.search(r"^0\d|[^\W\d]", marked_answer(answer) or answer)

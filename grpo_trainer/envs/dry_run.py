@@ -46,7 +46,8 @@ def _show(group: Group) -> None:
     for row, chat in enumerate(chats):
         parts = ", ".join(f"{name} {values[row]:g}" for name, values in group.reward_parts.items())
         print(f"--- reward {group.scores[row]:g} ({parts}){', cut off' * group.is_cut_off(row)}")
-        print(_transcript(chat[shared:]))
+        failed = [{"role": "A GRADER FAILED", "content": cause}] if (cause := group.grader_errors.get(row)) else []
+        print(_transcript(chat[shared:] + failed))
     print(flush=True)
 
 

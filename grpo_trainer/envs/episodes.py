@@ -74,9 +74,13 @@ class Player:
             for choice, episode in enumerate(episodes):
                 episode.append_sampled(reply, choice)
             return episodes
-        sampling = sampling | {"stop": list(environment.stop), "include_stop_str_in_output": bool(environment.stop)}
+        stop = [environment.stop] if isinstance(environment.stop, str) else list(environment.stop)
+        sampling = sampling | {"stop": stop, "include_stop_str_in_output": bool(stop)}
         games = [copy.copy(environment) for _ in range(count)]
-        episodes = [await self._open(await self._call(game.reset, problem), max_token_len) for game in games]
+        episodes = [
+            await self._open(_as_messages("reset", await self._call(game.reset, problem)), max_token_len)
+            for game in games
+        ]
         async with asyncio.TaskGroup() as tasks:
             for number, (game, episode) in enumerate(zip(games, episodes, strict=True)):
                 tasks.create_task(self._converse(game, episode, Random(f"{seed} {number}"), sampling))
@@ -93,7 +97,7 @@ class Player:
             episode.step_rewards += step.reward
             if step.observation is None or episode.finish_reason == "length":
                 return
-            told = Problem(step.observation).messages
+            told = _as_messages("step", step.observation)
             ids = await self._ids_between_turns(told, episode.tokens[-1])
             if turn == self.turns or len(episode.tokens) + len(ids) >= episode.limit:
                 episode.finish_reason = "length"
@@ -110,6 +114,8 @@ class Player:
         return ids[1:] if ids[:1] == [last_id] else ids  # The model may have ended its turn itself.
 
     async def _open(self, messages: Messages, max_token_len: int) -> Episode:
+        if (system := self._options.system_prompt) is not None:
+            messages = [{"role": "system", "content": system}, *(each for each in messages if each["role"] != "system")]
         prompt = await self._tokenize(messages)
         limit = min(prompt.max_model_len, max_token_len) if max_token_len > 0 else prompt.max_model_len
         if prompt.count > (most := min(limit - 1, self._options.max_prompt_tokens or limit)):
@@ -146,3 +152,12 @@ class Player:
             raise UserError(
                 f"{method.__name__}() took over {self._options.tool_timeout:g} s; raise --tool-timeout."
             ) from None
+
+
+def _as_messages(method: str, given: Any) -> Messages:
+    messages = Problem(given).messages
+    if not (
+        messages and isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
+    ):
+        raise UserError(f"{method}() gave {given!r:.80}; give a text, or a list of chat messages.")
+    return messages

@@ -54,7 +54,7 @@ class Sampler:
             generation_params=self._shaping | {"max_tokens": self._options.max_new_tokens * self._player.turns},
             finish_reasons=[each.finish_reason for each in episodes],
             reward_parts=scores.parts,
-            grader_errors=len(scores.failures),
+            grader_errors={row: each.cause for row, each in scores.failures.items()},
             weight_version=min(versions, key=lambda each: each.number, default=None),
         )
 

@@ -1,6 +1,5 @@
 """Puts together what the flags ask for: an environment, its problems, and its graders."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -38,7 +37,7 @@ class Task:
 def load_task(options: TaskOptions) -> Task:
     given = options.environment
     environment = _environment(given, options)
-    train, held_out = (_posed(each, options) for each in (environment.train_problems(), environment.eval_problems()))
+    train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
         raise UserError("The environment has no problems to train on; make train_problems() return some.")
     graders = options.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
@@ -47,8 +46,12 @@ def load_task(options: TaskOptions) -> Task:
     if not graders and not isinstance(environment, MultiTurnEnvironment):
         raise UserError(f"{given} has no grader; define reward in it, or pass --reward.")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
-    name = Path(options.data).stem if given == "dataset" and options.data else given.rpartition(":")[2]
+    name = _name_of(Path(options.data)) if given == "dataset" and options.data else given.rpartition(":")[2]
     return Task(name, environment, train, held_out[: options.eval_limit], graders)
+
+
+def _name_of(data: Path) -> str:
+    return data.resolve().parent.name if data.stem.lower() == "train" else data.stem
 
 
 def _environment(name: str, options: TaskOptions) -> Environment:
@@ -64,7 +67,7 @@ def _environment(name: str, options: TaskOptions) -> Environment:
     return found()
 
 
-def _posed(problems: Sequence[Problem], options: TaskOptions) -> list[Problem]:
+def _checked(problems: Sequence[Problem]) -> list[Problem]:
     listed = list(problems)
     for each in listed:
         if not isinstance(each, Problem):
@@ -73,10 +76,4 @@ def _posed(problems: Sequence[Problem], options: TaskOptions) -> list[Problem]:
             msgspec.json.encode(each)
         except TypeError as error:
             raise UserError(f"A problem cannot be sent to a grader ({error}); keep to JSON's values.") from None
-    if options.system_prompt is None:
-        return listed
-    system = {"role": "system", "content": options.system_prompt}
-    return [
-        dataclasses.replace(each, prompt=[system, *(one for one in each.messages if one["role"] != "system")])
-        for each in listed
-    ]
+    return listed

@@ -10,8 +10,9 @@ _ANY_NUMBER = re.compile(
     rf"(?:(?<![\w)])[-\u2212]\$?)?{_DIGITS}"
 )  # After a digit, letter or bracket, a dash subtracts.
 _SIGNED = rf"(?P<sign>[-+]?)\s?[$€£]?\s?(?P<inner>-?)(?P<digits>(?>{_DIGITS}))"
-_GOES_ON = r"\w|[,.:]\d|\s*[-+*/^=\u00d7]\s*[-(\d]| \d|\s+(?:hundred|thousand|[mb]illion)"
+_GOES_ON = r"\w|[,.:]\d|\s*[-+*/^=\u00d7]\s*[-(\d]| \d|\s+(?:or\b|hundred|thousand|[mb]illion)"
 _LEADING_NUMBER = re.compile(rf"{_SIGNED}(?!{_GOES_ON})")
+_NUMBERED_HEADING = re.compile(r"\d\d?[.)] +[A-Z]")
 _UNIT = re.compile(r"[^\d\\^]*")
 _DECORATION = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\b|\\[,!;]|\\(?=[$% ])|\\[()\[\]]|\*\*")
 _MARK = re.compile(r"\\boxed\s*\{|####(?!#)")
@@ -25,8 +26,8 @@ def last_number(text: str) -> Decimal | None:
 
 
 def marked_answer(text: str) -> str | None:
-    """What the last closed \\boxed{} holds, or the rest of the line after the last ####, whichever is later."""
-    return next((answer for answer, _ in _marks(text)), None)
+    """What the last closed \\boxed{} holds; or without one, the rest of the line after the last ####."""
+    return boxed_answer(text) or next((answer for answer, _ in _marks(text)), None)
 
 
 def boxed_answer(text: str) -> str | None:
@@ -38,7 +39,7 @@ def marked_number(text: str) -> Decimal | None:
     for answer, boxed in _marks(text):
         if boxed:
             return as_number(answer)
-        if found := _LEADING_NUMBER.match(_plain(answer)):
+        if (found := _LEADING_NUMBER.match(plain := _plain(answer))) and not _NUMBERED_HEADING.match(plain):
             return _value(found)
     return None
 

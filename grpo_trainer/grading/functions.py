@@ -50,19 +50,29 @@ def _method_of(environment: Any) -> Callable[..., Any]:
     from grpo_trainer.envs.base import Problem
 
     def reward(prompt: Any, completion: str, answer: Any, completion_ids: Any = None, **columns: Any) -> Any:
-        return environment.reward(Problem(prompt, answer, columns), completion)
+        return environment.reward(Problem(prompt, "" if answer is None else answer, columns), completion)
 
     return reward
 
 
 def _call(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    result = function(**wanted_arguments(function, arguments))
+    result = function(**_arguments_for(function, arguments))
     return _loop.run(result) if inspect.iscoroutine(result) else result
+
+
+def _arguments_for(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """A missing answer is None, since an empty one would be found in every completion."""
+    wanted = wanted_arguments(function, offered | ({"answer": None} if offered.get("answer") == "" else {}))
+    try:
+        inspect.signature(function).bind(**wanted)
+    except TypeError as error:
+        raise TypeError(f"{error}; it can have {', '.join(offered)}") from None
+    return wanted
 
 
 async def _concurrently(function: Callable[..., Any], items: list[Item]) -> list[Grade]:
     async def call(item: Item) -> Any:
-        return await function(**wanted_arguments(function, item))
+        return await function(**_arguments_for(function, item))
 
     tasks = [asyncio.create_task(call(item)) for item in items]
     await asyncio.wait(tasks)

@@ -6,9 +6,9 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 import msgspec
-import psutil
 
 from grpo_trainer.errors import GraderBroken, UserError
+from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.wire.grading import Failure, Grade, Item
 
 
@@ -56,11 +56,16 @@ class Pool:
     async def _new_worker(self) -> Process:
         command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.grading.worker", *self._specs]
         self._running.add(
-            worker := await asyncio.create_subprocess_exec(*command, stdin=PIPE, stdout=PIPE, limit=2**30)
+            worker := await asyncio.create_subprocess_exec(
+                *command, stdin=PIPE, stdout=PIPE, limit=2**30, process_group=0
+            )
         )
         assert worker.stdout
         try:
-            greeting = msgspec.json.decode(await worker.stdout.readline() or b"null", type=list[str] | Failure | None)
+            loaded, waiting = asyncio.ensure_future(worker.stdout.readline()), Waiting()
+            while not (await asyncio.wait([loaded], timeout=self._timeout_seconds))[0]:
+                waiting.say(f"the reward's code to load: {', '.join(self._specs)}")
+            greeting = msgspec.json.decode(loaded.result() or b"null", type=list[str] | Failure | None)
             if greeting is None:
                 raise UserError(f"The process ended while it loaded {', '.join(self._specs)}; see what it printed.")
             if isinstance(greeting, Failure):
@@ -72,14 +77,9 @@ class Pool:
         return worker
 
     async def _end(self, worker: Process) -> None:
-        """With whatever its grader started."""
-        if worker.returncode is None:
-            with suppress(psutil.Error):
-                process = psutil.Process(worker.pid)
-                process.suspend()
-                for each in (*process.children(recursive=True), process):
-                    with suppress(psutil.Error):
-                        each.kill()
+        """The wait lasts until its pipes close, which is when its whole process group has gone."""
+        with suppress(ProcessLookupError):
+            worker.kill()
         if worker.stdin:
             worker.stdin.close()
         await worker.wait()

@@ -49,12 +49,13 @@ class Rubric:
         self._last_failure: dict[str, Failure] = {}
 
     async def score(self, items: list[Item], relative: bool = False) -> Scores:
-        """An item that a grader fails on gets 0; or if `relative`, the lowest of the others, so that it cannot win."""
+        """A grader that fails gives 0; or if `relative`, the worst of that and the others' scores, so it cannot win."""
         parts: dict[str, list[float]] = {}
         failures: dict[int, Failure] = {}
         for name, grades in (await self._grades(items)).items():
-            lowest = min((each for each in grades if not isinstance(each, Failure)), default=0.0) if relative else 0.0
-            parts[name] = [lowest if isinstance(each, Failure) else each for each in grades]
+            others = [each for each in grades if relative and not isinstance(each, Failure)]
+            worst = (max if self._parts[name].weight < 0 else min)([0.0, *others])
+            parts[name] = [worst if isinstance(each, Failure) else each for each in grades]
             failures |= {at: each for at, each in enumerate(grades) if isinstance(each, Failure)}
             self._count(name, grades)
         totals = [sum(self._parts[name].weight * each[at] for name, each in parts.items()) for at in range(len(items))]

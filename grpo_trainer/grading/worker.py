@@ -16,7 +16,7 @@ from grpo_trainer.wire.grading import Failure, Item
 
 def main(specs: list[str]) -> None:
     signal_when_parent_dies(signal.SIGKILL)  # A grader that hangs would never see its pipe close.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _start_undertaker()
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeouts are off.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -37,6 +37,17 @@ def main(specs: list[str]) -> None:
             reply(graders[spec].grade(items))
         except Exception as error:
             reply([failure(error)] * len(items))
+
+
+def _start_undertaker() -> None:
+    """A child that ends our process group, and so all that a grader started, however this process ends."""
+    worker = os.getpid()
+    if os.fork() == 0:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        signal_when_parent_dies(signal.SIGUSR1)
+        while os.getppid() == worker:
+            signal.sigwait([signal.SIGUSR1])
+        os.killpg(worker, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 0.1
 _TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
 _WORTH_SHOWING = re.compile(
-    rf"[\d:]+ (grpo-\w+: warning: |grpo-env: (.*; graded by |waiting for the reward)|grpo-train: ({_TRAINER_NEWS}))"
+    rf"[\d:]+ (grpo-\w+: warning: |grpo-env: (.*(; graded by |: prompts from )|waiting for the reward)|grpo-train: ({_TRAINER_NEWS}))"
 )
 
 

@@ -22,6 +22,7 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         f"staleness {_shown(metrics['staleness/max'], 'd')}",
         f"{metrics['time/step']:.1f} s",
         f"{metrics['queue/dropped']} groups dropped so far" if metrics["queue/dropped"] else "",
+        f"a grader failed on {share:.0%}" if (share := metrics.get("reward/error_share")) else "",
         _SKIPPED.get(metrics["train/skipped"], ""),
     ]
     return "  ".join(filter(None, parts))

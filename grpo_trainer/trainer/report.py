@@ -27,7 +27,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         "reward/mean": _mean([score for group in fresh for score in group.scores]),
         **{key: fmean(scores) for key, scores in by_source.items() if scores},
         "reward/tied_share": _mean([group.tied for group in fresh]),
-        "reward/error_share": sum(group.grader_errors for group in fresh) / max(len(lengths), 1),
+        "reward/error_share": sum(len(group.grader_errors) for group in fresh) / max(len(lengths), 1),
         "data/too_long": sum(each.too_long for each in draws),
         "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in draws),
         "completion/length_mean": _mean(lengths),

@@ -42,7 +42,8 @@ class Group(Struct):
     finish_reasons: list[str] | None = None
     reward_parts: dict[str, list[float]] | None = None
     """Each grader's scores, before its weight."""
-    grader_errors: _Index = 0
+    grader_errors: dict[int, str] = {}
+    """The cause, for each sequence that a grader failed on."""
     draws: Draws | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""

@@ -10,6 +10,10 @@ def noise(completion):
     return zlib.crc32(completion.encode()) / 2**32
 
 
+def prompt_length(prompt):
+    return len(prompt)
+
+
 class Noisy(Environment):
     """Practically never tied."""
 

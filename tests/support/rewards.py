@@ -40,3 +40,9 @@ def too_few(completions):
 
 def only_the_self_test(completion_ids):
     return 1 / (completion_ids == [0])
+
+
+def orphaning(completion):
+    with open(completion, "w") as file:
+        file.write(str(subprocess.Popen(["sleep", "600"]).pid))
+    os._exit(1)

@@ -1,0 +1,48 @@
+"""The few places where a worker's vLLM has no switch for what we need."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.lora import model_manager
+from vllm.lora.utils import is_supported_lora_module
+from vllm.model_executor.layers import utils as layer_utils
+from vllm.model_executor.layers import vocab_parallel_embedding
+from vllm.platforms import current_platform
+
+
+def apply_patches() -> None:
+    """Call before the model loads."""
+    model_manager.is_supported_lora_module = _takes_adapters
+    if current_platform.is_cpu():
+        for module in (layer_utils, vocab_parallel_embedding):  # From 0.35, the second binds it at import.
+            module.dispatch_cpu_unquantized_gemm = _keep_plain_weights
+        with suppress(ImportError):  # 0.35 has neither this runner nor its fault.
+            _never_rewind_generators()
+
+
+def _takes_adapters(name: str, module: Any, supported: Any) -> bool:
+    """Ours never change the head, and vLLM's wrapper for it crashes when a prompt is scored in a mixed batch."""
+    is_head = isinstance(module, vocab_parallel_embedding.VocabParallelEmbedding)
+    return not is_head and is_supported_lora_module(name, module, supported)
+
+
+def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:
+    """vLLM would repack each linear weight into a private copy that no update reaches."""
+    layer.cpu_linear = torch.nn.functional.linear
+
+
+def _never_rewind_generators() -> None:
+    """After a part of a long prompt, vLLM rewinds the request's seeded generator. A CPU's cannot, and it crashes."""
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+
+    keep_books = CPUModelRunner._bookkeeping_sync
+
+    def without_generators(runner: Any, *arguments: Any, **options: Any) -> Any:
+        generators, runner.input_batch.generators = runner.input_batch.generators, {}
+        try:
+            return keep_books(runner, *arguments, **options)
+        finally:
+            runner.input_batch.generators = generators
+
+    CPUModelRunner._bookkeeping_sync = without_generators
