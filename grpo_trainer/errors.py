@@ -2,11 +2,17 @@
 
 from collections.abc import Collection
 
-USER_ERROR_EXIT_CODE = 2
-
 
 class UserError(Exception):
     """A fault that the user can mend. The message is one sentence with the cause and the remedy."""
+
+    EXIT_CODE = 2
+
+
+class PeerFailure(UserError):
+    """Another role has crashed, hung or gone, so the same command may well work again."""
+
+    EXIT_CODE = 75  # EX_TEMPFAIL.
 
 
 class Unsupported(UserError):
@@ -25,6 +31,11 @@ class Refused(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+    @property
+    def exit_code(self) -> int:
+        passing = self.status == 409 or (self.status >= 500 and self.status != Unsupported.STATUS)
+        return PeerFailure.EXIT_CODE if passing else UserError.EXIT_CODE
 
 
 def listed(names: Collection[str]) -> str:

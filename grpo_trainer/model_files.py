@@ -2,9 +2,17 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from grpo_trainer.errors import UserError
+
+REMOTE_CODE_VARIABLE = "GRPO_TRUST_REMOTE_CODE"
+"""Private: how --trust-remote-code reaches every loader, in a role and in the processes that it starts."""
+
+
+def trusts_remote_code() -> bool:
+    return os.environ.get(REMOTE_CODE_VARIABLE) == "1"
 
 
 def canonical_name(model: str) -> str:

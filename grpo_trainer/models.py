@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from grpo_trainer.architectures import attention_for
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import find_file
+from grpo_trainer.model_files import find_file, trusts_remote_code
 
 
 def load_model(
@@ -19,18 +19,17 @@ def load_model(
 ) -> PreTrainedModel:
     """In eval mode, since dropout has no place in a ratio of probabilities."""
     try:
-        kernel = attention_for(AutoConfig.from_pretrained(model_name, trust_remote_code=False))
+        kernel = attention_for(AutoConfig.from_pretrained(model_name, trust_remote_code=trusts_remote_code()))
         model, loading = AutoModelForCausalLM.from_pretrained(
             model_name,
             dtype=dtype,
             device_map=device,
             attn_implementation=kernel,
-            trust_remote_code=False,
+            trust_remote_code=trusts_remote_code(),
             output_loading_info=True,
         )
     except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise UserError(f"Cannot load '{model_name}' ({cause}); give a whole causal language model.") from error
+        raise _unloadable(model_name, error) from error
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
         raise UserError(f"The files of '{model_name}' lack {missing[0]}; give a whole causal language model.")
     return model.eval()
@@ -38,10 +37,13 @@ def load_model(
 
 def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
-    config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
+    try:
+        config = AutoConfig.from_pretrained(model_name, trust_remote_code=trusts_remote_code())
+    except (OSError, ValueError) as error:
+        raise _unloadable(model_name, error) from error
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
-            config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=False
+            config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=trusts_remote_code()
         )
     model.tie_weights()
     return model.eval()
@@ -53,7 +55,7 @@ def save_model(model: PreTrainedModel, base: str, folder: Path) -> None:
         model.save_pretrained(folder, save_embedding_layers=False)
     else:
         model.save_pretrained(folder, max_shard_size="2GB")  # From a GPU, one shard at a time is copied out.
-    AutoTokenizer.from_pretrained(base, trust_remote_code=False).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(base, trust_remote_code=trusts_remote_code()).save_pretrained(folder)
     if generation_config := find_file(base, "generation_config.json"):  # It may name more end-of-text tokens.
         shutil.copyfile(generation_config, folder / "generation_config.json")
 
@@ -72,3 +74,10 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     return {
         name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
     }
+
+
+def _unloadable(model_name: str, error: Exception) -> UserError:
+    if "trust_remote_code" in str(error):
+        return UserError(f"'{model_name}' comes with code of its own; read it, and then pass --trust-remote-code.")
+    cause = str(error).strip().splitlines()[0]
+    return UserError(f"Cannot load '{model_name}' ({cause}); give a whole causal language model.")

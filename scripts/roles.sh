@@ -7,7 +7,7 @@ declare -A PIDS=()
 
 # start ROLE FLAG...: runs grpo-ROLE, which logs to the run directory.
 start() {
-    mkdir -p "$SAVE_PATH/logs"
+    (umask 077 && mkdir -p "$SAVE_PATH/logs")
     echo "Starting grpo-$1; it logs to $SAVE_PATH/logs/$1.log"
     "grpo-$1" "${@:2}" >>"$SAVE_PATH/logs/$1.log" 2>&1 &
     PIDS[$1]=$!

@@ -127,7 +127,7 @@ def test_a_grader_that_passes_its_self_test_and_then_always_fails_ends_the_envir
     env = start_env(
         start, embedded_server, api.url, reward=f"{ENVIRONMENTS.with_name('rewards.py')}:only_the_self_test"
     )
-    assert env.wait() == 1
+    assert env.wait() == 2
     assert re.search(
         r"(?s)in only_the_self_test.*answers in a row: ZeroDivisionError", env.output.rpartition("Traceback")[2]
     )

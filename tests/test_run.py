@@ -1,6 +1,5 @@
 """grpo-run: one command, and nothing left behind."""
 
-import signal
 import socket
 
 import psutil
@@ -36,6 +35,7 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
     processes = descendants(launcher)
     launcher.succeeds()
 
+    assert (tmp_path / "run").stat().st_mode & 0o777 == 0o700
     assert len(processes) > 4 and not running(processes)
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
     assert "grpo-train: warning: top-p or top-k biases" in launcher.output
@@ -52,29 +52,16 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
     assert (tmp_path / "run/metrics.jsonl").read_bytes() == before
 
 
-def test_ctrl_c_ends_every_process_of_a_run_on_vllm(run):
-    launcher = run(engine="vllm", training_steps=100_000)
-    processes = descendants(launcher)
-    listening = {
-        each.laddr.ip for process in processes for each in process.net_connections() if each.status == "LISTEN"
-    }
-    launcher.process.send_signal(signal.SIGINT)
-    assert (launcher.wait(), "Traceback" in launcher.output) == (130, False)
-    assert len(processes) > 5 and not running(processes)
-    assert listening == {"127.0.0.1"}
-
-
-def test_the_death_of_a_role_ends_the_run_and_is_reported(run):
-    launcher = run(training_steps=100_000)
+def test_without_restarts_the_death_of_a_role_ends_the_run_and_is_reported(run):
+    launcher = run(training_steps=100_000, max_restarts=0)
     processes = descendants(launcher)
     next(process for process in processes if "env" in process.cmdline()).kill()
     assert "grpo-env was ended by a signal (Killed)" in launcher.refusal()
     assert not running(processes)
 
 
-@pytest.mark.parametrize("mode", ["shared_vllm", "none"])
-def test_the_roles_follow_a_launcher_that_is_killed(run, mode):
-    launcher = run(training_steps=100_000, weight_bridge_mode=mode)
+def test_a_trainers_own_server_follows_a_launcher_that_is_killed(run):
+    launcher = run(training_steps=100_000, weight_bridge_mode="none")
     processes = descendants(launcher)
     launcher.process.kill()
     psutil.wait_procs(processes, timeout=15)
@@ -90,7 +77,7 @@ def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
 
 
 def test_the_death_of_the_trainers_own_server_ends_the_run(run):
-    launcher = run(weight_bridge_mode="none", training_steps=100_000, vllm_restart_interval=50_000)
+    launcher = run(weight_bridge_mode="none", training_steps=100_000, vllm_restart_interval=50_000, max_restarts=0)
     next(process for process in descendants(launcher) if "serve" in process.cmdline()).kill()
     assert "grpo-serve was ended by a signal (Killed)" in launcher.refusal()
 

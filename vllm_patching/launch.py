@@ -11,16 +11,19 @@ from typing import Any, NoReturn
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
-from grpo_trainer.model_files import find_file
+from grpo_trainer.model_files import find_file, trusts_remote_code
 
 log = logging.getLogger(__name__)
 
 TESTED_VERSION = (0, 32)
+READ_VERSION = (0, 35)
+"""Its source has every name that we use, but it has not been run."""
 PLUGIN_NAME = "grpo_trainer"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DEFAULT_MAX_LORA_RANK = 64
 CANNOT_SLEEP = "vLLM cannot sleep on a CPU; colocate with --engine transformers, or choose another bridge."
 
+_OPENING_VARIABLES = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_INSECURE_SERIALIZATION")
 _WRONG_LOGPROBS = "the trainer needs the log-probs of the distribution that was sampled, free of hidden defaults"
 _ONE_FRONT_END = "one process must see every weight update; start several servers instead"
 _FIXED: dict[str, tuple[list[Any], str]] = {
@@ -70,6 +73,8 @@ def check_version(version: str) -> str | None:
     remedy = f"install 'vllm=={tested}.*', or pass --engine transformers"
     if minor < TESTED_VERSION:
         raise UserError(f"vLLM {version} is older than {tested}, whose plugin points we rely on; {remedy}.")
+    if minor == READ_VERSION:
+        return f"vLLM {version} has been read, but not run; try grpo-doctor, and if it fails, {remedy}."
     if minor > TESTED_VERSION:
         return f"vLLM {version} has not been tested with this release, only {tested}; if it fails, {remedy}."
     return None
@@ -105,6 +110,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         raise Unsupported(CANNOT_SLEEP)
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config, name)]
+    flags += ["--trust-remote-code"] * trusts_remote_code()
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.vllm_args]
 
@@ -135,6 +141,9 @@ def _set_environment(config: ServeConfig, on_cpu: bool) -> None:
             "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // config.tensor_parallel_size, 1)),
             "TORCH_COMPILE_DISABLE": "1",  # Even in eager mode the sampler would call for a C++ compiler.
         }
+    for name in _OPENING_VARIABLES:
+        if os.environ.pop(name, "0") != "0":
+            log.warning("%s is ignored, as it would let any caller load files or run code", name)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
@@ -148,8 +157,12 @@ def _set_environment(config: ServeConfig, on_cpu: bool) -> None:
 
 
 def _parse(flags: list[str]) -> Namespace:
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
-    from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
+    try:
+        from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+        from vllm.entrypoints.common.startup import cli_env_setup
+    except ImportError:  # 0.32.
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser, validate_parsed_serve_args
+        from vllm.entrypoints.serve.utils.api_utils import cli_env_setup
     from vllm.logger import configure_logging_from_args
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -6,12 +6,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from starlette.datastructures import State
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, State
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from grpo_trainer.net.routes import Route, error_body
+from grpo_trainer.errors import Refused
+from grpo_trainer.net.guard import refusal_of_browser
+from grpo_trainer.net.routes import TOO_LARGE, Route, error_body
 from grpo_trainer.serving.generate import generate_route
-from grpo_trainer.serving.updates import TORN, WeightUpdates
+from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
+from grpo_trainer.wire.limits import BODY_BYTES
 from vllm_patching.engine import VllmEngine
 from vllm_patching.launch import PLUGIN_NAME
 
@@ -27,20 +30,40 @@ class EndpointPlugin:
     def attach_router(self, app: FastAPI) -> None:
         for route in (generate_route(self._engine), *self._updates.routes()):
             app.add_api_route(route.path, _endpoint(route), methods=[route.method])
-        app.add_middleware(_RefuseWhenTorn, updates=self._updates)
+        app.add_middleware(_Gate, updates=self._updates)
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         self._engine.connect(engine_client, args.model)
 
 
-class _RefuseWhenTorn:
+class _Gate:
     def __init__(self, app: ASGIApp, updates: WeightUpdates) -> None:
         self._app = app
         self._updates = updates
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refused = scope["type"] == "http" and self._updates.refuses(scope["path"])
-        await (_json_response(503, error_body(TORN)) if refused else self._app)(scope, receive, send)
+        """Before every route, vLLM's own too."""
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, begun = Headers(scope=scope), False
+
+        async def watched_send(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        try:
+            if refusal := refusal_of_browser(scope["path"], headers, (scope.get("server") or ["127.0.0.1"])[0]):
+                raise Refused(403, refusal)
+            if "transfer-encoding" in headers:
+                raise Refused(411, "Send a Content-Length, by which the body's size is checked.")
+            if int(headers.get("content-length", 0)) > BODY_BYTES:
+                raise Refused(413, TOO_LARGE)
+            await self._updates.unless_torn(scope["path"], lambda: self._app(scope, receive, watched_send))
+        except (Refused, Torn) as error:
+            status, message = (error.status, str(error)) if isinstance(error, Refused) else (503, TORN)
+            if not begun:
+                await _json_response(status, error_body(message))(scope, receive, send)
 
 
 def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:

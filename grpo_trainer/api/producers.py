@@ -49,6 +49,9 @@ class Producers:
             self._by_id[env_id] = Producer(env_id, name, settings, heard, asked=True)  # It may be in mid-rollout.
 
     def register(self, settings: EnvRegistration) -> Producer:
+        for earlier in list(self._by_id.values()):
+            if settings.instance and earlier.settings.instance == settings.instance:
+                self.disconnect(earlier.env_id)
         # Atropos numbers each name apart, and an environment finds its own checkpoints by that name.
         names = (f"{settings.desired_name or 'env'}_{number}" for number in range(len(self._by_id) + 1))
         name = next(name for name in names if all(name != each.name for each in self.alive()))

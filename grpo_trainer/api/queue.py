@@ -1,5 +1,6 @@
 """The durable queue. Through any crash it holds accepted = trained + queued + dropped, and hands out nothing stale."""
 
+import copy
 import logging
 import math
 import random
@@ -13,6 +14,7 @@ from grpo_trainer.api.replay import Replay
 from grpo_trainer.api.store import Ledger, Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
+from grpo_trainer.wire.draws import record_draws
 from grpo_trainer.wire.rollouts import Group, Registration
 from grpo_trainer.wire.validation import malformed, unfit_for
 from grpo_trainer.wire.weights import WeightVersion
@@ -47,6 +49,7 @@ class GroupQueue:
         with self._store.transaction() as ledger:
             ledger.run, ledger.finished, ledger.version = run, False, run.weight_version
             ledger.step = ledger.published_step = run.starting_step
+            ledger.data_positions = copy.deepcopy(run.data_positions)
             self._replay.clear()
             self._store.execute("DELETE FROM groups WHERE replayed")
             self._store.execute("UPDATE groups SET step = NULL WHERE step IS NOT NULL")
@@ -206,6 +209,8 @@ class GroupQueue:
                 return self._count_drop("other_attempt")
             if ledger.version.number - version.number > ledger.run.max_staleness:
                 return self._count_drop("stale")
+        if group.draws:
+            record_draws(ledger.data_positions, group.env_name or "", group.draws)
         row = (id_, _env_id(group), len(group.tokens), version and version.number, None, False)
         self._insert(row, msgspec.json.encode(group))
 

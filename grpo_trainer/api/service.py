@@ -274,7 +274,7 @@ class RolloutService:
             self._producers.disconnect(producer.env_id)
             raise self._note_refusal(Refused(422, problem))
         if request.seed is not None and request.attempt != attempt:  # It drops its work in hand, and asks again.
-            work.data_position = self._producers.claim_position(producer, request.seed, run.data_positions)
+            work.data_position = self._producers.claim_position(producer, request.seed, ledger.data_positions)
             return work
         producer.seed = request.seed
         if self._evaluation.is_owed_by(producer):

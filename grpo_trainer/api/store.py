@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.wire.draws import DataPosition
 from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -76,6 +77,8 @@ class Ledger(msgspec.Struct):
     replay_credit: float = 0.0
     """Sequences of replay that earlier batches were due, but had no whole group for."""
     environments_registered: int = 0
+    data_positions: list[DataPosition] = []
+    """Past all that this attempt has been sent, so that an environment that restarts repeats nothing."""
 
 
 class Store:

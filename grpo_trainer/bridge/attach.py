@@ -22,6 +22,7 @@ def attach(model: PreTrainedModel, manifest: Manifest) -> None:
     places = _match(list(tied.values()), own, manifest.tensors)
 
     blocks = [open_block(block) for block in manifest.blocks]
+    _require_sound(dict(zip((names[0] for names in tied.values()), places, strict=True)), blocks, own)
     for names, place in zip(tied.values(), places, strict=True):
         view = _view(blocks[place.block], place)
         shared = nn.Parameter(view) if isinstance(own[names[0]], nn.Parameter) else view
@@ -54,6 +55,20 @@ def _match(tied: list[list[str]], own: dict[str, Tensor], served: dict[str, Tens
             raise UserError(f"{names[0]} has shape {place.shape} on the server and {shape} in the model; {REMEDY}.")
         owners[place] = names[0]
     return list(owners)
+
+
+def _require_sound(places: dict[str, TensorPlace], blocks: list[Tensor], own: dict[str, Tensor]) -> None:
+    """Each tensor lies whole in a block, apart from the others, and holds the kind of number that the model expects."""
+    last_end = (-1, 0)
+    for name, place in sorted(places.items(), key=lambda each: (each[1].block, each[1].offset_bytes)):
+        dtype = vars(torch).get(place.dtype)
+        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point == own[name].is_floating_point()):
+            raise UserError(f"{name} is {place.dtype} on the server and {own[name].dtype} in the model; {REMEDY}.")
+        start, end = place.offset_bytes, place.offset_bytes + math.prod(place.shape) * dtype.itemsize
+        inside = 0 <= place.block < len(blocks) and 0 <= start <= end <= len(blocks[place.block])
+        if not inside or start % dtype.itemsize or (place.block, start) < last_end:
+            raise UserError(f"The server places {name} outside its memory, or over another tensor; {REMEDY}.")
+        last_end = place.block, end
 
 
 def _view(block: Tensor, place: TensorPlace) -> Tensor:

@@ -2,13 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
+from contextlib import suppress
 
 from transformers import PreTrainedModel
 
 from grpo_trainer.bridge.interface import SyncReport
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.proofs import Probe
-from grpo_trainer.wire.weights import WeightVersion
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.wire.weights import WEIGHTS_PATH, Claim, WeightVersion
 
 
 class ProbedBridge(ABC):
@@ -22,6 +24,15 @@ class ProbedBridge(ABC):
     def check(self) -> None:  # noqa: B027
         pass
 
+    def holds_weights(self) -> bool:
+        """A CPU's shared file lives while anyone maps it. A GPU's allocation ends with the process that made it."""
+        if not (self._link.shares and self.model.device.type == "cuda"):
+            return True
+        with suppress(UserError, Refused):
+            self._link.post(f"{WEIGHTS_PATH}/heartbeat", Claim(self._link.attempt), timeout=5)
+            return True
+        return False
+
     def before_step(self) -> None:  # noqa: B027
         pass
 
@@ -33,6 +44,7 @@ class ProbedBridge(ABC):
 
     def publish_as(self, number: int) -> None:
         self._sync(WeightVersion(self.version.attempt, number))
+        self._link.open()
 
     @abstractmethod
     def _deliver(self, version: WeightVersion) -> tuple[int, float]:

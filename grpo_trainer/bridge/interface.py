@@ -28,6 +28,9 @@ class Bridge(Protocol):
     def check(self) -> None:
         """Call while waiting. It raises if a server that the bridge started has ended."""
 
+    def holds_weights(self) -> bool:
+        """False once the memory that the model lies in has gone with its server."""
+
     def before_step(self) -> None:
         """Call before computing gradients. The server may generate nothing from now until `publish`."""
 
@@ -38,4 +41,4 @@ class Bridge(Protocol):
         """Make the model's weights the server's, as the next version if they changed, and prove that they arrived."""
 
     def publish_as(self, number: int) -> None:
-        """Likewise, for restored weights that had this number."""
+        """Likewise, for restored weights that had this number. Until then, a resuming bridge keeps rollouts out."""

@@ -18,8 +18,10 @@ from grpo_trainer.wire.weights import (
     HEARTBEAT_SECONDS,
     TRAINER_SILENCE_SECONDS,
     WEIGHTS_PATH,
+    Attach,
     Attached,
     Claim,
+    Scoring,
     ServerInfo,
     WeightVersion,
 )
@@ -28,8 +30,11 @@ log = logging.getLogger(__name__)
 
 
 class ServerLink:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, closed: bool = False) -> None:
+        """`closed` keeps the server's other callers out until `open`."""
+        self._closed = closed
         self.attempt = uuid.uuid4().hex[:12]
+        self.shares = False
         self._url = url
         self.peer = self._client().peer
         self._paused_at: float | None = None
@@ -87,8 +92,11 @@ class ServerLink:
         self.post(f"{WEIGHTS_PATH}/verify", Update(self.attempt, checksums))
 
     def score(self, prompt: str | list[int]) -> GenerateReply:
-        request = {"prompt": prompt, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0}
-        return self.post("/generate", request, GenerateReply)
+        return self.post(f"{WEIGHTS_PATH}/score", Scoring(prompt), GenerateReply)
+
+    def open(self) -> None:
+        self._closed = False
+        self.ask("open")
 
     def _client(self) -> Client:
         """One for each call, as calls come from several threads."""
@@ -99,7 +107,7 @@ class ServerLink:
         deadline, waiting = time.monotonic() + TRAINER_SILENCE_SECONDS + 1, Waiting()
         while True:
             try:
-                return self.ask("attach", Attached)
+                return self.post(f"{WEIGHTS_PATH}/attach", Attach(self.attempt, self._closed), Attached)
             except Refused as error:
                 if error.status != 409 or time.monotonic() > deadline:
                     raise

@@ -94,8 +94,8 @@ def _own_base(link: ServerLink, config: TrainConfig) -> PreTrainedModel:
         with closing(Sender(link, tensors, devices[0], config)) as sender:
             link.pause()
             sender.send(tensors, checksums(tensors))
-    elif not link.served.quantization:
-        link.verify(checksums(tensors))
+    else:
+        link.verify({} if link.served.quantization else checksums(tensors))
     return base
 
 

@@ -17,6 +17,7 @@ from grpo_trainer.wire.weights import CudaAllocation, SharedFile
 Block = SharedFile | CudaAllocation
 
 _ALIGNMENT_BYTES = 64
+_FILE_PREFIX = "grpo-weights-"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -78,7 +79,7 @@ def open_block(block: Block) -> Tensor:
 def _move_to_shared_file(tensors: list[Tensor]) -> dict[int, Block]:
     """The file has no path, so it cannot outlive its users, and a container's small /dev/shm does not limit it."""
     spans = [aligned(tensor.nbytes) for tensor in tensors]
-    name = f"grpo-weights-{uuid.uuid4().hex}"
+    name = f"{_FILE_PREFIX}{uuid.uuid4().hex}"
     descriptor = os.memfd_create(name)
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, sum(spans))
@@ -99,8 +100,9 @@ def release_freed_memory() -> None:
 
 def _open_shared_file(block: SharedFile) -> Tensor:
     path = f"/proc/{block.pid}/fd/{block.descriptor}"
-    with suppress(OSError):
-        if block.name in os.readlink(path):
+    with suppress(OSError, ValueError, OverflowError):
+        # Only memory that one of our roles made, and never a file that some process happens to have open.
+        if block.name.startswith(_FILE_PREFIX) and os.readlink(path) == f"/memfd:{block.name} (deleted)":
             with open(path, "r+b") as file:
                 return torch.frombuffer(mmap.mmap(file.fileno(), block.size_bytes), dtype=torch.uint8)
     raise UserError(

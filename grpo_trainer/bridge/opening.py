@@ -18,17 +18,17 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def open_bridge(config: TrainConfig) -> Iterator[Bridge]:
+def open_bridge(config: TrainConfig, resuming: bool = False) -> Iterator[Bridge]:
     with ExitStack() as held:
-        yield _open(config, held)
+        yield _open(config, ServerLink(config.server_url, closed=resuming), held)
 
 
-def _open(config: TrainConfig, held: ExitStack) -> Bridge:
+def _open(config: TrainConfig, link: ServerLink, held: ExitStack) -> Bridge:
     if config.weight_bridge_mode == "none":
-        return RestartBridge(config, held)
+        return RestartBridge(link, config, held)
     if config.weight_bridge_mode == "lora_restart":
         log.warning("lora_restart is lora_only here, as a swap needs no restart; start grpo-serve with --enable-lora")
-    link = ServerLink(config.server_url).wait_for(config.model_name)
+    link.wait_for(config.model_name)
     held.enter_context(link.attached())
     chooses = not (config.uses_lora or config.colocate or config.single_copy or config.use_shared_memory)
     shared = _shared_if_possible(link, config.model_name) if chooses else None

@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 
 class RestartBridge(ProbedBridge):
-    def __init__(self, config: TrainConfig, held: ExitStack) -> None:
+    def __init__(self, link: ServerLink, config: TrainConfig, held: ExitStack) -> None:
         self._config = config
         self._serve = owned_server(config)
         self._folder = config.save_path / ".served"
         held.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._running = held.enter_context(ExitStack())
-        self._link = link = ServerLink(config.server_url)
+        self._link = link
         self._start(config.model_name)
         announce_memory(link, config, shared=False)
         super().__init__(link, load_model(config.model_name, getattr(torch, link.served.dtype)))
@@ -59,7 +59,7 @@ class RestartBridge(ProbedBridge):
         log.info("starting grpo-serve on %s; it logs to %s", model, logs / "serve.log")
         # Until it is labelled it answers 503, so no rollout comes from weights without a version.
         self._server = start_role(
-            "serve", dataclasses.replace(self._serve, model_name=model), logs, AWAIT_TRAINER_VARIABLE
+            "serve", dataclasses.replace(self._serve, model_name=model), logs, {AWAIT_TRAINER_VARIABLE: "1"}
         )
         self._running.callback(stop, [self._server])
         self._link.wait_for(model, self.check)

@@ -18,7 +18,7 @@ from grpo_trainer.bridge.deadline import Deadline
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import device_id, dtype_name, nccl_version, share
 from grpo_trainer.config.training import BridgeOptions
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import PeerFailure, Refused, UserError
 from grpo_trainer.net.ports import LOOPBACK, listen
 from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import OPEN_GROUP_PATH, UPDATE_PATH, Checksums, OpenGroup, Update
@@ -119,7 +119,7 @@ class Sender:
             wait([reply], EXPLANATION_SECONDS)
             if reply.done() and isinstance(reply.exception(), UserError | Refused):
                 raise reply.exception() or error from None
-            raise UserError(
+            raise PeerFailure(
                 f"The weights did not reach {self._link.peer} ({str(error).splitlines()[0]}); "
                 "see its log, and if it is only slow, raise --sync-timeout."
             ) from None

@@ -31,6 +31,7 @@ class SharedModel:
     def proved(self) -> PreTrainedModel:
         """The model, with the values of its files. The server is left paused."""
         link, model = self._link, self._model
+        link.shares = True
         link.pause()
         if not link.pristine:
             log.warning(

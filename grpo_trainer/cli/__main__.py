@@ -3,8 +3,8 @@
 import sys
 
 from grpo_trainer.cli.commands import run_command
-from grpo_trainer.launcher.processes import GRACE_SECONDS, SAVING_SECONDS, follow_parent
+from grpo_trainer.launcher.processes import follow_parent
 
 if __name__ == "__main__":
-    follow_parent(SAVING_SECONDS if sys.argv[1] == "train" else GRACE_SECONDS)
+    follow_parent()
     run_command(sys.argv[1], sys.argv[2:])

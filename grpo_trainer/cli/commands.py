@@ -18,8 +18,9 @@ from grpo_trainer.config.roles import (
     ServeConfig,
     TrainConfig,
 )
-from grpo_trainer.errors import USER_ERROR_EXIT_CODE, GraderBroken, Refused, UserError
+from grpo_trainer.errors import GraderBroken, Refused, UserError
 from grpo_trainer.logs import log_to_stderr
+from grpo_trainer.model_files import REMOTE_CODE_VARIABLE
 
 _ROLES: dict[str, tuple[type, str]] = {
     "serve": (ServeConfig, "grpo_trainer.serving.main"),
@@ -46,12 +47,15 @@ def run_command(role: str, argv: list[str] | None = None) -> None:
             signal.signal(number, lambda received, _frame: sys.exit(128 + received))
     try:
         config: object = parse(config_type, command, sys.argv[1:] if argv is None else argv)
+        if getattr(config, "trust_remote_code", False):
+            os.environ[REMOTE_CODE_VARIABLE] = "1"
         importlib.import_module(module).main(config)
     except (UserError, Refused) as error:
         print(f"{command}: error: {error}", file=sys.stderr)
-        sys.exit(USER_ERROR_EXIT_CODE)
+        sys.exit(error.exit_code if isinstance(error, Refused) else error.EXIT_CODE)
     except GraderBroken as error:
-        sys.exit(str(error))
+        print(error, file=sys.stderr)
+        sys.exit(UserError.EXIT_CODE)
 
 
 serve = partial(run_command, "serve")

@@ -33,7 +33,12 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def save_config(config: Any, path: Path) -> None:
-    path.write_text(yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False))
+    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False)
+    try:  # A resume reads it, so a full disk must not leave half of it.
+        (partial := path.with_name(f".{path.name}.partial")).write_text(text)
+        partial.rename(path)
+    except OSError as error:
+        raise UserError(f"Cannot write {path} ({error.strerror}); make room, or choose another --save-path.") from None
 
 
 def plain_values(config: Any) -> dict[str, Any]:

@@ -19,7 +19,13 @@ class Options:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(Options):
+class CodeOptions(Options):
+    trust_remote_code: bool = False
+    """Run the Python code that a model's files may hold."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
     """A Hugging Face model name, or a folder."""
 

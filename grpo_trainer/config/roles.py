@@ -9,6 +9,7 @@ from tyro.conf import arg
 
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import (
+    CodeOptions,
     EngineOptions,
     ModelOptions,
     Options,
@@ -121,6 +122,8 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
     """Where to start the rollout API, on this host. By default on a free port."""
     vllm_port: int | None = None
     """Where to start the inference server. By default on a free port."""
+    max_restarts: int = 5
+    """How often each role is started again after a crash or a hang."""
     epochs: float | None = None
     """In place of --training-steps: how often to go through the problems, rounded down to whole steps."""
     extra_envs: tuple[Path, ...] = ()
@@ -130,6 +133,7 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
         super().__post_init__()
         is_port(self, "vllm_port")
         _refuse_address(self)
+        in_range(self, "max_restarts", low=0)
         in_range(self, "epochs", low=0, above=True)
         require(
             self.epochs is None or not (self.extra_envs or self.dynamic_sampling),
@@ -157,7 +161,7 @@ BridgeName = Literal["single-copy", "broadcast", "colocated", "lora", "lora-sing
 
 
 @dataclass(frozen=True, kw_only=True)
-class DoctorConfig(EngineOptions):
+class DoctorConfig(EngineOptions, CodeOptions):
     """Prove each weight bridge on this machine's hardware. Flags not listed here go to vLLM."""
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
@@ -193,7 +197,7 @@ class EvalConfig(EngineOptions, TaskOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MergeConfig(Options):
+class MergeConfig(CodeOptions):
     """Merge a LoRA adapter into its base, as a plain model."""
 
     adapter: Path

@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from grpo_trainer.config.checks import in_range, is_url, require
-from grpo_trainer.config.options import Options
+from grpo_trainer.config.options import CodeOptions, Options
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraderOptions(Options):
+class GraderOptions(CodeOptions):
     reward: tuple[str, ...] = ()
     """Graders to add up, in place of the environment's: gsm8k, last_number, math, exact, format, length,
     FILE.py:FUNCTION, model:NAME, or a URL. The first says whether a held-out answer is correct."""

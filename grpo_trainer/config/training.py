@@ -8,6 +8,7 @@ from typing import Literal
 from grpo_trainer.config.checks import flag, in_range, layer_indices, require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
+from grpo_trainer.wire import limits
 
 NEWEST = "newest"
 """What --resume means alone."""
@@ -179,6 +180,8 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
     """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
     max_staleness: int = 1
     """How many published versions old a group may be. 0 is strictly on-policy."""
+    stall_timeout: float = 3600.0
+    """How many seconds to wait for another role, or for the next step, before taking it for a hang."""
     gradient_checkpointing: bool = False
     """Keep only each layer's input, and compute the layer again in the backward pass."""
     train_layer_indices: str | None = None
@@ -187,7 +190,12 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", low=1)
-        in_range(self, "seq_len", low=2)
+        in_range(self, "seq_len", low=2, high=limits.TOKENS_A_SEQUENCE)
+        in_range(self, "stall_timeout", low=1)
+        require(
+            self.sequences_per_step <= limits.SEQUENCES_A_STEP,
+            f"A step holds at most {limits.SEQUENCES_A_STEP} sequences; lower --gradient-accumulation-steps.",
+        )
         in_range(self, "max_staleness", low=0)
         if self.train_layer_indices is not None:
             layer_indices("train_layer_indices", self.train_layer_indices)

@@ -134,6 +134,8 @@ class Player:
         try:
             return await self._server.call("POST", "/tokenize", {"messages": messages}, Tokenized)
         except Refused as error:
+            if "characters" in str(error):
+                raise PromptTooLong("too many characters to tokenise") from None
             raise UserError(
                 f"The server cannot make a prompt of the messages ({error}); use a model with a chat template."
             ) from None

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs.dry_run import dry_run
@@ -49,6 +50,7 @@ class Runner:
     async def run(self, api: AsyncClient) -> None:
         config, name, evaluates = self._config, self._task.name, bool(self._task.held_out)
         settings = wire.EnvRegistration(config.group_size, config.max_new_tokens, name, config.weight, None, evaluates)
+        settings.instance = os.environ.get(wire.INSTANCE_VARIABLE)
         queue = await join(api, settings)
         try:
             await self._work(queue)

@@ -11,6 +11,8 @@ from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, serve_until_signalled
 from grpo_trainer.wire.grading import ScoreReply, ScoreRequest
+from grpo_trainer.wire.limits import NESTING
+from grpo_trainer.wire.validation import too_deep
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,8 @@ async def _score(rubric: Rubric, request: ScoreRequest) -> ScoreReply:
     for at, item in enumerate(request.items):
         if not isinstance(item.get("completion"), str):
             raise UserError(f"items[{at}] has no completion; send the text of each answer.")
+        if too_deep(item):
+            raise UserError(f"items[{at}] is nested over {NESTING} levels deep.")
     if not request.items:
         return ScoreReply([])
     scores = await rubric.score([{"prompt": "", "answer": ""} | item for item in request.items])

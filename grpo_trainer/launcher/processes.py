@@ -14,6 +14,7 @@ import psutil
 
 GRACE_SECONDS = 8.0
 
+TRACKER_SECONDS = 2.0
 SAVING_SECONDS = 600.0
 """How long a trainer that is told to stop gets for its checkpoint."""
 _PARENT_VARIABLE = "GRPO_PARENT_PID"
@@ -52,36 +53,34 @@ class Child:
     def terminate(self) -> None:
         """Ask the child alone, so that it can end its own children in good order."""
         os.kill(self.pid, signal.SIGTERM)
+        os.killpg(self.pid, signal.SIGCONT)
+
+    def is_suspended(self) -> bool:
+        return psutil.Process(self.pid).status() == psutil.STATUS_STOPPED
 
     def kill_group(self) -> None:
         """End whatever is left of the group, and wait until it has gone."""
+        _kill_all_but_trackers(self.pid)
+        _wait_for_group(self.pid, TRACKER_SECONDS)
         os.killpg(self.pid, signal.SIGKILL)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while self._group_runs() and time.monotonic() < deadline:
-            time.sleep(0.02)
+        _wait_for_group(self.pid, GRACE_SECONDS)
         self._process.wait()
-
-    def _group_runs(self) -> bool:
-        for pid in psutil.pids():
-            with suppress(OSError, psutil.Error):
-                if os.getpgid(pid) == self.pid and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                    return True
-        return False
 
 
 def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def follow_parent(grace_seconds: float) -> None:
+def follow_parent() -> None:
     """In a child: end its group once its parent is gone. A starting vLLM misses the one signal that it is sent."""
     parent = os.environ.pop(_PARENT_VARIABLE, None)
 
     def watch() -> None:
         while str(os.getppid()) == parent:
             time.sleep(0.5)
-        time.sleep(grace_seconds)
-        os.killpg(os.getpid(), signal.SIGKILL)
+        time.sleep(GRACE_SECONDS)
+        _kill_all_but_trackers(os.getpid())
+        os.kill(os.getpid(), signal.SIGKILL)
 
     if parent and os.getpgrp() == os.getpid():
         threading.Thread(target=watch, daemon=True).start()
@@ -106,3 +105,31 @@ def _stop_together(children: list[Child], grace_seconds: float) -> None:
         time.sleep(0.05)
     for child in children:
         child.kill_group()
+
+
+def _members(group: int) -> list[psutil.Process]:
+    """Those that still run, but for this process."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if (
+                process.pid != os.getpid()
+                and os.getpgid(process.pid) == group
+                and process.status() != psutil.STATUS_ZOMBIE
+            ):
+                found.append(process)
+    return found
+
+
+def _kill_all_but_trackers(group: int) -> None:
+    """multiprocessing's tracker removes the others' shared memory once they have gone, and then leaves."""
+    for process in _members(group):
+        with suppress(psutil.Error):
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()
+
+
+def _wait_for_group(group: int, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _members(group) and time.monotonic() < deadline:
+        time.sleep(0.02)

@@ -10,7 +10,7 @@ from typing import Any
 
 from grpo_trainer.config.files import save_config
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.errors import USER_ERROR_EXIT_CODE, UserError
+from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.net.client import Client
 from grpo_trainer.wire.weights import WEIGHTS_PATH
@@ -23,13 +23,13 @@ def kind(role: str) -> str:
     return role.partition("-")[0]
 
 
-def start_role(role: str, config: Any, logs: Path, *switched_on: str) -> Child:
-    """Its config and its log go into `logs`. `switched_on` names variables to set."""
+def start_role(role: str, config: Any, logs: Path, variables: dict[str, str] | None = None) -> Child:
+    """Its config and its log go into `logs`."""
     logs.mkdir(parents=True, exist_ok=True)
     save_config(config, logs / f"{role}.yaml")
     # -P keeps the working directory off the path, where a user's files could shadow a library.
     command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", kind(role), "--config", str(logs / f"{role}.yaml")]
-    return Child(command, logs / f"{role}.log", os.environ | dict.fromkeys(switched_on, "1"))
+    return Child(command, logs / f"{role}.log", os.environ | (variables or {}))
 
 
 @contextmanager
@@ -53,8 +53,9 @@ def failure(role: str, code: int, child: Child) -> UserError:
     """The role's own one-sentence error; or else its last lines are printed."""
     lines = child.last_lines(SHOWN_LOG_LINES)
     explained = [line.partition(": error: ")[2] for line in lines if line.startswith(f"grpo-{kind(role)}: error: ")]
-    if code == USER_ERROR_EXIT_CODE and explained:
-        return UserError(explained[-1])
+    error = UserError if code == UserError.EXIT_CODE else PeerFailure
+    if code == error.EXIT_CODE and explained:
+        return error(explained[-1])
     print("\n".join(lines), file=sys.stderr)
     ending = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    return UserError(f"grpo-{role} {ending}; its last lines are above, and the rest is in {child.log_path}.")
+    return error(f"grpo-{role} {ending}; its last lines are above, and the rest is in {child.log_path}.")

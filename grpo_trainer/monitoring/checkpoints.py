@@ -11,7 +11,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import canonical_name, fingerprint
-from grpo_trainer.wire.draws import DataPosition
+from grpo_trainer.wire.draws import DataPosition, record_draws
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -53,16 +53,7 @@ class Progress(msgspec.Struct, kw_only=True):
         self.step = step
         for group in groups:
             if group.draws and not group.replayed:
-                position = self._position(group.env_name or "", group.draws.seed)
-                for index in group.draws.indices:
-                    position.mark_trained(index)
-
-    def _position(self, env_name: str, seed: int) -> DataPosition:
-        for each in self.data_positions:
-            if (each.env_name, each.seed) == (env_name, seed):
-                return each
-        self.data_positions.append(DataPosition(env_name, seed))
-        return self.data_positions[-1]
+                record_draws(self.data_positions, group.env_name or "", group.draws)
 
 
 @dataclass(frozen=True)

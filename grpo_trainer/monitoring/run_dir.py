@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class RunDirectory:
         """Yields the checkpoint to resume from. Refuses another run's folder, or one where the same role is at work."""
         with ExitStack() as held:
             try:
-                self.path.mkdir(parents=True, exist_ok=True)
+                self.path.mkdir(0o700, parents=True, exist_ok=True)
                 fcntl.flock(held.enter_context(open(self.path / f".{role}.lock", "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise UserError(f"Another run is writing to {self.path}; choose another --save-path.") from None
@@ -45,7 +45,8 @@ class RunDirectory:
                 raise UserError(
                     f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
                 ) from None
-            yield self._starting_point()
+            self._keep_private()
+            yield self.starting_point(self._config.resume)
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"{'adapter_' if self._config.uses_lora else ''}step_{step}"
@@ -80,13 +81,21 @@ class RunDirectory:
         if group := next((each for each in groups if each.messages), None):
             _append(self._samples_path, {"step": step, "scores": group.scores, "messages": group.messages})
 
+    def _keep_private(self) -> None:
+        """A folder that holds other things may be open on purpose."""
+        if self.path.stat().st_mode & 0o077:
+            with suppress(OSError):
+                if all(each.name.startswith((".run.", ".train.", "logs", "queue")) for each in self.path.iterdir()):
+                    return self.path.chmod(0o700)
+            log.warning("other users can read the prompts and weights in %s; chmod 700 would close it", self.path)
+
     def _checkpoints(self) -> list[Path]:
         """The oldest first."""
         named = [each for each in self.path.iterdir() if re.fullmatch(r"(adapter_)?step_\d+", each.name)]
         return sorted(named, key=lambda each: int(each.name.rpartition("_")[2]))
 
-    def _starting_point(self) -> Checkpoint | None:
-        resume, own, note = self._config.resume, self._checkpoints(), self.path / ".branched_from"
+    def starting_point(self, resume: str | None) -> Checkpoint | None:
+        own, note = self._checkpoints(), self.path / ".branched_from"
         origin = Path(note.read_text()) if note.exists() else None
         given = None if resume in (None, NEWEST) else Path(str(resume)).resolve()
         if resume == NEWEST or (given and given in (origin, *(each.resolve() for each in own[-1:]))):

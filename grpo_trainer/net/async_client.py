@@ -1,6 +1,7 @@
 """An environment's client. It outwaits a peer that is not up yet, or cannot serve for now."""
 
 import asyncio
+import socket
 from typing import Any
 
 import aiohttp
@@ -8,13 +9,24 @@ import msgspec
 
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.replies import JSON_HEADERS, read_reply
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
 
 
 def open_session() -> aiohttp.ClientSession:
     """No total timeout, since a request waits through an update; no connection cap, which could block a heartbeat."""
     timeout = aiohttp.ClientTimeout(total=None, sock_connect=10)
-    return aiohttp.ClientSession(timeout=timeout, connector=aiohttp.TCPConnector(limit=0))
+    return aiohttp.ClientSession(
+        timeout=timeout, connector=aiohttp.TCPConnector(limit=0, socket_factory=_probing_socket)
+    )
+
+
+def _probing_socket(address: tuple[Any, ...]) -> socket.socket:
+    """Without probes, a request would wait for ever for a peer whose link or machine has gone."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 10), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 3)):
+        made.setsockopt(socket.IPPROTO_TCP, option, value)
+    return made
 
 
 class AsyncClient:
@@ -36,8 +48,8 @@ class AsyncClient:
                     self._session.request(method, self._url + path, data=data, headers=JSON_HEADERS) as reply,
                 ):
                     return read_reply(self.peer, path, reply.status, await reply.read(), reply_type)
-            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError):
-                self._waiting.say(self.peer)
+            except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
+                self._waiting.say(f"{self.peer} ({cause_of(error)})")
             except Refused as error:
                 if error.status != 503:
                     raise

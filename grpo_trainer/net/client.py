@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 import requests
 
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.net.replies import JSON_HEADERS, read_reply
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
 
 TIMEOUT_SECONDS = 600.0
 PATIENT_TIMEOUT_SECONDS = 60.0
 
 
-class Unreachable(UserError):
+class Unreachable(PeerFailure):
     """The peer gave no answer."""
 
 
@@ -38,7 +38,7 @@ class Client:
             reply = self._session.request(method, self.url + path, data=data, headers=headers, timeout=timeout)
         except requests.RequestException as error:
             raise Unreachable(
-                f"{self.peer} did not answer {path} ({type(error).__name__}); see its log, and start it again."
+                f"{self.peer} did not answer {path} ({cause_of(error)}); see its log, and start it again."
             ) from error
         return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
 
@@ -53,8 +53,8 @@ class Client:
         while True:
             try:
                 return self.call(method, path, body, reply_type, timeout=PATIENT_TIMEOUT_SECONDS)
-            except Unreachable:
-                waiting.say(self.peer)
+            except Unreachable as error:
+                waiting.say(f"{self.peer} ({cause_of(error)})")
             except Refused as error:
                 if error.status != 503:
                     raise

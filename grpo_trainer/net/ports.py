@@ -2,13 +2,16 @@
 
 import errno
 import logging
+import secrets
 import socket
-from contextlib import ExitStack
 from ipaddress import ip_address
 
 from grpo_trainer.errors import UserError
 
 LOOPBACK = "127.0.0.1"
+_BELOW_EPHEMERAL = range(20_000, 29_000)
+_claims: list[socket.socket] = []
+"""Held until this process ends."""
 
 log = logging.getLogger(__name__)
 
@@ -28,5 +31,18 @@ def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host"
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(listen(LOOPBACK, 0)).getsockname()[1] for _ in range(count)]
+    """A role may take a minute to bind its port, so it is one that no connection gets, and no other run of ours."""
+    ports: list[int] = []
+    while len(ports) < count:
+        port, claim = secrets.choice(_BELOW_EPHEMERAL), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        try:
+            claim.bind(f"\0grpo-port-{port}")
+            socket.create_server((LOOPBACK, port)).close()
+        except OSError as error:
+            claim.close()
+            if error.errno != errno.EADDRINUSE:
+                raise UserError(f"Cannot listen on {LOOPBACK} ({error.strerror}); bring loopback up.") from None
+        else:
+            _claims.append(claim)
+            ports.append(port)
+    return ports

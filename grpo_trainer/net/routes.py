@@ -10,8 +10,10 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.errors import Refused, Unsupported, UserError
+from grpo_trainer.wire.limits import BODY_BYTES
 
 JSON = "application/json"
+TOO_LARGE = f"The body is over {BODY_BYTES} bytes; send less at a time."
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,9 @@ class Route:
             return error.STATUS, error_body(str(error))
         except (UserError, msgspec.ValidationError) as error:
             return 422, error_body(str(error))
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        except RecursionError:
+            return 400, error_body("The body is nested too deeply.")
+        except (msgspec.DecodeError, UnicodeError) as error:
             if where := _first_non_finite(body):
                 return 422, error_body(f"{where} is not finite; send only finite numbers.")
             return 400, error_body(f"The body is not valid JSON: {error}")

@@ -12,13 +12,13 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.routes import JSON, Route, error_body
-
-MAX_BODY_BYTES = 256 * 2**20
+from grpo_trainer.net.guard import refusal_of_browser
+from grpo_trainer.net.routes import JSON, TOO_LARGE, Route, error_body
+from grpo_trainer.wire.limits import BODY_BYTES
 
 
 def build_app(routes: Iterable[Route]) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY_BYTES)
+    app = web.Application(client_max_size=BODY_BYTES, middlewares=[_refuse_browsers])
     for route in routes:
         app.router.add_route(route.method, route.path, _handler(route))
     return app
@@ -41,6 +41,13 @@ async def serve_until_signalled(app: web.Application, listener: socket.socket) -
         await runner.cleanup()
 
 
+@web.middleware
+async def _refuse_browsers(request: web.Request, handler: Handler) -> web.StreamResponse:
+    own_address, *_ = request.get_extra_info("sockname") or ["127.0.0.1"]
+    refusal = refusal_of_browser(request.path, request.headers, own_address)
+    return json_response(403, error_body(refusal)) if refusal else await handler(request)
+
+
 def _handler(route: Route) -> Handler:
     async def handle(request: web.Request) -> web.Response:
         try:
@@ -55,15 +62,17 @@ def _handler(route: Route) -> Handler:
 
 async def _read_body(request: web.Request) -> bytes:
     """Inflated here, because aiohttp passes gzip that was cut short as if it were whole."""
-    too_large = Refused(413, f"The body is over {MAX_BODY_BYTES} bytes; send less at a time.")
+    too_large = Refused(413, TOO_LARGE)
+    if (request.content_length or 0) > BODY_BYTES:
+        raise too_large
     try:
         body = await request.read()
         if request.headers.get("Content-Encoding", "").lower() == "gzip":
-            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(MAX_BODY_BYTES + 1)
+            body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(BODY_BYTES + 1)
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (OSError, EOFError, zlib.error) as error:
         raise Refused(400, f"Invalid gzip payload: {error}") from None
-    if len(body) > MAX_BODY_BYTES:
+    if len(body) > BODY_BYTES:
         raise too_large
     return body

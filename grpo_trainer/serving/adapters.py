@@ -1,12 +1,13 @@
 """LoRA adapters. Each is immutable, and stays until the last request that began with it has ended."""
 
 import asyncio
+import fcntl
 import itertools
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,9 +18,8 @@ from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.transfers import AdapterPart, Checksums, StageAdapter
 from grpo_trainer.wire.weights import WeightVersion
 
+FOLDER_PREFIX = "grpo-adapters-"
 ADAPTER_FILE = "adapter_model.safetensors"
-FIRST_NUMBER = 1000
-"""Above those of the adapters that vLLM may load by its own routes."""
 LINGER_SECONDS = 0.5
 """An engine may compute a request for one more step after its caller has gone."""
 
@@ -36,7 +36,7 @@ class Adapter:
 class Adapters:
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._numbers = itertools.count(FIRST_NUMBER)
+        self._numbers = itertools.count(1)
         self._removals: set[asyncio.Task[None]] = set()
         self._current: Adapter | None = None
         self.staged: Adapter | None = None
@@ -100,7 +100,16 @@ class Adapters:
 
     @cached_property
     def _root(self) -> tempfile.TemporaryDirectory[str]:
-        return tempfile.TemporaryDirectory(prefix="grpo-adapters-")
+        """It stays locked while we live, so the next server can clear away what a killed one left."""
+        for folder in Path(tempfile.gettempdir()).glob(f"{FOLDER_PREFIX}*"):
+            with suppress(OSError), open(folder / "lock") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+        root = tempfile.TemporaryDirectory(prefix=FOLDER_PREFIX)
+        self._lock = open(Path(root.name, "new"), "w")  # noqa: SIM115 - held until the process ends.
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        Path(root.name, "new").rename(Path(root.name, "lock"))
+        return root
 
     @property
     def _incoming(self) -> Path:

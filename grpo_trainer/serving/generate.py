@@ -10,11 +10,12 @@ from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.engine import Engine
 from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
 
+CHARACTERS_A_TOKEN = 32
 _NO_EFFECT = ("model", "user", "stream")
 
 
 def generate_route(engine: Engine) -> Route:
-    return Route("POST", "/generate", partial(_generate, engine), dict[str, Any], cancellable=True)
+    return Route("POST", "/generate", partial(generate, engine), dict[str, Any], cancellable=True)
 
 
 async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling) -> Generation:
@@ -35,19 +36,26 @@ async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampli
     return await engine.generate(prompt, fitted)
 
 
+def fitting(engine: Engine, text: str) -> str:
+    """Tokenising takes a hundred times a text's size in memory, so one that cannot possibly fit is refused first."""
+    if len(text) > (most := max(CHARACTERS_A_TOKEN * engine.info.max_model_len, 2**20)):
+        raise Refused(400, f"The prompt has over {most} characters, which no context of this server holds.")
+    return text
+
+
 def refuse_streaming(request: dict[str, Any]) -> None:
     if request.get("stream"):
         raise Refused(400, "This route does not stream; leave out 'stream'.")
 
 
-async def _generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
+async def generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
     refuse_streaming(request)
     if "prompt" not in request:
         raise Refused(422, "prompt is missing; send text, token ids, or {'prompt_token_ids': [...]}.")
     given = msgspec.convert(request.pop("prompt"), str | list[int] | TokenPrompt)
     if isinstance(given, TokenPrompt):
         given = given.prompt_token_ids
-    prompt = engine.encode(given) if isinstance(given, str) else given
+    prompt = engine.encode(fitting(engine, given)) if isinstance(given, str) else given
     sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
 
     generation = await checked_generation(engine, prompt, sampling)

@@ -17,6 +17,7 @@ class WeightState:
     owner_shares: bool = False
     writer: str | None = None
     """The attempt that paused the engine, until it publishes."""
+    closed: bool = False
     pristine: bool = True
     whole: bool = field(default_factory=lambda: AWAIT_TRAINER_VARIABLE not in os.environ)
     """False from when the weights are discarded, or a copy begins, until they have been proved."""

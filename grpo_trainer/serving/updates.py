@@ -3,19 +3,26 @@
 import asyncio
 import logging
 import os
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from grpo_trainer.bridge.checksums import mismatches
 from grpo_trainer.errors import Refused, UserError, listed
 from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.engine import Engine
+from grpo_trainer.serving.generate import generate
 from grpo_trainer.serving.state import WeightState
 from grpo_trainer.wire import transfers
+from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.transfers import AdapterPart, Checksums, OpenGroup, Sleep, StageAdapter, Update, Wake
 from grpo_trainer.wire.weights import (
+    HEARTBEAT_SECONDS,
     WEIGHTS_PATH,
+    Attach,
     Attached,
     Claim,
     Manifest,
+    Scoring,
     Sentinels,
     ServerInfo,
     WeightVersion,
@@ -25,6 +32,11 @@ from grpo_trainer.wire.weights import (
 log = logging.getLogger(__name__)
 
 TORN = "The weights may be torn, or were discarded, and no trainer has proved new ones; start a trainer to mend them."
+Result = TypeVar("Result")
+
+
+class Torn(Exception):
+    pass
 
 
 class WeightUpdates:
@@ -36,10 +48,12 @@ class WeightUpdates:
         self._own_paths = {route.path for route in self.routes()}
 
     def routes(self) -> list[Route]:
-        claims = (self.attach, self.heartbeat, self.export, self.pause, self.sentinels, self.detach)
+        claims = (self.open, self.heartbeat, self.export, self.pause, self.sentinels, self.detach)
         return [
             Route("GET", WEIGHTS_PATH, self.info),
             *(Route("POST", f"{WEIGHTS_PATH}/{handler.__name__}", handler, Claim) for handler in claims),
+            Route("POST", f"{WEIGHTS_PATH}/attach", self.attach, Attach),
+            Route("POST", f"{WEIGHTS_PATH}/score", self.score, Scoring, cancellable=True),
             Route("POST", f"{WEIGHTS_PATH}/verify", self.verify, Update),
             Route("POST", f"{WEIGHTS_PATH}/adapter_part", self.adapter_part, AdapterPart),
             Route("POST", f"{WEIGHTS_PATH}/adapter", self.adapter, StageAdapter),
@@ -51,17 +65,29 @@ class WeightUpdates:
             Route("GET", "/is_sleeping", self.is_sleeping),
         ]
 
-    def refuses(self, path: str) -> bool:
-        """Torn weights close every route but those that mend them."""
-        return self._state.name == "torn" and path not in self._own_paths
+    async def unless_torn(self, path: str, work: Callable[[], Awaitable[Result]]) -> Result:
+        """Torn weights close every route but those that mend them, also to the requests that a pause has frozen."""
+        if path in self._own_paths:
+            return await work()
+        if self._state.closed or self._state.name == "torn":
+            raise Torn
+        task = asyncio.ensure_future(work())
+        try:
+            while not (await asyncio.wait([task], timeout=HEARTBEAT_SECONDS))[0]:
+                if self._state.closed or self._state.name == "torn":
+                    raise Torn
+            return task.result()
+        finally:
+            task.cancel()
 
     async def info(self) -> ServerInfo:
         return ServerInfo(self._engine.info, self._state.name, self._state.version)
 
-    async def attach(self, claim: Claim) -> Attached:
+    async def attach(self, claim: Attach) -> Attached:
         if os.environ.get("VLLM_ENABLE_SHARED_WEIGHTS") == "0":
             raise UserError("The server was started with VLLM_ENABLE_SHARED_WEIGHTS=0; start it again without that.")
         self._state.claim(claim.attempt)
+        self._state.closed = claim.closed
         await self._engine.workers.run_job("leave")  # The last trainer's update may still be writing.
         async with self._switching:
             self._engine.adapters.unstage()
@@ -69,6 +95,18 @@ class WeightUpdates:
             self._state.heard_from(claim.attempt)
             log.info("trainer %s attached", claim.attempt)
             return Attached(self._state.pristine, await self._engine.workers.ask("describe", reply_type=WorkerInfo))
+
+    async def open(self, claim: Claim) -> None:
+        self._state.heard_from(claim.attempt)
+        self._state.closed = False
+
+    async def score(self, request: Scoring) -> GenerateReply:
+        """The probe, which a closed server answers too."""
+        if self._state.name != "serving":
+            raise Refused(409, f"The server is {self._state.name}; publish a version first.")
+        return await generate(
+            self._engine, {"prompt": request.prompt, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0}
+        )
 
     async def heartbeat(self, claim: Claim) -> None:
         self._state.heard_from(claim.attempt)

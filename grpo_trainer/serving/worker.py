@@ -72,7 +72,7 @@ class Worker:
         for name, dtype in zip(group.names, group.dtypes, strict=True):
             if sent[name] != own[name]:
                 raise UserError(f"{name} has shape {own[name]} on the server and {sent[name]} in the update.")
-            if not isinstance(getattr(torch, dtype, None), torch.dtype):
+            if not isinstance(vars(torch).get(dtype), torch.dtype):
                 raise UserError(f"The dtype of {name} is '{dtype}'; give a name such as bfloat16.")
 
     def join(self, group: OpenGroup) -> None:

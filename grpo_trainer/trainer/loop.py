@@ -6,7 +6,7 @@ from contextlib import closing
 
 from grpo_trainer.bridge.interface import Bridge, SyncReport
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.wandb_log import WandbLog
@@ -33,6 +33,7 @@ class Trainer:
         self._run_dir = RunDirectory(config)
         self._saved_step = progress.step
         self._stop = StopSignals()
+        self._mid_step = False
         self._clock = time.monotonic()
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -47,8 +48,10 @@ class Trainer:
         with closing(self._wandb), self._stop.handled():
             try:
                 self._train()
-            except Stopped:
-                self._save()
+            except (Stopped, PeerFailure, Refused):  # What has been learned is sound, so it need not be lost.
+                self._stop.hold()
+                if not self._mid_step and self._bridge.holds_weights():
+                    self._save()
                 raise
 
     def _train(self) -> None:
@@ -76,10 +79,18 @@ class Trainer:
         metrics |= self._learner.learn(step, groups, self._version_held, self._before_write)
         self._stop.hold()
         self._progress.advance(step, groups)
-        metrics |= report.sync_metrics(self._publish() if publishes else SyncReport())
-        previous, self._clock = self._clock, time.monotonic()
-        times = {"time/wait": waited, "time/step": self._clock - previous}
-        self._record(metrics | times | {"queue/dropped": self._progress.dropped_groups}, groups)
+        sync = SyncReport()
+        try:
+            sync = self._bridge.publish() if publishes else sync
+        finally:  # A step that is saved must be on record, even if the server has gone.
+            previous, self._clock = self._clock, time.monotonic()
+            metrics |= {
+                "time/wait": waited,
+                "time/step": self._clock - previous,
+                "queue/dropped": self._progress.dropped_groups,
+            }
+            self._record(metrics | report.sync_metrics(sync), groups)
+            self._mid_step = False
         self._stop.release()
         if publishes:  # Even an unchanged version gives the producers room.
             self._rollouts.end_round(step, self._bridge.version)
@@ -92,14 +103,7 @@ class Trainer:
     def _before_write(self) -> None:
         self._bridge.before_write()
         self._stop.hold()
-
-    def _publish(self) -> SyncReport:
-        try:
-            return self._bridge.publish()
-        except (UserError, Refused):
-            if self._stop.received is None:
-                raise
-            return SyncReport()  # The server was stopped with us, and the step can still be saved.
+        self._mid_step = True
 
     def _evaluation_is_due(self, first: int, last: int) -> bool:
         """At the end of a round, where the server holds every step's work."""

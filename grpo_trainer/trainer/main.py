@@ -13,6 +13,7 @@ from grpo_trainer.launcher.plan import owned_server
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.trainer.rollouts import connect
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 
 def main(config: TrainConfig) -> None:
+    Waiting.limit_seconds = config.stall_timeout
     with open_trainer(config) as trainer:
         trainer.run()
 
@@ -51,7 +53,7 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
         save_config(config, run_dir.path / "train_config.yaml")
         rollouts = connect(config)
         torch.manual_seed(progress.seed)
-        with open_bridge(config) as bridge:
+        with open_bridge(config, resuming=checkpoint is not None) as bridge:
             trainer = Trainer(config, bridge, Learner(config, bridge.model, loss, progress.seed), rollouts, progress)
             if checkpoint:
                 trainer.resume(checkpoint)

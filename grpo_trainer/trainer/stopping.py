@@ -11,7 +11,7 @@ class Stopped(SystemExit):
 
 class StopSignals:
     def __init__(self) -> None:
-        self.received: int | None = None
+        self._received: int | None = None
         self._held = False
 
     @contextmanager
@@ -31,14 +31,14 @@ class StopSignals:
 
     def release(self) -> None:
         self._held = False
-        if self.received is not None:
+        if self._received is not None:
             self._stop()
 
     def _receive(self, number: int, _frame: object) -> None:
-        self.received = number
+        self._received = number
         if not self._held:
             self._stop()
 
     def _stop(self) -> None:
         self._held = True  # A second signal must not cut the save short.
-        raise Stopped(128 + (self.received or 0))
+        raise Stopped(128 + (self._received or 0))

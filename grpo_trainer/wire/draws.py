@@ -6,14 +6,15 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-MAX_SKIPPED = 100_000
+MAX_SKIPPED = 10_000
+MAX_ORDERS = 256
 
 
 class Draws(Struct):
     """The problems that one group used up."""
 
     seed: int
-    indices: list[Annotated[int, Meta(ge=0)]]
+    indices: Annotated[list[Annotated[int, Meta(ge=0, lt=2**53)]], Meta(min_length=1, max_length=MAX_SKIPPED)]
     too_long: int = 0
     """How many of them were passed over for that. The others but the last were tied."""
 
@@ -35,3 +36,12 @@ class DataPosition(Struct):
 
     def remaining(self) -> Iterator[int]:
         return chain(self.skipped, count(self.next_index))
+
+
+def record_draws(positions: list[DataPosition], env_name: str, draws: Draws) -> None:
+    position = next((each for each in positions if (each.env_name, each.seed) == (env_name, draws.seed)), None)
+    if position is None:
+        positions.append(position := DataPosition(env_name, draws.seed))
+        del positions[:-MAX_ORDERS]
+    for index in draws.indices:
+        position.mark_trained(index)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from grpo_trainer.wire.limits import SAMPLES_A_REQUEST
 from grpo_trainer.wire.weights import WeightVersion
 
 MIN_TEMPERATURE = 0.01
@@ -22,7 +23,7 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
     """The names and meanings are vLLM's. The defaults leave the model's distribution as it is."""
 
-    n: Annotated[int, Meta(ge=1, le=1024)] = 1
+    n: Annotated[int, Meta(ge=1, le=SAMPLES_A_REQUEST)] = 1
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16
     """None means the rest of the context."""
     min_tokens: Annotated[int, Meta(ge=0)] = 0

@@ -1,8 +1,10 @@
 """What is graded, and the grades."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
+
+from grpo_trainer.wire.limits import ITEMS_A_REQUEST
 
 Item = dict[str, Any]
 """`prompt`, `completion` and `answer`, and the row's other columns."""
@@ -19,7 +21,7 @@ Grade = float | Failure
 
 
 class ScoreRequest(Struct):
-    items: list[Item]
+    items: Annotated[list[Item], Meta(max_length=ITEMS_A_REQUEST)]
 
 
 class ScoreReply(Struct, omit_defaults=True):

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from grpo_trainer.wire import limits
 from grpo_trainer.wire.draws import DataPosition, Draws
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -13,6 +14,8 @@ NO_LOGPROB = 1.0
 """In `inference_logprobs`: masked or unknown, as is any positive value."""
 LONG_POLL_SECONDS = 2.0
 
+INSTANCE_VARIABLE = "GRPO_INSTANCE"
+"""Private: how grpo-run gives an environment its `instance`."""
 API_NAME = "grpo-api"
 """The message at `/`, which tells our API from Atropos's."""
 
@@ -84,7 +87,7 @@ def values_at(rows: list[list[float]] | None, row: int, positions: list[int], de
 class Registration(Struct, kw_only=True):
     """A trainer's settings."""
 
-    batch_size: _Count
+    batch_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_STEP)]
     """Sequences a step."""
     max_token_len: int
     wandb_group: str | None = None
@@ -95,7 +98,7 @@ class Registration(Struct, kw_only=True):
     num_steps: int = -1
     weight_version: WeightVersion | None = None
     """None for a trainer that publishes no versions; it loses nothing to staleness."""
-    max_staleness: Annotated[int, Meta(ge=0)] = 1
+    max_staleness: _Index = 1
     steps_per_publish: _Count = 1
     vocab_size: _Count | None = None
     """Where given, the API refuses every group that our trainer could not learn from."""
@@ -136,12 +139,14 @@ class BatchReply(Struct):
 
 
 class EnvRegistration(Struct):
-    group_size: _Count
+    group_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_GROUP)]
     max_token_length: int = -1
     desired_name: str | None = None
     weight: Annotated[float, Meta(ge=-1e9, le=1e9)] = 1.0
     min_batch_allocation: Annotated[float, Meta(ge=0, le=1)] | None = None
     evaluates: bool = False
+    instance: str | None = None
+    """A restarted environment gives the same, and so takes its own place at once."""
 
 
 class EnvAdmission(Struct, omit_defaults=True):
@@ -175,7 +180,7 @@ class ReserveRequest(Struct):
     env_id: int
     holding: list[str]
     """The groups that it is still working on. Any other reservation of its own is given back."""
-    limit: Annotated[int, Meta(ge=0)]
+    limit: Annotated[int, Meta(ge=0, le=limits.SEQUENCES_A_STEP)]
     """How many more it can take."""
     evaluating: str | None = None
     """The evaluation that it is working on."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from math import isnan
+from typing import Any
 
+from grpo_trainer.wire import limits
 from grpo_trainer.wire.rollouts import Group, Registration
 
 LARGEST_NUMBER = 1e9
@@ -14,6 +16,15 @@ def malformed(group: Group) -> str | None:
     size = len(group.tokens)
     if size == 0:
         return "tokens is empty; a group needs at least one sequence."
+    if size > limits.SEQUENCES_A_GROUP:
+        return f"tokens has {size} sequences, over the limit of {limits.SEQUENCES_A_GROUP} a group."
+    if (longest := max(map(len, group.tokens))) > limits.TOKENS_A_SEQUENCE:
+        return f"tokens has a sequence of {longest}, over the limit of {limits.TOKENS_A_SEQUENCE}."
+    for field in ("messages", "generation_params", "overrides", "group_overrides", "images"):
+        if too_deep(getattr(group, field)):
+            return f"{field} is nested over {limits.NESTING} levels deep."
+    if not all(len(each) == size and _in_range(each) for each in (group.reward_parts or {}).values()):
+        return f"reward_parts must have a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
     for field, values in (("scores", group.scores), ("masks", group.masks)):
         if len(values) != size:
             return f"{field} has {len(values)} items for {size} sequences; send one for each."
@@ -57,6 +68,16 @@ def size_problem(batch_size: int, group_size: int) -> str | None:
         f"A group size of {group_size} does not divide the trainer's {batch_size} sequences a step; change "
         "--group-size, or make --batch-size x --gradient-accumulation-steps a multiple of it."
     )
+
+
+def too_deep(value: Any) -> bool:
+    """What only just fits the stack here could overflow it in the next role."""
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        holders = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not (level := [item for each in holders for item in each]):
+            return False
+    return True
 
 
 def _misaligned(group: Group, field: str, rows: Sequence[Sequence[float]] | None) -> str | None:

@@ -46,6 +46,15 @@ class Claim(Struct):
     attempt: str
 
 
+class Attach(Claim):
+    closed: bool = False
+    """Keep everyone else out until the trainer opens the server: it has yet to restore its weights."""
+
+
+class Scoring(Struct):
+    prompt: str | list[int]
+
+
 class WorkerInfo(Struct):
     device: str
     """A GPU's UUID, or else cpu."""

@@ -58,7 +58,7 @@ class Role:
 
     def refusal(self):
         """Its one-sentence error."""
-        assert self.wait() == 2, self.output
+        assert self.wait() in (2, 75), self.output
         assert "Traceback" not in self.output
         [line] = [line for line in self.output.splitlines() if ": error: " in line]
         return line

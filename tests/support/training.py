@@ -25,8 +25,9 @@ BRIDGES = {
 }
 
 
-def bridge_to(server, kind="single-copy", **changes):
-    return open_bridge(TrainConfig(model_name=server.model, vllm_port=server.port, **BRIDGES[kind] | changes))
+def bridge_to(server, kind="single-copy", resuming=False, **changes):
+    config = TrainConfig(model_name=server.model, vllm_port=server.port, **BRIDGES[kind] | changes)
+    return open_bridge(config, resuming)
 
 
 @contextmanager

@@ -12,8 +12,9 @@ from jinja2 import TemplateError
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
-from grpo_trainer.serving.generate import checked_generation, refuse_streaming
+from grpo_trainer.serving.generate import checked_generation, fitting, refuse_streaming
 from grpo_trainer.wire.generation import Completion, Generation, Sampling, Tokenized, TokenLogprobs
+from grpo_trainer.wire.limits import SAMPLES_A_REQUEST
 
 Json = dict[str, Any]
 
@@ -47,11 +48,13 @@ class OpenAiRoutes:
             tokens = self._chat_prompt(request)
         else:
             text, special = msgspec.convert(request.get("prompt"), str), request.get("add_special_tokens", True)
-            tokens = self._engine.tokenizer.encode(text, add_special_tokens=bool(special))
+            tokens = self._engine.tokenizer.encode(fitting(self._engine, text), add_special_tokens=bool(special))
         return Tokenized(tokens, len(tokens), self._engine.info.max_model_len)
 
     async def completions(self, request: Json) -> Json:
         sampling, prompts = self._sampling(request), self._prompts(request.get("prompt"))
+        if len(prompts) * sampling.n > SAMPLES_A_REQUEST:
+            raise Refused(400, f"A request may ask for {SAMPLES_A_REQUEST} samples; send fewer prompts, or a lower n.")
         generations = await asyncio.gather(*(checked_generation(self._engine, each, sampling) for each in prompts))
         with_ids = request.get("return_token_ids")
         choices = [
@@ -102,11 +105,12 @@ class OpenAiRoutes:
         """A prompt is text or token ids, and a request may hold a list of them."""
         several = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts = msgspec.convert(given if several else [given], list[str | list[int]])
-        return [self._engine.encode(each) if isinstance(each, str) else each for each in prompts]
+        return [self._engine.encode(fitting(self._engine, each)) if isinstance(each, str) else each for each in prompts]
 
     def _chat_prompt(self, request: Json) -> list[int]:
         messages = msgspec.convert(request.get("messages"), list[Json])
         options = msgspec.convert(request.get("chat_template_kwargs") or {}, Json)
+        fitting(self._engine, str(messages))
         try:
             return self._engine.tokenizer.apply_chat_template(
                 messages, add_generation_prompt=request.get("add_generation_prompt", True), return_dict=False, **options

@@ -12,7 +12,7 @@ from grpo_trainer.architectures import keeps_plain_cache
 from grpo_trainer.bridge.memory import default_device, dtype_name
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import canonical_name
+from grpo_trainer.model_files import canonical_name, trusts_remote_code
 from grpo_trainer.models import load_model
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import error_body
@@ -20,7 +20,7 @@ from grpo_trainer.net.server import build_app, json_response, serve_until_signal
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.embedded.openai import OpenAiRoutes
 from grpo_trainer.serving.generate import generate_route
-from grpo_trainer.serving.updates import TORN, WeightUpdates
+from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
 from grpo_trainer.wire.weights import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,10 @@ def serve(config: ServeConfig) -> None:
 
     @web.middleware
     async def refuse_when_torn(request: web.Request, handler: Handler) -> web.StreamResponse:
-        return json_response(503, error_body(TORN)) if updates.refuses(request.path) else await handler(request)
+        try:
+            return await updates.unless_torn(request.path, lambda: handler(request))
+        except Torn:
+            return json_response(503, error_body(TORN))
 
     openai = OpenAiRoutes(engine, config.served_model_name or config.model_name)
     app = build_app([*openai.routes(), generate_route(engine), *updates.routes()])
@@ -48,7 +51,7 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
     device = default_device()
     model = load_model(config.model_name, getattr(torch, config.dtype_on(device.type)), device)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=trusts_remote_code())
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(f"Cannot load the tokenizer of '{config.model_name}' ({cause}); give a whole model.") from error

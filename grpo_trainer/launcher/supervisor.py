@@ -1,0 +1,139 @@
+"""Keeps a run's roles going: what crashes or hangs is started again, a bounded number of times."""
+
+import dataclasses
+import json
+import logging
+import re
+import shutil
+import sys
+import time
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.config.training import NEWEST
+from grpo_trainer.errors import PeerFailure, Refused, UserError
+from grpo_trainer.launcher.processes import SAVING_SECONDS, Child, stop
+from grpo_trainer.launcher.roles import failure, kind, start_role
+from grpo_trainer.monitoring.checkpoints import Checkpoint
+from grpo_trainer.monitoring.progress import progress_line
+from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.monitoring.tail import Tail
+from grpo_trainer.net.client import Client, Unreachable
+from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
+from grpo_trainer.wire.weights import AWAIT_TRAINER_VARIABLE
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1
+HEAD_START_SECONDS = 10.0
+"""For the trainer's own deadline, which can say more."""
+_ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
+_TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
+_WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
+
+
+class Supervisor:
+    def __init__(self, config: RunConfig, roles: dict[str, Any], run_dir: RunDirectory) -> None:
+        self._config = config
+        self._roles = roles
+        self._run_dir = run_dir
+        self._logs = run_dir.path / "logs"
+        self._tails = [Tail(self._logs / f"{role}.log") for role in roles]
+        self._children: dict[str, Child] = {}
+        self._restarts: Counter[str] = Counter()
+        self._has_worked = False
+
+    def run(self, checkpoint: Checkpoint | None) -> None:
+        self._rewind(checkpoint)
+        try:
+            self._start_missing(await_trainer=checkpoint is not None)
+            while True:
+                codes = {role: child.exit_code() for role, child in self._children.items()}
+                self._show_news()
+                if codes["train"] == 0:
+                    return
+                self._look_after(codes)
+                time.sleep(POLL_SECONDS)
+        finally:
+            self._stop(list(self._children), SAVING_SECONDS)
+
+    def _look_after(self, codes: dict[str, int | None]) -> None:
+        for role in self._roles:  # The trainer is last, as its end may only follow from another's.
+            if (code := codes[role]) is not None and not (kind(role) == "env" and code == 0 and self._finished()):
+                error = failure(role, code, self._children[role])
+                # A mistake, or a crash before anything has worked, would only happen again.
+                if not (code < 0 or (isinstance(error, PeerFailure) and self._has_worked)):
+                    raise UserError(f"{error}{self._findings()}")
+                lost_peer = role == "train" and code == PeerFailure.EXIT_CODE
+                return self._restart(role, str(error), everything=lost_peer)
+        if time.monotonic() - self._last_news > self._config.stall_timeout + HEAD_START_SECONDS:
+            said = "".join(self._children["train"].last_lines(1)) or "nothing"
+            cause = f"Nothing has happened for --stall-timeout, {self._config.stall_timeout:g} s"
+            self._restart("train", f"{cause}; grpo-train last said: {said}.", everything=True)
+
+    def _restart(self, role: str, cause: str, everything: bool) -> None:
+        cause += self._findings()
+        self._restarts[role] += 1
+        if (count := self._restarts[role]) > (most := self._config.max_restarts):
+            raise PeerFailure(f"{cause} It has used up --max-restarts ({most}); mend the cause, and pass --resume.")
+        # Only a trainer can give a new server its weights, and only as it starts.
+        ending = list(self._children) if everything else list({role, "train"}) if role == "serve" else [role]
+        log.warning("%s Restarting %s (%d of %d).", cause, "every role" if everything else f"grpo-{role}", count, most)
+        if "train" in ending:  # An environment may have left, taking the run for finished.
+            ending += [each for each, child in self._children.items() if each not in ending and child.exit_code() == 0]
+        self._stop(ending, min(SAVING_SECONDS, self._config.stall_timeout))
+        if "train" in ending:
+            self._roles["train"] = dataclasses.replace(self._roles["train"], resume=NEWEST)
+            self._rewind(self._run_dir.starting_point(NEWEST))
+        self._start_missing(await_trainer=True)
+
+    def _start_missing(self, await_trainer: bool) -> None:
+        for role, config in self._roles.items():
+            if role not in self._children:
+                variables = {INSTANCE_VARIABLE: role} | ({AWAIT_TRAINER_VARIABLE: "1"} if await_trainer else {})
+                self._children[role] = start_role(role, config, self._logs, variables)
+        self._last_news = time.monotonic()
+
+    def _stop(self, roles: list[str], saving_seconds: float) -> None:
+        """The trainer first, so that it can save while its peers are still there."""
+        ending = {role: self._children.pop(role) for role in roles}
+        stop([ending.pop("train")] if "train" in ending else [], saving_seconds, then=ending.values())
+        self._show_news()
+
+    def _rewind(self, checkpoint: Checkpoint | None) -> None:
+        self._run_dir.rewind(checkpoint.progress.step if checkpoint else 0)
+        self._metrics = Tail(self._run_dir.metrics_path)
+
+    def _show_news(self) -> None:
+        for line in filter(_WORTH_SHOWING.match, [line for tail in self._tails for line in tail.new_lines()]):
+            print(line, file=sys.stderr)
+        for line in self._metrics.new_lines():
+            print(progress_line(json.loads(line), self._config.training_steps), flush=True)
+            self._has_worked, self._last_news = True, time.monotonic()
+
+    def _finished(self) -> bool:
+        """An environment leaves as soon as the run is finished, just before the trainer."""
+        try:
+            return Client("grpo-api", self._roles["train"].atropos_url).call("GET", "/status", timeout=2)["finished"]
+        except Unreachable:
+            return True  # Then the API is the one to look after.
+
+    def _findings(self) -> str:
+        """What a role cannot say of itself."""
+        found = [f"grpo-{role} is suspended" for role, child in self._children.items() if child.is_suspended()]
+        for role in {"serve", "api"} & set(self._children) if self._has_worked else ():
+            if self._children[role].exit_code() is None and not self._answers(role):
+                found.append(f"grpo-{role} does not answer")
+        with suppress(OSError):
+            if shutil.disk_usage(self._run_dir.path).free < 2**20:
+                found.append(f"the disk of {self._run_dir.path} is full")
+        return f" ({'; '.join(found)}.)" if found else ""
+
+    def _answers(self, role: str) -> bool:
+        try:
+            Client(role, f"http://{self._roles[role].host}:{self._roles[role].port}").call("GET", "/health", timeout=2)
+        except (UserError, Refused) as error:
+            return not isinstance(error, Unreachable)
+        return True

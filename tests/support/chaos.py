@@ -1,0 +1,32 @@
+"""Finds a run's roles, and checks what a run must hold whatever happened to them."""
+
+import json
+import sqlite3
+from contextlib import closing, suppress
+
+import psutil
+
+from tests.support.roles import read_metrics, running
+
+
+def role_of(launcher, name):
+    """The role's process, or None between two of its lives."""
+    for child in running(psutil.Process(launcher.process.pid).children()):
+        with suppress(psutil.Error):
+            if child.cmdline()[5:6] == [name]:
+                return child
+
+
+def steps_done(folder):
+    path = folder / "metrics.jsonl"
+    return path.read_text().count('"reward/mean"') if path.exists() else 0
+
+
+def assert_whole(folder, steps):
+    """Every step is on record once, and every group is accounted for."""
+    assert [each["step"] for each in read_metrics(folder)[0]] == list(range(1, steps + 1))
+    with closing(sqlite3.connect(folder / "queue/queue.sqlite")) as db:
+        [(ledger,)], [(queued,)] = db.execute("SELECT json FROM ledger"), db.execute("SELECT count(*) FROM groups")
+    ledger = json.loads(ledger)
+    assert ledger["accepted"] == ledger["trained"] + queued + sum(ledger["dropped"].values()) >= 2 * steps
+    return ledger
