@@ -145,7 +145,7 @@ def test_the_held_out_split_is_the_same_each_time_and_shares_no_prompt(task, tmp
     first, second = (task("a.csv", delimited(",", [("prompt", "answer"), *each])) for each in (rows, rows[::-1]))
     assert (len(first.train), len(first.held_out), first.held_out) == (180, 20, second.held_out[::-1])
     assert not {each.prompt for each in first.train} & {each.prompt for each in first.held_out}
-    given_apart = task("b.jsonl", LINES, eval_data=str(tmp_path / "a.csv"), eval_limit=7)
+    given_apart = task("b.jsonl", LINES, eval_data=str(tmp_path / "a.csv"), eval_limit=7, reward=("exact",))
     assert (len(given_apart.train), len(given_apart.held_out)) == (2, 7)
 
 

@@ -28,10 +28,9 @@ from grpo_trainer.net.ports import free_ports
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
+_ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
 _TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
-_WORTH_SHOWING = re.compile(
-    rf"[\d:]+ (grpo-\w+: warning: |grpo-env: (.*(; graded by |: prompts from )|waiting for the reward)|grpo-train: ({_TRAINER_NEWS}))"
-)
+_WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
 
 
 def main(config: RunConfig) -> None:
