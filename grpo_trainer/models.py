@@ -2,9 +2,11 @@
 
 import shutil
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 from accelerate import init_empty_weights
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -28,7 +30,7 @@ def load_model(
             trust_remote_code=trusts_remote_code(),
             output_loading_info=True,
         )
-    except (OSError, ValueError, ImportError) as error:
+    except (OSError, ValueError, ImportError, UnpicklingError, SafetensorError) as error:
         raise _unloadable(model_name, error) from error
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
         raise UserError(f"The files of '{model_name}' lack {missing[0]}; give a whole causal language model.")
@@ -79,5 +81,7 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
 def _unloadable(model_name: str, error: Exception) -> UserError:
     if "trust_remote_code" in str(error):
         return UserError(f"'{model_name}' comes with code of its own; read it, and then pass --trust-remote-code.")
+    if isinstance(error, UnpicklingError):
+        return UserError(f"The weights of '{model_name}' are a pickle that would run code; use safetensors files.")
     cause = str(error).strip().splitlines()[0]
     return UserError(f"Cannot load '{model_name}' ({cause}); give a whole causal language model.")

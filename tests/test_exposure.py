@@ -49,7 +49,7 @@ PAGES = {
 
 @pytest.fixture
 def reward_service(start):
-    return start("grpo-reward", "--reward", "gsm8k", "length").ready()
+    return start("grpo-reward", "--reward", "exact", "length").ready()
 
 
 def test_no_web_page_can_drive_a_role(server, api, reward_service):
@@ -110,7 +110,7 @@ def batter(role, examples, count, between=lambda: None):
             statuses[reply.status_code] += 1
     print(dict(statuses))
     assert role.process.poll() is None and "Traceback" not in role.output[logged:], role.output[-3000:]
-    assert sum(count for status, count in statuses.items() if status >= 400) >= count / 2
+    assert sum(count for status, count in statuses.items() if status >= 400) >= count * 2 / 3
 
 
 MANY = pytest.mark.parametrize("count", [400, pytest.param(15_000, marks=pytest.mark.slow)])
@@ -255,7 +255,7 @@ def test_no_route_and_no_model_file_is_unpickled(server, model_folder, tmp_path)
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     (folder / "model.safetensors").unlink()
     torch.save(Marks(tmp_path / "ran"), folder / "pytorch_model.bin")
-    with pytest.raises(UserError):
+    with pytest.raises(UserError, match="would run code"):
         load_model(str(folder), torch.float32)
     assert not (tmp_path / "ran").exists()
 

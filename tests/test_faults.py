@@ -93,6 +93,7 @@ def test_a_resuming_trainer_lets_nobody_sample_before_its_weights_are_restored(s
     with bridge_to(server, kind, resuming=True) as bridge:
         update(bridge)
         assert server.request("POST", "/generate", {"prompt": [1]}).status_code == 503
+        bridge.before_write()
         bridge.publish_as(7)
         assert server.generate([1])[1]["weight_version"]["number"] == 7
 
@@ -163,7 +164,13 @@ def test_chaos(start, usual, model_folder, tmp_path, kind):
         gap(load(next(folder.glob(f"*step_{steps}"))), [1, 2, 3], ids, logprobs),
     )
     print(
-        len(faults), "faults;", launcher.output.count("Restarting"), "restarts; dropped", ledger["dropped"], "; gap", final
+        len(faults),
+        "faults;",
+        launcher.output.count("Restarting"),
+        "restarts; dropped",
+        ledger["dropped"],
+        "; gap",
+        final,
     )
     assert final < 1e-3 < gap(load(server.model), [1, 2, 3], ids, logprobs)
     assert max(each["policy/logprob_gap_max"] or 0 for each in read_metrics(folder)[0]) < 1e-3
