@@ -132,11 +132,12 @@ def set_pragma(path, pragma):
     ("damage", "named"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:20_000]), "malformed"),
+        (lambda path: path.write_bytes(b""), "cut to nothing"),
         (lambda path: path.write_text("a,b\n1,2\n" * 100), "not a database"),
         (lambda path: set_pragma(path, "application_id = 7"), "other program"),
         (lambda path: set_pragma(path, "user_version = 2"), "has format 2"),
     ],
-    ids=["truncated", "text", "foreign", "newer"],
+    ids=["truncated", "emptied", "text", "foreign", "newer"],
 )
 def test_a_file_that_cannot_be_read_is_named_and_left_untouched(tmp_path, damage, named):
     Store(tmp_path / "whole").close()

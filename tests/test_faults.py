@@ -1,6 +1,7 @@
 """Any role may die or hang at any moment, and the cost is only time."""
 
 import json
+import os
 import random
 import signal
 import subprocess
@@ -13,7 +14,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.net.ports import free_ports
+from grpo_trainer.trainer.stopping import Stopped, StopSignals
 from tests.support.chaos import assert_whole, role_of, steps_done
 from tests.support.models import gap, load
 from tests.support.roles import BIN, UnstartedServer, read_metrics, running, words
@@ -25,7 +28,7 @@ ROLES = ["serve", "api", "env", "train"]
 @pytest.fixture
 def usual(model_folder):
     flags = {"model": model_folder("llama"), "engine": "transformers", "grader_workers": 1, **SAMPLING, **SMALL_STEPS}
-    return lambda **more: ["--env", f"{ENVIRONMENTS}:Noisy", *words(**flags | more)]
+    return lambda env="Noisy", **more: ["--env", f"{ENVIRONMENTS}:{env}", *words(**flags | more)]
 
 
 def test_a_run_outlives_the_death_of_each_role_and_repeats_no_prompt(start, usual, tmp_path):
@@ -52,13 +55,47 @@ def test_a_hang_is_reported_with_the_role_and_what_was_awaited(start, usual, tmp
     assert not running(processes) and list(tmp_path.glob("run/step_*"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["serve", "train"])
+def test_a_run_goes_on_after_a_hang(start, usual, tmp_path, name):
+    launcher = start("grpo-run", *usual(training_steps=30, stall_timeout=40, checkpoint_interval=2))
+    launcher.until(lambda: steps_done(tmp_path / "run") >= 3)
+    role_of(launcher, name).suspend()
+    launcher.succeeds()
+    assert f"grpo-{name} is suspended" in launcher.output and "Restarting every role" in launcher.output
+    assert_whole(tmp_path / "run", 30)
+
+
+def test_a_signal_that_comes_while_children_are_being_stopped_is_not_lost(tmp_path):
+    child = Child(
+        ["bash", "-c", f"trap 'kill -TERM {os.getpid()}; sleep 0.2; exit' TERM; echo up; sleep 600 & wait"],
+        tmp_path / "log",
+    )
+    while child.last_lines(1) != ["up"]:
+        assert child.exit_code() is None
+    with pytest.raises(Stopped), StopSignals().handled():
+        stop([child])
+
+
+def test_a_users_own_config_in_the_run_directory_is_not_overwritten(start, usual, tmp_path):
+    (tmp_path / "config.yaml").write_text("lr: 0.1  # Mine.\n")
+    assert (
+        "would overwrite your config.yaml" in start("grpo-run", *usual(save_path=".", config="config.yaml")).refusal()
+    )
+    assert (tmp_path / "config.yaml").read_text() == "lr: 0.1  # Mine.\n"
+
+
 def shared_memory_of(processes):
     return {each.path for process in processes for each in process.memory_maps() if each.path.startswith("/dev/shm/")}
 
 
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_a_run_listens_only_on_loopback_and_leaves_nothing_when_it_is_killed(start, usual, tmp_path, engine):
-    command = ["--resume", "--use-shared-memory", *usual(engine=engine, training_steps=60, checkpoint_interval=2)]
+    command = [
+        "--resume",
+        "--use-shared-memory",
+        *usual("WithHelper", engine=engine, training_steps=60, checkpoint_interval=2),
+    ]
     launcher = start("grpo-run", *command)
     launcher.until_it_says("saved run/step_2")
     processes = psutil.Process(launcher.process.pid).children(recursive=True)

@@ -7,7 +7,7 @@ import torch
 
 from tests.support.models import load, plain_logprobs
 from tests.support.roles import read_metrics
-from tests.support.training import training
+from tests.support.training import start_env, training
 
 PROMPT, GOOD, BAD = [1, 2, 3], [10, 11], [20, 21]
 
@@ -28,6 +28,14 @@ def test_a_step_makes_the_better_answer_likelier_and_the_worse_less_so(embedded_
         plain_logprobs(after, PROMPT, ids).sum() - plain_logprobs(before, PROMPT, ids).sum() for ids in (GOOD, BAD)
     )
     assert bad < 0 < good
+
+
+def test_without_an_interval_checkpoints_are_saved_by_the_clock(embedded_server, start, api, tmp_path, monkeypatch):
+    monkeypatch.setattr("grpo_trainer.trainer.loop.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    start_env(start, embedded_server, api.url)
+    with training(embedded_server, api.url, tmp_path / "run", training_steps=2) as trainer:
+        trainer.run()
+    assert len(list(tmp_path.glob("run/step_*"))) == 2
 
 
 def test_a_gradient_that_is_not_finite_changes_neither_weights_nor_version(one_step, tmp_path):

@@ -12,6 +12,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model_files import find_file, trusts_remote_code
+from grpo_trainer.net.ports import LOOPBACK
 
 log = logging.getLogger(__name__)
 
@@ -133,6 +134,8 @@ def _runs_on_cpu(version: str) -> bool:
 def _set_environment(config: ServeConfig, on_cpu: bool) -> None:
     """vLLM reads these when it is imported, and its workers inherit them."""
     defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    if config.host == LOOPBACK:  # Else a trainer may be on another machine.
+        defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if on_cpu:
         defaults |= {
             "VLLM_TARGET_DEVICE": "cpu",

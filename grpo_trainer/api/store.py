@@ -131,6 +131,11 @@ class Store:
             self.ledger = Ledger()
 
     def _open(self) -> None:
+        # SQLite takes an empty file for a new one. The lock's size says whether this one has ever held a queue.
+        if not self.path.exists():
+            self._lock.truncate(0)
+        elif self.path.stat().st_size == 0 and Path(self._lock.name).stat().st_size:
+            raise sqlite3.DatabaseError("it has been cut to nothing")
         self._db = sqlite3.connect(self.path, isolation_level=None)
         self.execute("PRAGMA foreign_keys = ON")
         self.execute("PRAGMA synchronous = FULL")
@@ -142,6 +147,7 @@ class Store:
         if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
             raise UserError(f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
         self._read_ledger()
+        self._lock.truncate(1)
         self.value("PRAGMA journal_mode = WAL")
         self.value(f"PRAGMA journal_size_limit = {2**22}")
 

@@ -123,7 +123,7 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
     vllm_port: int | None = None
     """Where to start the inference server. By default on a free port."""
     max_restarts: int = 5
-    """How often each role is started again after a crash or a hang."""
+    """How often each role is started again after a crash or a hang, within a day."""
     epochs: float | None = None
     """In place of --training-steps: how often to go through the problems, rounded down to whole steps."""
     extra_envs: tuple[Path, ...] = ()

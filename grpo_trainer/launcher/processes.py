@@ -4,7 +4,6 @@ import ctypes
 import os
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -72,29 +71,32 @@ def signal_when_parent_dies(number: int) -> None:
 
 
 def follow_parent() -> None:
-    """In a child: end its group once its parent is gone. A starting vLLM misses the one signal that it is sent."""
-    parent = os.environ.pop(_PARENT_VARIABLE, None)
-
-    def watch() -> None:
-        while str(os.getppid()) == parent:
-            time.sleep(0.5)
-        time.sleep(GRACE_SECONDS)
-        _kill_all_but_trackers(os.getpid())
-        os.kill(os.getpid(), signal.SIGKILL)
-
-    if parent and os.getpgrp() == os.getpid():
-        threading.Thread(target=watch, daemon=True).start()
+    """In a child: once its parent is gone, end its whole group. The one signal that it is sent may be missed."""
+    parent, group = os.environ.pop(_PARENT_VARIABLE, None), os.getpid()
+    if parent and os.getpgrp() == group and os.fork() == 0:  # A thread would end with the role, before its children.
+        try:
+            with suppress(psutil.NoSuchProcess):
+                watched = psutil.Process(int(parent))
+                while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.5)
+            _wait_for_group(group, GRACE_SECONDS)
+            _kill_all_but_trackers(group)
+        finally:
+            os._exit(0)
 
 
 def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS, then: Iterable[Child] = ()) -> None:
-    """End the children and their descendants, and afterwards those in `then`. A second Ctrl-C cannot cut this short."""
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in _STOP_SIGNALS}
+    """End the children and their descendants, and afterwards those in `then`. A signal has to wait for that."""
+    received: list[int] = []
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _STOP_SIGNALS}
     try:
         _stop_together(list(children), grace_seconds)
         _stop_together(list(then), GRACE_SECONDS)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
 
 
 def _stop_together(children: list[Child], grace_seconds: float) -> None:

@@ -7,7 +7,6 @@ import re
 import shutil
 import sys
 import time
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +26,7 @@ from grpo_trainer.wire.weights import AWAIT_TRAINER_VARIABLE
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
+FORGOTTEN_AFTER_SECONDS = 86_400.0
 HEAD_START_SECONDS = 10.0
 """For the trainer's own deadline, which can say more."""
 _ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
@@ -42,7 +42,7 @@ class Supervisor:
         self._logs = run_dir.path / "logs"
         self._tails = [Tail(self._logs / f"{role}.log") for role in roles]
         self._children: dict[str, Child] = {}
-        self._restarts: Counter[str] = Counter()
+        self._restarts: dict[str, list[float]] = {role: [] for role in roles}
         self._has_worked = False
 
     def run(self, checkpoint: Checkpoint | None) -> None:
@@ -71,12 +71,16 @@ class Supervisor:
         if time.monotonic() - self._last_news > self._config.stall_timeout + HEAD_START_SECONDS:
             said = "".join(self._children["train"].last_lines(1)) or "nothing"
             cause = f"Nothing has happened for --stall-timeout, {self._config.stall_timeout:g} s"
-            self._restart("train", f"{cause}; grpo-train last said: {said}.", everything=True)
+            cause += f"; grpo-train last said: {said}."
+            if not self._has_worked:
+                raise UserError(cause + self._findings())
+            self._restart("train", cause, everything=True)
 
     def _restart(self, role: str, cause: str, everything: bool) -> None:
         cause += self._findings()
-        self._restarts[role] += 1
-        if (count := self._restarts[role]) > (most := self._config.max_restarts):
+        now = time.monotonic()
+        self._restarts[role] = [*(each for each in self._restarts[role] if now - each < FORGOTTEN_AFTER_SECONDS), now]
+        if (count := len(self._restarts[role])) > (most := self._config.max_restarts):
             raise PeerFailure(f"{cause} It has used up --max-restarts ({most}); mend the cause, and pass --resume.")
         # Only a trainer can give a new server its weights, and only as it starts.
         ending = list(self._children) if everything else list({role, "train"}) if role == "serve" else [role]

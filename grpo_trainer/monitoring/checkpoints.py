@@ -65,7 +65,9 @@ class Checkpoint:
 def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint:
     """Fails unless it is whole, and a run with this config can go on from it."""
 
-    def refusal(cause: str, remedy: str = "give --resume another checkpoint") -> UserError:
+    def refusal(
+        cause: str, remedy: str = "if it is damaged, move it away, so that the one before is the newest"
+    ) -> UserError:
         return UserError(f"Cannot resume from {folder}: {cause}; {remedy}.")
 
     try:

@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.config.files import is_resolved
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import UserError
@@ -45,6 +46,9 @@ class RunDirectory:
                 raise UserError(
                     f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
                 ) from None
+            for path in (self.path / "config.yaml", self.path / "train_config.yaml"):
+                if path.exists() and not is_resolved(path):
+                    raise UserError(f"The run would overwrite your {path}; choose another --save-path.")
             self._keep_private()
             yield self.starting_point(self._config.resume)
 
@@ -76,6 +80,11 @@ class RunDirectory:
     def record_metrics(self, metrics: Metrics) -> None:
         _append(self.metrics_path, metrics)
         log.info("%s", progress_line(metrics, self._config.training_steps))
+
+    def flush(self) -> None:
+        """Before a checkpoint, which must not outlive the records of its steps."""
+        with suppress(FileNotFoundError), open(self.metrics_path, "rb") as file:
+            os.fsync(file.fileno())
 
     def record_sample(self, step: int, groups: list[Group]) -> None:
         if group := next((each for each in groups if each.messages), None):

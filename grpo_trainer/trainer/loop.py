@@ -20,6 +20,8 @@ from grpo_trainer.wire.weights import WeightVersion
 
 log = logging.getLogger(__name__)
 
+SECONDS_BETWEEN_CHECKPOINTS = 1800.0
+
 
 class Trainer:
     def __init__(
@@ -31,7 +33,7 @@ class Trainer:
         self._rollouts = rollouts
         self._progress = progress
         self._run_dir = RunDirectory(config)
-        self._saved_step = progress.step
+        self._saved_step, self._saved_at = progress.step, time.monotonic()
         self._stop = StopSignals()
         self._mid_step = False
         self._clock = time.monotonic()
@@ -94,8 +96,7 @@ class Trainer:
         self._stop.release()
         if publishes:  # Even an unchanged version gives the producers room.
             self._rollouts.end_round(step, self._bridge.version)
-        interval = self._config.checkpoint_interval
-        if step == self._config.training_steps or (interval and step % interval == 0):
+        if self._checkpoint_is_due(step):
             self._stop.hold()
             self._save()
             self._stop.release()
@@ -104,6 +105,11 @@ class Trainer:
         self._bridge.before_write()
         self._stop.hold()
         self._mid_step = True
+
+    def _checkpoint_is_due(self, step: int) -> bool:
+        interval = self._config.checkpoint_interval
+        due = step % interval == 0 if interval else time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
+        return due or step == self._config.training_steps
 
     def _evaluation_is_due(self, first: int, last: int) -> bool:
         """At the end of a round, where the server holds every step's work."""
@@ -121,8 +127,9 @@ class Trainer:
         progress, held = self._progress, self._version_held
         if progress.step > self._saved_step:
             progress.weight_version, progress.resumes_as = held, (held or self._bridge.version.next()).number
+            self._run_dir.flush()
             save_checkpoint(self._learner, progress, folder := self._run_dir.checkpoint(progress.step))
-            self._saved_step = progress.step
+            self._saved_step, self._saved_at = progress.step, time.monotonic()
             self._run_dir.prune_checkpoints()
             log.info("saved %s", folder)
 

@@ -1,5 +1,6 @@
 """Environments whose rewards a random model can earn."""
 
+import subprocess
 import threading
 import zlib
 
@@ -25,6 +26,12 @@ class Noisy(Environment):
 
     def reward(self, problem, completion):
         return noise(completion)
+
+
+class WithHelper(Noisy):
+    def train_problems(self):
+        subprocess.Popen(["sleep", "600"])  # As a tool's server, which it never stops.
+        return super().train_problems()
 
 
 class Letters(Noisy):
