@@ -106,7 +106,7 @@ def batter(role, examples, count, between=lambda: None):
             method, path, example = rng.choice(examples)
             body = mutated_bytes(example, rng)
             reply = session.request(method, role.url + path, data=body, timeout=60)
-            assert reply.status_code != 500, (path, body[:2000], role.output[-2000:])
+            assert reply.status_code != 500, f"{path} {body[:900]} {reply.text}"
             statuses[reply.status_code] += 1
     print(dict(statuses))
     assert role.process.poll() is None and "Traceback" not in role.output[logged:], role.output[-3000:]

@@ -148,6 +148,7 @@ async def test_atropos_own_client_samples_and_scores(server):
 @pytest.mark.parametrize(
     ("body", "named"),
     [
+        ({"prompt": [1], "repetition_penalty": 1e308}, "repetition_penalty"),
         ({}, "prompt"),
         ({"prompt": []}, "0 tokens"),
         ({"prompt": [VOCAB_SIZE]}, "token id"),

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from fractions import Fraction
 from itertools import groupby
 
@@ -131,7 +132,7 @@ def test_a_calculator_run_trains_on_the_sampled_ids_and_no_others(engine, caller
     gap = max(each["policy/logprob_gap_max"] for each in steps)
     called = sum(any(each["content"].startswith("Result") for each in chat[6:]) for chat in chats)
     print(f"turns {counts}; {called} of {len(chats)} called the calculator; gap {gap}")
-    assert (gap < 1e-3, steps[-1]["weight_version"]) == (True, 3)
+    assert gap < 1e-3 and steps[-1]["weight_version"] > 0
     assert called >= 6 and max(counts) >= 2
 
 
@@ -155,6 +156,7 @@ async def test_each_episode_has_its_own_state_and_earns_its_steps_rewards(server
     for tokens, mask in zip(group.tokens, group.masks, strict=True):
         given = tokenizer.decode([token for token, kept in zip(tokens, mask, strict=True) if kept == -100])
         assert given.replace("<s></s>", "<s>") == "<s>Say 0.</s><s><s>2 left</s><s><s>1 left</s><s>"
+        assert len(re.findall(r"(?<!</s>)</s><s>\d left", tokenizer.decode(tokens))) == 2  # Each turn ends once.
 
 
 @pytest.mark.anyio

@@ -187,6 +187,8 @@ class WeightUpdates:
     async def adapter(self, request: StageAdapter) -> None:
         async with self._switching:
             self._state.heard_from(request.attempt)
+            if self._engine.info.max_lora_rank == 0:
+                raise UserError("The server takes no adapters; start it with --enable-lora.")
             await self._engine.adapters.stage(request)
 
     async def sleep(self, request: Sleep) -> None:

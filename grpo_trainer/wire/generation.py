@@ -10,6 +10,7 @@ from grpo_trainer.wire.weights import WeightVersion
 
 MIN_TEMPERATURE = 0.01
 """Engines raise any lower one, but 0, to this."""
+MAX_TEMPERATURE = 10_000
 LOGPROB_FLOOR = -9999.0
 """JSON has no minus infinity."""
 
@@ -27,13 +28,13 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
     max_tokens: Annotated[int, Meta(ge=1)] | None = 16
     """None means the rest of the context."""
     min_tokens: Annotated[int, Meta(ge=0)] = 0
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)] = 1.0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1.0
-    top_k: Annotated[int, Meta(ge=-1)] = 0
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] = {}
     seed: Annotated[int, Meta(ge=-(2**62), le=2**62)] | None = None
     stop: list[Annotated[str, Meta(min_length=1)]] = []
