@@ -67,7 +67,7 @@ def test_an_adapter_and_the_server_that_holds_it_get_the_score_of_plain_transfor
 def test_several_samples_give_pass_at_k(embedded_server, start):
     evaluation = start("grpo-eval", *COIN, vllm_port=embedded_server.port, samples=4, seed=1)
     evaluation.succeeds()
-    lines = [line.split() for line in evaluation.output.splitlines()]
+    lines = [line.split() for line in evaluation.output.splitlines() if "grpo-eval: " not in line]
     assert [line[0] for line in lines] == ["accuracy", "pass@1", "pass@2", "pass@4"]
     assert [float(line[1]) for line in lines] == pytest.approx([0.5, 0.5, 0.75, 0.94], abs=0.08)
 

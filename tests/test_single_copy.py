@@ -142,7 +142,9 @@ def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
 
 def test_in_bfloat16_the_probe_catches_a_server_that_has_not_moved(embedded_server):
     private = load(embedded_server.model).bfloat16()
-    probe = Probe(ServerLink(embedded_server.url).wait_for(embedded_server.model), private)
+    link = ServerLink(embedded_server.url).wait_for(embedded_server.model)
+    link.served = msgspec.structs.replace(link.served, dtype="bfloat16")  # The tolerance follows the server's dtype.
+    probe = Probe(link, private)
     probe.check()
     nudge(private.model.norm.weight, 0.15)
     with pytest.raises(UserError, match=r"by 0\.[01]\d* on average"):  # Within the tolerance.
