@@ -4,16 +4,19 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+from torch import Tensor
+
+from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.model_files import canonical_name
 from grpo_trainer.net.client import TIMEOUT_SECONDS, Client
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire.generation import GenerateReply
-from grpo_trainer.wire.transfers import Checksums, Update
+from grpo_trainer.wire.transfers import Update
 from grpo_trainer.wire.weights import (
     HEARTBEAT_SECONDS,
     TRAINER_SILENCE_SECONDS,
@@ -87,9 +90,11 @@ class ServerLink:
         self._paused_at = None
         return time.monotonic() - started
 
-    def verify(self, checksums: Checksums) -> None:
-        """Fail unless the server holds these tensors."""
-        self.post(f"{WEIGHTS_PATH}/verify", Update(self.attempt, checksums))
+    def verify(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fail unless the server holds these tensors. A quantised one holds others, and is left to the probe."""
+        self.post(
+            f"{WEIGHTS_PATH}/verify", Update(self.attempt, {} if self.served.quantization else checksums(tensors))
+        )
 
     def score(self, prompt: str | list[int]) -> GenerateReply:
         return self.post(f"{WEIGHTS_PATH}/score", Scoring(prompt), GenerateReply)

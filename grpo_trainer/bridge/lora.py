@@ -95,7 +95,7 @@ def _own_base(link: ServerLink, config: TrainConfig) -> PreTrainedModel:
             link.pause()
             sender.send(tensors, checksums(tensors))
     else:
-        link.verify({} if link.served.quantization else checksums(tensors))
+        link.verify(tensors)
     return base
 
 

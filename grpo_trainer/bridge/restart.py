@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 
 from grpo_trainer.bridge.base import ProbedBridge
-from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import release_cached_gpu_memory
 from grpo_trainer.bridge.placement import announce_memory, place, trainer_devices
@@ -66,5 +65,5 @@ class RestartBridge(ProbedBridge):
         self._running.enter_context(self._link.attached())
 
     def _label(self, version: WeightVersion) -> None:
-        self._link.verify({} if self._link.served.quantization else checksums(distinct_tensors(self.model)))
+        self._link.verify(distinct_tensors(self.model))
         self._link.publish(version)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import tyro
 
 from grpo_trainer.config.checks import flag
-from grpo_trainer.config.files import flags_from_file, is_resolved, stored_vllm_args
+from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.training import NEWEST, RecordOptions
 from grpo_trainer.errors import UserError
@@ -20,7 +20,6 @@ from grpo_trainer.errors import UserError
 log = logging.getLogger(__name__)
 Config = TypeVar("Config")
 
-_STORED_CONFIGS = {"grpo-run": "config.yaml", "grpo-train": "train_config.yaml"}
 _NOT_INHERITED = ("resume", "save_path", "epochs", "vllm_args")
 _CONFIG_HELP = "Every flag also works in a YAML file given by --config FILE; the command line overrides the file."
 
@@ -57,10 +56,10 @@ def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
     flags.add_argument("--resume")
     flags.add_argument("--save-path", "--save_path", type=Path, default=RecordOptions.save_path)
     given, _ = flags.parse_known_args(_filled(words))
-    if given.resume is None or command not in _STORED_CONFIGS:
+    if given.resume is None or command not in STORED_CONFIGS:
         return None
     folders = [given.save_path] if given.resume == NEWEST else [given.save_path, Path(given.resume).resolve().parent]
-    return next((path for each in folders if (path := each / _STORED_CONFIGS[command]).is_file()), None)
+    return next((path for each in folders if (path := each / STORED_CONFIGS[command]).is_file()), None)
 
 
 def _filled(words: list[str]) -> list[str]:

@@ -11,6 +11,8 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.errors import UserError
 
 FORMAT_VERSION = 1
+STORED_CONFIGS = {"grpo-run": "config.yaml", "grpo-train": "train_config.yaml"}
+"""Where in the run directory each command saves its own."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("~", "null")

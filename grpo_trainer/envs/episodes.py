@@ -70,8 +70,9 @@ class Player:
         if not isinstance(environment := self._environment, MultiTurnEnvironment):
             opening = await self._open(problem.messages, max_token_len)
             reply = await self._generate(opening, sampling | {"n": count, "seed": seed})
-            episodes = [copy.deepcopy(opening) for _ in range(count)]
+            episodes = [Episode(opening.messages, opening.limit) for _ in range(count)]
             for choice, episode in enumerate(episodes):
+                episode.append_given(opening.tokens)
                 episode.append_sampled(reply, choice)
             return episodes
         stop = [environment.stop] if isinstance(environment.stop, str) else list(environment.stop)

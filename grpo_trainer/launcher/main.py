@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from grpo_trainer.config.engines import choose_engine
-from grpo_trainer.config.files import save_config
+from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.roles import PeerOptions, RunConfig
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
@@ -27,7 +27,7 @@ def main(config: RunConfig) -> None:
     roles = role_configs(config)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
-        save_config(config, run_dir.path / "config.yaml")
+        save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])
         engine, port = choose_engine(config), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
         Supervisor(config, roles, run_dir).run(checkpoint)

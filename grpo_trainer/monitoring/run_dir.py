@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from grpo_trainer.config.files import is_resolved
+from grpo_trainer.config.files import STORED_CONFIGS, is_resolved
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import UserError
@@ -46,7 +46,7 @@ class RunDirectory:
                 raise UserError(
                     f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
                 ) from None
-            for path in (self.path / "config.yaml", self.path / "train_config.yaml"):
+            for path in (self.path / name for name in STORED_CONFIGS.values()):
                 if path.exists() and not is_resolved(path):
                     raise UserError(f"The run would overwrite your {path}; choose another --save-path.")
             self._keep_private()

@@ -1,6 +1,5 @@
 """One step of learning: from groups to new weights. It knows neither a server nor a queue."""
 
-import logging
 import math
 import time
 from collections.abc import Callable
@@ -25,8 +24,6 @@ from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.trainer.symptoms import Symptoms
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
-
-log = logging.getLogger(__name__)
 
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 100

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from grpo_trainer.config.checks import flag
-from grpo_trainer.config.files import save_config
+from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
@@ -50,7 +50,7 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
         if config.resume and not checkpoint:
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", run_dir.path)
         run_dir.rewind(progress.step)
-        save_config(config, run_dir.path / "train_config.yaml")
+        save_config(config, run_dir.path / STORED_CONFIGS["grpo-train"])
         rollouts = connect(config)
         torch.manual_seed(progress.seed)
         with open_bridge(config, resuming=checkpoint is not None) as bridge:
