@@ -268,6 +268,7 @@ class RolloutService:
             return None
         attempt = ledger.version.attempt if ledger.version else None
         work = wire.Reservation([], run.max_token_len, attempt, finished=ledger.finished)
+        work.version_number = ledger.version.number if ledger.version else 0
         if work.finished:
             return work
         if problem := size_problem(run.batch_size, producer.settings.group_size):

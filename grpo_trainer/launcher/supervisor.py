@@ -1,24 +1,21 @@
 """Keeps a run's roles going: what crashes or hangs is started again, a bounded number of times."""
 
 import dataclasses
-import json
 import logging
-import re
 import shutil
-import sys
 import time
-from contextlib import suppress
+from collections.abc import Collection
+from contextlib import closing, suppress
 from typing import Any
 
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import PeerFailure, Refused, UserError
+from grpo_trainer.launcher.console import Console, RoleState
 from grpo_trainer.launcher.processes import SAVING_SECONDS, Child, stop
 from grpo_trainer.launcher.roles import failure, kind, start_role
 from grpo_trainer.monitoring.checkpoints import Checkpoint
-from grpo_trainer.monitoring.progress import progress_line
 from grpo_trainer.monitoring.run_dir import RunDirectory
-from grpo_trainer.monitoring.tail import Tail
 from grpo_trainer.net.client import Client, Unreachable
 from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
 from grpo_trainer.wire.weights import AWAIT_TRAINER_VARIABLE
@@ -29,9 +26,6 @@ POLL_SECONDS = 0.1
 FORGOTTEN_AFTER_SECONDS = 86_400.0
 HEAD_START_SECONDS = 10.0
 """For the trainer's own deadline, which can say more."""
-_ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
-_TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
-_WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
 
 
 class Supervisor:
@@ -40,7 +34,7 @@ class Supervisor:
         self._roles = roles
         self._run_dir = run_dir
         self._logs = run_dir.path / "logs"
-        self._tails = [Tail(self._logs / f"{role}.log") for role in roles]
+        self._console = Console(config, roles, run_dir)
         self._children: dict[str, Child] = {}
         self._restarts: dict[str, list[float]] = {role: [] for role in roles}
         self._has_worked = False
@@ -57,7 +51,8 @@ class Supervisor:
                 self._look_after(codes)
                 time.sleep(POLL_SECONDS)
         finally:
-            self._stop(list(self._children), SAVING_SECONDS)
+            with closing(self._console):
+                self._stop(list(self._children), SAVING_SECONDS)
 
     def _look_after(self, codes: dict[str, int | None]) -> None:
         for role in self._roles:  # The trainer is last, as its end may only follow from another's.
@@ -103,18 +98,19 @@ class Supervisor:
     def _stop(self, roles: list[str], saving_seconds: float) -> None:
         """The trainer first, so that it can save while its peers are still there."""
         ending = {role: self._children.pop(role) for role in roles}
+        self._show_news(stopping=roles)
         stop([ending.pop("train")] if "train" in ending else [], saving_seconds, then=ending.values())
         self._show_news()
 
     def _rewind(self, checkpoint: Checkpoint | None) -> None:
         self._run_dir.rewind(checkpoint.progress.step if checkpoint else 0)
-        self._metrics = Tail(self._run_dir.metrics_path)
+        self._console.rewind()
 
-    def _show_news(self) -> None:
-        for line in filter(_WORTH_SHOWING.match, [line for tail in self._tails for line in tail.new_lines()]):
-            print(line, file=sys.stderr)
-        for line in self._metrics.new_lines():
-            print(progress_line(json.loads(line), self._config.training_steps), flush=True)
+    def _show_news(self, stopping: Collection[str] = ()) -> None:
+        states: dict[str, RoleState] = dict.fromkeys(self._roles, "ended")
+        states |= {role: "running" for role, child in self._children.items() if child.exit_code() is None}
+        states |= dict.fromkeys(stopping, "stopping")
+        if self._console.show(states, {role: len(times) for role, times in self._restarts.items()}):
             self._has_worked, self._last_news = True, time.monotonic()
 
     def _finished(self) -> bool:

@@ -200,6 +200,8 @@ class Reservation(Struct):
     finished: bool = False
     data_position: DataPosition | None = None
     """For an environment that is new to a resumed trainer."""
+    version_number: int = 0
+    """A server with older weights must not answer."""
 
 
 class EvaluationRequest(Struct):
