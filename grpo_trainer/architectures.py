@@ -9,6 +9,11 @@ LOGITS_PER_CHUNK = 2**26
 _ATTENTION = {"full_attention", "sliding_attention"}
 
 
+def base_of(model: PreTrainedModel) -> PreTrainedModel:
+    """The model inside peft's wrapper, adapter included."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def keeps_plain_cache(model: PreTrainedModel) -> bool:
     """Whether its only state is a key and a value for each token, which can be copied, padded and cut."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()

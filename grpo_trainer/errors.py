@@ -1,6 +1,7 @@
 """The errors that cross package borders."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 
 class UserError(Exception):
@@ -42,3 +43,14 @@ def listed(names: Collection[str]) -> str:
     """For a message: the first few names, and a count of the rest."""
     first = list(names)[:3]
     return ", ".join(first) + (f" and {len(names) - len(first)} more" if len(names) > len(first) else "")
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Many tasks fail for one reason, which is best read alone."""
+    try:
+        yield
+    except ExceptionGroup as failures:
+        while isinstance(failures.exceptions[0], ExceptionGroup):
+            failures = failures.exceptions[0]
+        raise failures.exceptions[0] from None

@@ -12,9 +12,9 @@ from typing import Any
 
 from grpo_trainer import merge
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
-from grpo_trainer.envs.rollouts import Evaluation, first_error, open_sampler
+from grpo_trainer.envs.rollouts import Evaluation, open_sampler
 from grpo_trainer.envs.task import Task, load_task
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.launcher.plan import part
 from grpo_trainer.launcher.roles import serving
 from grpo_trainer.model_files import require_model

@@ -6,7 +6,7 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from grpo_trainer.architectures import LOGITS_PER_CHUNK
+from grpo_trainer.architectures import LOGITS_PER_CHUNK, layer_number
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.models import linear_layers
 from grpo_trainer.trained_parameters import trained_parameters
@@ -17,8 +17,8 @@ _STATE_BYTES = {"adamw": 8.0, "adamw_8bit": 2.04, "adafactor": 0.02}
 _OFFLOADABLE = ("gradients", "master weights", "optimizer state")
 
 
-def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: bool) -> dict[str, int]:
-    """`model` is a base without an adapter, and may be weightless. Activations are those of a full micro-batch."""
+def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: bool, ranks: int = 1) -> dict[str, int]:
+    """For each rank, with a full micro-batch. `model` is a base without an adapter, and may be weightless."""
     config, width = model.config.get_text_config(), model.dtype.itemsize
     weights = sum(each.numel() for each in model.parameters()) * width
     if options.uses_lora:  # At most: it counts every linear layer.
@@ -37,12 +37,19 @@ def estimate_bytes(model: PreTrainedModel, options: TrainingOptions, shared: boo
     layer = (8 * hidden + 4 * inner) * width + 8 * hidden  # The norms keep their inputs in float32.
     kept = layer + layers * hidden * width if options.gradient_checkpointing else layers * layer
     logits = 16 * min(LOGITS_PER_CHUNK, tokens * config.vocab_size)
+    # FSDP gathers the embedding, the head and two layers, and in full training their gradients in float32 as well.
+    in_layers = sum(each.numel() for name, each in model.named_parameters() if layer_number(name) is not None)
+    gathered = (weights // width - in_layers + 2 * in_layers // layers) * (
+        width if options.uses_lora else 2 * width + 4
+    )
+    weights, trained = weights // ranks, trained if options.uses_lora else trained // ranks
     return {
         "weights": (0 if shared else weights) + (4 * trained if options.uses_lora else 0),
+        "gathered layers": gathered if ranks > 1 else 0,
         "reference model": weights if options.kl_coef and not options.uses_lora else 0,
         "gradients": 4 * trained,
         "master weights": 4 * trained if masters else 0,
-        "optimizer state": int(_STATE_BYTES[options.optimizer] * trained) + passing * largest,
+        "optimizer state": int(_STATE_BYTES[options.optimizer] * trained) + passing * largest // ranks,
         "activations": tokens * kept + logits,
     }
 
@@ -51,20 +58,24 @@ def device_bytes(parts: dict[str, int], options: TrainingOptions) -> int:
     return sum(size for name, size in parts.items() if not (options.offload_optimizer and name in _OFFLOADABLE))
 
 
-def announce_estimate(model: PreTrainedModel, options: TrainingOptions, shared: bool, gpus: list[torch.device]) -> None:
+def announce_estimate(
+    model: PreTrainedModel, options: TrainingOptions, shared: bool, device: torch.device, ranks: int = 1
+) -> None:
     """Only a warning, since a micro-batch is seldom full."""
-    parts, host = estimate_bytes(model, options, shared), psutil.virtual_memory().available
-    needed = device_bytes(parts, options) if gpus else sum(parts.values())
+    parts, host = estimate_bytes(model, options, shared, ranks), psutil.virtual_memory().available
+    on_gpu = device.type == "cuda"
+    needed = device_bytes(parts, options) if on_gpu else sum(parts.values())
     # A colocated server gives its memory back for each step.
-    free = sum(torch.cuda.mem_get_info(each)[options.colocate] for each in gpus) if gpus else host
+    free = torch.cuda.mem_get_info(device)[options.colocate] if on_gpu else host // ranks
     if (offloaded := sum(parts.values()) - needed) > host:
         log.warning("--offload-optimizer needs %.2f GB on the host, which has %.2f free", offloaded / 1e9, host / 1e9)
     listed = ", ".join(f"{name} {size / 1e9:.2f}" for name, size in parts.items() if size)
-    summary = f"the trainer may need {needed / 1e9:.2f} GB ({listed}), and {free / 1e9:.2f} GB are free"
+    each = " a rank" if ranks > 1 else ""
+    summary = f"the trainer may need {needed / 1e9:.2f} GB{each} ({listed}), and {free / 1e9:.2f} GB are free"
     if needed <= free:
         log.info("%s", summary)
     else:
-        log.warning("%s; try %s", summary, ", ".join(_advice(parts, options, on_gpu=bool(gpus))))
+        log.warning("%s; try %s", summary, ", ".join(_advice(parts, options, on_gpu)))
 
 
 def _advice(parts: dict[str, int], options: TrainingOptions, on_gpu: bool) -> list[str]:

@@ -22,7 +22,8 @@ def main(config: MergeConfig) -> None:
     import torch
     from safetensors import SafetensorError
 
-    from grpo_trainer.models import load_model, save_model
+    from grpo_trainer.models import load_model
+    from grpo_trainer.ranks.saving import save_model
 
     try:
         adapted = peft.PeftModel.from_pretrained(load_model(base, torch.float32), config.adapter, torch_device="cpu")

@@ -1,19 +1,17 @@
 """Loads and saves transformers models, the same way in every role."""
 
-import shutil
-from pathlib import Path
 from pickle import UnpicklingError
 
 import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from grpo_trainer.architectures import attention_for
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import find_file, trusts_remote_code
+from grpo_trainer.model_files import trusts_remote_code
 
 
 def load_model(
@@ -49,17 +47,6 @@ def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
         )
     model.tie_weights()
     return model.eval()
-
-
-def save_model(model: PreTrainedModel, base: str, folder: Path) -> None:
-    """With the tokenizer of `base`, so that the folder loads in plain transformers and vLLM, or else in peft."""
-    if hasattr(model, "active_peft_config"):
-        model.save_pretrained(folder, save_embedding_layers=False)
-    else:
-        model.save_pretrained(folder, max_shard_size="2GB")  # From a GPU, one shard at a time is copied out.
-    AutoTokenizer.from_pretrained(base, trust_remote_code=trusts_remote_code()).save_pretrained(folder)
-    if generation_config := find_file(base, "generation_config.json"):  # It may name more end-of-text tokens.
-        shutil.copyfile(generation_config, folder / "generation_config.json")
 
 
 def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:

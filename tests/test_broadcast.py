@@ -23,11 +23,11 @@ from tests.support.training import bridge_to, start_trainer, update
 ENGINES = ["transformers", "vllm"]
 KILLED_IN_MID_TRANSFER = """
 import itertools, os, sys, types
-from grpo_trainer.bridge import sender
+from grpo_trainer.bridge.outbox import Outbox
 from tests.support.training import bridge_to, update
 with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2])), "broadcast") as bridge:
-    packed, count = sender._packed, itertools.count()
-    sender._packed = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 6 else packed(*arguments)
+    packed, count = Outbox.pack, itertools.count()
+    Outbox.pack = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 6 else packed(*arguments)
     update(bridge)
 """
 

@@ -5,7 +5,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.models import save_model
+from grpo_trainer.ranks.saving import save_model
 from tests.support.models import FAMILIES, gap, load
 from tests.support.roles import read_metrics
 from tests.support.training import bridge_to, start_env, training, update

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoTokenizer
 
 from grpo_trainer.evaluation import pass_at, wilson_interval
-from grpo_trainer.models import save_model
+from grpo_trainer.ranks.saving import save_model
 from tests.support.environments import Coin
 from tests.support.models import EOS, SECOND_EOS, load
 from tests.support.roles import read_metrics

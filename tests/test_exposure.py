@@ -1,6 +1,5 @@
 """A stranger, a web page or a bad request gets a refusal, and nothing else."""
 
-import copy
 import gzip
 import json
 import os
@@ -18,8 +17,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.bridge.attach import attach
 from grpo_trainer.bridge.export import export
+from grpo_trainer.bridge.manifest import mapped_views
 from grpo_trainer.bridge.memory import open_block
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
@@ -168,13 +167,12 @@ def test_a_damaged_manifest_is_refused_or_maps_every_tensor_apart(model_folder):
     manifest = msgspec.to_builtins(export(served.parameters(), lambda: distinct_tensors(served)))
     outline = weightless_model(model_folder("qwen2"), torch.float32)
     for _ in range(400):
-        model = copy.deepcopy(outline)
         try:
-            attach(model, msgspec.json.decode(json.dumps(mutated(manifest, rng)), type=Manifest))
+            views = mapped_views(outline, msgspec.json.decode(json.dumps(mutated(manifest, rng)), type=Manifest))
         except (UserError, msgspec.MsgspecError):
             refused += 1
         else:
-            torch.testing.assert_close(model.state_dict(), served.state_dict(), rtol=0, atol=0)
+            torch.testing.assert_close(views, served.state_dict(), rtol=0, atol=0)
     assert refused > 300
 
 

@@ -235,5 +235,5 @@ def test_the_memory_estimate_is_near_what_training_holds(model_folder, dtype, fl
 
 def test_a_model_that_will_not_fit_gets_advice_that_has_not_been_taken(model_folder, caplog):
     options = config_of(batch_size=1000, seq_len=10**6, gradient_checkpointing=True)
-    announce_estimate(weightless_model(model_folder("qwen2"), torch.float32), options, True, [])
+    announce_estimate(weightless_model(model_folder("qwen2"), torch.float32), options, True, torch.device("cpu"))
     assert caplog.messages[0].endswith("GB are free; try a lower --batch-size or --seq-len")

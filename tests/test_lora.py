@@ -11,7 +11,7 @@ from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.merge import main as merge
-from grpo_trainer.models import save_model
+from grpo_trainer.ranks.saving import save_model
 from tests.support.models import gap, load, save_random_model
 from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, update

@@ -101,7 +101,7 @@ def save(learner, folder, step=1, **flags):
     ],
 )
 def test_so_they_do_with_every_optimizer_and_precision(model_folder, tmp_path, monkeypatch, dtype, flags):
-    monkeypatch.setattr("grpo_trainer.trainer.checkpoint.SHARD_BYTES", 500_000)
+    monkeypatch.setattr("grpo_trainer.trainer.optimizer_files.FILE_BYTES", 500_000)
     flags |= {"model_name": model_folder("llama"), "lr": 1e-4}
     whole, resumed = (learner_of(load(model_folder("llama")).to(dtype), **flags) for _ in range(2))
     for step in range(1, 7):
@@ -160,7 +160,13 @@ def test_a_resume_that_would_mean_something_else_is_refused(saved, change, named
 
 
 @pytest.mark.parametrize(
-    "name", ["model.safetensors", "training_state/optimizer-00000.safetensors", "grpo_trainer.json"]
+    "name",
+    [
+        "model.safetensors",
+        "training_state/shard-00001-model-00001-of-00001.safetensors",
+        "training_state/optimizer.json",
+        "grpo_trainer.json",
+    ],
 )
 def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
     path = tmp_path / "step_1" / name

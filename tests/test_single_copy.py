@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from grpo_trainer.bridge import attach
+from grpo_trainer.bridge import manifest
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.proofs import Probe
 from grpo_trainer.errors import Refused, UserError
@@ -36,7 +36,7 @@ def tamper(monkeypatch, change):
     def tampered(link, action, *arguments):
         reply = ask(link, action, *arguments)
         if action == "export":
-            change(reply.tensors)
+            change(reply[0].tensors)
         return reply
 
     monkeypatch.setattr(ServerLink, "ask", tampered)
@@ -125,30 +125,31 @@ def test_swapped_tensors_of_one_shape_fail_by_name(server, monkeypatch):
 
 
 def test_the_sentinels_catch_a_trainer_that_got_a_copy(server, monkeypatch):
-    open_block = attach.open_block
-    monkeypatch.setattr(attach, "open_block", lambda block: open_block(block).clone())
+    open_block = manifest.open_block
+    monkeypatch.setattr(manifest, "open_block", lambda block: open_block(block).clone())
     with pytest.raises(UserError, match="did not see a write"), bridge_to(server):
         pass
 
 
 def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
     private = load(server.model)
-    probe = Probe(ServerLink(server.url).wait_for(server.model), private)
-    assert probe.check() < 1e-4
+    link = ServerLink(server.url, "a").wait_for(server.model)
+    probe = Probe(private)
+    assert probe.check(lambda work: [work(link)]) < 1e-4
     nudge(private.model.layers[0].mlp.down_proj.weight, 0.002)
     with pytest.raises(UserError, match="does not compute from the trainer's weights"):
-        probe.check()
+        probe.check(lambda work: [work(link)])
 
 
 def test_in_bfloat16_the_probe_catches_a_server_that_has_not_moved(embedded_server):
     private = load(embedded_server.model).bfloat16()
-    link = ServerLink(embedded_server.url).wait_for(embedded_server.model)
+    link = ServerLink(embedded_server.url, "a").wait_for(embedded_server.model)
     link.served = msgspec.structs.replace(link.served, dtype="bfloat16")  # The tolerance follows the server's dtype.
-    probe = Probe(link, private)
-    probe.check()
+    probe = Probe(private)
+    probe.check(lambda work: [work(link)])
     nudge(private.model.norm.weight, 0.15)
     with pytest.raises(UserError, match=r"by 0\.[01]\d* on average"):  # Within the tolerance.
-        probe.check()
+        probe.check(lambda work: [work(link)])
 
 
 def test_a_folder_that_changed_under_the_server_is_noticed(start, model_folder, tmp_path):

@@ -34,7 +34,7 @@ _FIXED: dict[str, tuple[list[Any], str]] = {
     "worker_extension_cls": (["vllm_patching.worker.WorkerExtension"], "the weight bridge needs its own"),
     "api_server_count": ([1, None], _ONE_FRONT_END),
     "data_parallel_size": ([1, None], _ONE_FRONT_END),
-    "api_key": ([None], "the other roles send no key, and /generate would stay open"),
+    "api_key": ([None], "it would leave /generate open; set GRPO_TOKEN instead"),
     "lora_modules": ([None], "adapters come from the trainer; to serve a saved one, use grpo-merge"),
     "skip_tokenizer_init": ([False], "environments rely on the server's tokenizer"),
 }

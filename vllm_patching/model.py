@@ -46,11 +46,12 @@ class VllmModel:
     def shareable(self) -> Iterable[Tensor]:
         config = self._config
         self._require_unquantised("shared")
-        if self._worker.vllm_config.parallel_config.world_size > 1:
-            raise Unsupported(f"Single-copy needs the whole model in one worker; serve it so, or {_COPY_INSTEAD}.")
-        if config.is_moe:
+        if self._worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
+            raise Unsupported(f"Single-copy needs every layer in each worker; serve it so, or {_COPY_INSTEAD}.")
+        if config.is_moe or config.use_mla:
+            part = "experts" if config.is_moe else "attention"
             raise Unsupported(
-                f"vLLM rearranges the experts of '{config.model}', so they cannot be shared; {_COPY_INSTEAD}."
+                f"vLLM rearranges the {part} of '{config.model}', so they cannot be shared; {_COPY_INSTEAD}."
             )
         if config.enable_sleep_mode or getattr(config, "enable_cumem_allocator", False):
             raise Unsupported("Memory that can sleep cannot be shared; use --colocate, or serve without sleep mode.")

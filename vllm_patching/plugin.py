@@ -10,7 +10,7 @@ from starlette.datastructures import Headers, State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.guard import refusal_of_browser
+from grpo_trainer.net.guard import check_caller
 from grpo_trainer.net.routes import TOO_LARGE, Route, error_body
 from grpo_trainer.serving.generate import generate_route
 from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
@@ -53,8 +53,7 @@ class _Gate:
             await send(message)
 
         try:
-            if refusal := refusal_of_browser(scope["path"], headers, (scope.get("server") or ["127.0.0.1"])[0]):
-                raise Refused(403, refusal)
+            check_caller(scope["path"], headers, (scope.get("server") or ["127.0.0.1"])[0])
             if "transfer-encoding" in headers:
                 raise Refused(411, "Send a Content-Length, by which the body's size is checked.")
             if int(headers.get("content-length", 0)) > BODY_BYTES:

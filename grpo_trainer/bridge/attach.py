@@ -1,79 +1,96 @@
-"""Builds the trainer's model on the server's memory. Every tensor is mapped in both directions, or none is."""
-
-import math
+"""Builds the trainer's model on the server's memory: each rank's shards are the tensors of the worker beside it."""
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from grpo_trainer.bridge.memory import open_block
-from grpo_trainer.errors import UserError, listed
-from grpo_trainer.wire.weights import Manifest, TensorPlace
+from grpo_trainer.bridge.export import read_sentinels, sentinel_cells
+from grpo_trainer.bridge.manifest import mapped_views
+from grpo_trainer.bridge.memory import synchronize
+from grpo_trainer.bridge.parts import Shape, corner_of_part, cut_axis
+from grpo_trainer.models import distinct_tensors, weightless_model
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.sharding import shard, whole
+from grpo_trainer.ranks.stored import StoredWeights, shards_of, window
+from grpo_trainer.wire.weights import Manifest, Sentinels
 
-REMEDY = "use --weight-bridge-mode shared_vllm --use-shared-memory, which copies them"
 
+class Attachment:
+    def __init__(self, model_name: str, dtype: str, manifests: list[Manifest]) -> None:
+        rank, workers = team.current.rank, len(manifests)
+        self.model = weightless_model(model_name, getattr(torch, dtype))
+        self._views = mapped_views(self.model, manifests[rank], cut=workers > 1)
+        self._device = next(iter(self._views.values())).device
+        shapes = {name: tuple(each.shape) for name, each in distinct_tensors(self.model).items()}
+        corners = {
+            name: corner_of_part(each, tuple(self._views[name].shape), rank, workers) for name, each in shapes.items()
+        }
+        self._stored = StoredWeights(
+            model_name, self.model, {name: (self._views[name], corners[name]) for name in shapes}
+        )
+        self._model_name = model_name
+        self._mirrored: dict[str, Shape] = {}
+        """What FSDP cannot cut as the server does: norms, repeated KV heads, a padded vocabulary."""
+        if workers == 1:
+            self._adopt_whole()
+        else:
+            axes = {name: _even_axis(each, tuple(self._views[name].shape), workers) for name, each in shapes.items()}
+            agreed = team.collect(axes)
+            even = {
+                name: axis
+                for name, axis in axes.items()
+                if axis is not None and all(each[name] == axis for each in agreed)
+            }
+            shard(self.model, {name: (axis, self._views[name]) for name, axis in even.items()})
+            self._mirrored = {name: corners[name] for name in shapes if name not in even}
 
-def attach(model: PreTrainedModel, manifest: Manifest) -> None:
-    """Point every tensor of a weightless model at the server's."""
-    own: dict[str, Tensor] = model.state_dict(keep_vars=True)
-    tied: dict[int, list[str]] = {}
-    for name, tensor in own.items():
-        tied.setdefault(id(tensor), []).append(name)
-    places = _match(list(tied.values()), own, manifest.tensors)
+    def verify(self) -> None:
+        self._stored.verify()
 
-    blocks = [open_block(block) for block in manifest.blocks]
-    _require_sound(dict(zip((names[0] for names in tied.values()), places, strict=True)), blocks, own)
-    for names, place in zip(tied.values(), places, strict=True):
-        view = _view(blocks[place.block], place)
-        shared = nn.Parameter(view) if isinstance(own[names[0]], nn.Parameter) else view
-        for name in names:
+    def load(self, also_the_servers: bool) -> None:
+        if also_the_servers:
+            self._stored.restore()
+        own = {name: part for name, part in shards_of(self.model).items() if name in self._mirrored}
+        StoredWeights(self._model_name, self.model, own).restore()
+        self._tensors = distinct_tensors(self.model)  # Before an adapter renames them.
+
+    def complete_write(self) -> None:
+        """Every worker gets a mirrored tensor from the same gathered values, so their copies stay identical."""
+        for name, corner in self._mirrored.items():
+            self._views[name].copy_(whole(self._tensors[name])[window(corner, self._views[name].shape)])
+        synchronize(self._device)
+
+    def mark(self) -> Sentinels:
+        """Write marks through the model's own tensors, for the paused server to read."""
+        own = {
+            id(self._views[name]): part
+            for name, (part, _) in shards_of(self.model).items()
+            if name not in self._mirrored
+        }
+        tensors = {name: own.get(id(view), view) for name, view in self._views.items()}
+        cells = [sentinel_cells(each) for each in {id(each): each for each in tensors.values()}.values()]
+        self._originals = [(each, each.clone()) for each in cells]
+        for each in cells:
+            marks = torch.randint(8, 120, each.shape, device=self._device).to(each.dtype)  # Exact in any dtype.
+            each.copy_(marks + (marks == each))
+        synchronize(self._device)
+        return read_sentinels(tensors)
+
+    def unmark(self) -> None:
+        for cell, original in self._originals:
+            cell.copy_(original)
+        synchronize(self._device)
+
+    def _adopt_whole(self) -> None:
+        made: dict[int, Tensor] = {}
+        for name, outline in self.model.state_dict(keep_vars=True).items():
+            view = self._views[name]
+            made.setdefault(id(view), nn.Parameter(view) if isinstance(outline, nn.Parameter) else view)
             module, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(module), attribute, shared)
-    if blocks[0].is_cuda:
-        torch.cuda.set_device(blocks[0].device)
-    for buffer in model.buffers():
-        buffer.data = buffer.to(blocks[0].device)
+            setattr(self.model.get_submodule(module), attribute, made[id(view)])
+        for buffer in self.model.buffers():
+            buffer.data = buffer.to(self._device)
 
 
-def _match(tied: list[list[str]], own: dict[str, Tensor], served: dict[str, TensorPlace]) -> list[TensorPlace]:
-    """The place of each set of tied names. The server need list only one name of a set."""
-    missing = [names[0] for names in tied if not any(name in served for name in names)]
-    unknown = [name for name in served if name not in own]
-    if missing or unknown:
-        faults = [f"the server lacks {listed(missing)}"] if missing else []
-        faults += [f"the trainer's model lacks {listed(unknown)}"] if unknown else []
-        raise UserError(f"Cannot share the weights, as {' and '.join(faults)}; {REMEDY}.")
-
-    owners: dict[TensorPlace, str] = {}
-    for names in tied:
-        place, *others = {served[name] for name in names if name in served}
-        if others:
-            raise UserError(f"The model ties {listed(names)}, but the server holds them apart; {REMEDY}.")
-        if place in owners:
-            raise UserError(f"The server ties {owners[place]} to {names[0]}, but the model does not; {REMEDY}.")
-        if place.shape != (shape := tuple(own[names[0]].shape)):
-            raise UserError(f"{names[0]} has shape {place.shape} on the server and {shape} in the model; {REMEDY}.")
-        owners[place] = names[0]
-    return list(owners)
-
-
-def _require_sound(places: dict[str, TensorPlace], blocks: list[Tensor], own: dict[str, Tensor]) -> None:
-    """Each tensor lies whole in a block, apart from the others, and holds the kind of number that the model expects."""
-    last_end = (-1, 0)
-    for name, place in sorted(places.items(), key=lambda each: (each[1].block, each[1].offset_bytes)):
-        dtype = vars(torch).get(place.dtype)
-        if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point == own[name].is_floating_point()):
-            raise UserError(f"{name} is {place.dtype} on the server and {own[name].dtype} in the model; {REMEDY}.")
-        start, end = place.offset_bytes, place.offset_bytes + math.prod(place.shape) * dtype.itemsize
-        inside = 0 <= place.block < len(blocks) and 0 <= start <= end <= len(blocks[place.block])
-        if not inside or start % dtype.itemsize or (place.block, start) < last_end:
-            raise UserError(f"The server places {name} outside its memory, or over another tensor; {REMEDY}.")
-        last_end = place.block, end
-
-
-def _view(block: Tensor, place: TensorPlace) -> Tensor:
-    dtype: torch.dtype = getattr(torch, place.dtype)
-    size_bytes = math.prod(place.shape) * dtype.itemsize
-    view = block[place.offset_bytes : place.offset_bytes + size_bytes].view(dtype).view(place.shape)
-    # DLPack gives the same memory a storage of its own; else saving would take neighbours for ties, and clone them.
-    return torch.from_dlpack(view)
+def _even_axis(shape: Shape, part: Shape, workers: int) -> int | None:
+    axis = cut_axis(shape, part)
+    return axis if axis is not None and part[axis] * workers == shape[axis] else None

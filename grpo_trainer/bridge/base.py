@@ -2,36 +2,49 @@
 
 import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext, suppress
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.bridge.interface import SyncReport
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.proofs import Probe
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.ranks import team
 from grpo_trainer.wire.weights import WEIGHTS_PATH, Claim, WeightVersion
 
 
 class ProbedBridge(ABC):
-    def __init__(self, link: ServerLink, model: PreTrainedModel) -> None:
+    def __init__(self, servers: Servers, model: PreTrainedModel) -> None:
         self.model = model
-        self.version = WeightVersion(link.attempt, 0)
+        self.version = WeightVersion(servers.attempt, 0)
         self.unpublished = False
-        self._link = link
-        self._probe = Probe(link, model)
+        self._servers = servers
+        self._probe = Probe(model)
 
-    def check(self) -> None:  # noqa: B027
-        pass
+    def check(self) -> None:
+        self._servers.drop_the_lost()
+        if self._servers.arrived and not self.unpublished:
+            self._sync(self.version)
 
     def holds_weights(self) -> bool:
         """A CPU's shared file lives while anyone maps it. A GPU's allocation ends with the process that made it."""
-        if not (self._link.shares and self.model.device.type == "cuda"):
-            return True
+        link = self._servers.links[0]
+        if team.current.broken or not (link.shares and self.model.device.type == "cuda"):
+            return not team.current.broken
         with suppress(UserError, Refused):
-            self._link.post(f"{WEIGHTS_PATH}/heartbeat", Claim(self._link.attempt), timeout=5)
+            link.post(f"{WEIGHTS_PATH}/heartbeat", Claim(link.attempt), timeout=5)
             return True
         return False
+
+    def take_turns_with(self, state: Callable[[], Iterable[Tensor]]) -> None:  # noqa: B027
+        pass
+
+    def readable(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def before_step(self) -> None:  # noqa: B027
         pass
@@ -44,15 +57,21 @@ class ProbedBridge(ABC):
 
     def publish_as(self, number: int) -> None:
         self._sync(WeightVersion(self.version.attempt, number))
-        self._link.open()
+        self._servers.open(restored=True)
+
+    def _welcome(self, link: ServerLink) -> None:  # noqa: B027
+        """Make a server ready for its first delivery."""
 
     @abstractmethod
-    def _deliver(self, version: WeightVersion) -> tuple[int, float]:
-        """Have the server serve the model as this version. Returns the bytes sent, and the seconds of the pause."""
+    def _deliver(self, version: WeightVersion) -> int:
+        """Get the model to the servers, for them to publish. Returns the bytes sent."""
 
     def _sync(self, version: WeightVersion) -> SyncReport:
-        started = time.monotonic()
-        sent_bytes, pause_seconds = self._deliver(version)
+        started, servers = time.monotonic(), self._servers
+        servers.admit(self._welcome)
+        sent_bytes = self._deliver(version)
+        pause_seconds = max(servers.each(lambda link: link.publish(version)))
         self.version, self.unpublished = version, False
-        gap = self._probe.check()
+        gap = self._probe.check(servers.each)
+        servers.open()
         return SyncReport(sent_bytes, time.monotonic() - started, pause_seconds, gap)

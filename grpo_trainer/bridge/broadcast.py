@@ -1,54 +1,92 @@
-"""The bridges that copy every weight: by broadcast, or to a colocated server that sleeps while the trainer steps."""
+"""The bridges that copy every weight: by broadcast, or to colocated servers that sleep while the trainer steps."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
-import torch
-from transformers import PreTrainedModel
+from torch import Tensor
 
 from grpo_trainer.bridge.base import ProbedBridge
-from grpo_trainer.bridge.checksums import checksums
+from grpo_trainer.bridge.deltas import SparseSender
 from grpo_trainer.bridge.interface import SyncReport
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import release_cached_gpu_memory
-from grpo_trainer.bridge.placement import place, trainer_devices
+from grpo_trainer.bridge.outbox import Outbox
 from grpo_trainer.bridge.sender import Sender
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models import distinct_tensors, load_model
+from grpo_trainer.errors import PeerFailure, Refused
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.parking import Parking
+from grpo_trainer.ranks.stored import own_model
 from grpo_trainer.wire.transfers import SLEEP_PATH, WAKE_PATH, Sleep, Wake
 from grpo_trainer.wire.weights import WeightVersion
 
 
 class BroadcastBridge(ProbedBridge):
-    def __init__(self, link: ServerLink, config: TrainConfig, held: ExitStack) -> None:
-        devices = trainer_devices(link.workers, beside_server=config.colocate)
-        model: PreTrainedModel = load_model(config.model_name, getattr(torch, link.served.dtype))
-        super().__init__(link, model)
-        self._sender = held.enter_context(closing(Sender(link, distinct_tensors(model), devices[0], config)))
+    def __init__(self, servers: Servers, config: TrainConfig) -> None:
+        self._servers = servers
         self.before_step()
-        place(model, devices, config)
-        self._sync(self.version)  # Whatever the server held, it now holds this trainer's model.
+        super().__init__(servers, team.keep(own_model, config.model_name, servers.served.dtype))
+        self._sender = Sender(servers, team.keep(Outbox, self.model), config)
+        self._sparse = SparseSender(servers, self.model) if config.sparse_sync else None
+        servers.in_turn(self._welcome)
+        self._sync(self.version)  # Whatever the servers held, they now hold this trainer's model.
 
-    def _deliver(self, version: WeightVersion) -> tuple[int, float]:
-        tensors = distinct_tensors(self.model)
-        sums = checksums(tensors)
+    def _welcome(self, link: ServerLink) -> None:
+        self._sender.connect(link)
+
+    def _deliver(self, version: WeightVersion) -> int:
+        sums = self._sender.checksums()
+        staged = self._sparse.stage() if self._sparse else 0
         self._make_ready()
-        return self._sender.send(tensors, sums), self._link.publish(version)
+        lacking = self._sparse.apply(sums) if self._sparse else self._servers.links
+        return staged + self._sender.send(list(lacking), sums)
 
     def _make_ready(self) -> None:
-        self._link.pause()
+        self._servers.each(ServerLink.pause)
 
 
 class ColocatedBridge(BroadcastBridge):
+    _parking: Parking | None = None
+
+    def take_turns_with(self, state: Callable[[], Iterable[Tensor]]) -> None:
+        self._parking = team.keep(Parking, state)
+
+    @contextmanager
+    def readable(self) -> Iterator[None]:
+        """The servers may be gone, which is when a checkpoint matters most."""
+        served = not self._servers.links[0].paused
+        try:
+            self.before_step()
+        except (PeerFailure, Refused):
+            served = False
+            self._fetch()
+        yield
+        with suppress(PeerFailure, Refused):  # The next step meets it again.
+            if served:
+                self.publish()
+
     def before_step(self) -> None:
-        if not self._link.paused:
-            self._link.pause(SLEEP_PATH, Sleep(2, self._link.attempt))
+        self._servers.each(lambda link: link.pause(SLEEP_PATH, Sleep(2, link.attempt)))
+        self._fetch()
 
     def publish(self) -> SyncReport:
-        if self._link.paused and not self.unpublished:  # The sleep discarded them, so the same version goes again.
+        if self._servers.links[0].paused and not self.unpublished:  # The sleep discarded them, so they go again.
             return self._sync(self.version)
         return super().publish()
 
-    def _make_ready(self) -> None:
+    def _deliver(self, version: WeightVersion) -> int:
         self.before_step()
-        release_cached_gpu_memory()
-        self._link.post(WAKE_PATH, Wake("weights", self._link.attempt))  # The publish wakes the cache.
+        sent_bytes = super()._deliver(version)
+        if self._parking:  # The publish wakes the cache, which needs the room.
+            self._probe.score_ahead()
+            team.everywhere(self._parking.park, team.current.device.type)
+        return sent_bytes
+
+    def _make_ready(self) -> None:
+        team.everywhere(release_cached_gpu_memory)
+        self._servers.each(lambda link: link.post(WAKE_PATH, Wake("weights", link.attempt)))
+
+    def _fetch(self) -> None:
+        if self._parking:
+            team.everywhere(self._parking.fetch)

@@ -21,6 +21,14 @@ def checksums(tensors: Mapping[str, Tensor]) -> Checksums:
     return {name: checksum(tensor) for name, tensor in tensors.items()}
 
 
+def added(of_shards: Sequence[Checksums]) -> Checksums:
+    parts = {name: [each[name] for each in of_shards if name in each] for name in of_shards[0]}
+    return {
+        name: (sum(size for size, _ in each), sum(value for _, value in each) % _MODULUS)
+        for name, each in parts.items()
+    }
+
+
 def mismatches(sent: Checksums, held_by_workers: Sequence[Checksums]) -> list[str]:
     """The tensors of which the workers together do not hold whole, exact copies."""
 

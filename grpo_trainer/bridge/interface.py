@@ -1,8 +1,11 @@
 """All that the trainer knows of a bridge."""
 
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.wire.weights import WeightVersion
@@ -26,10 +29,16 @@ class Bridge(Protocol):
     """Whether the model has been written to since."""
 
     def check(self) -> None:
-        """Call while waiting. It raises if a server that the bridge started has ended."""
+        """Call while waiting. It syncs servers that have returned, and raises if none is left."""
 
     def holds_weights(self) -> bool:
-        """False once the memory that the model lies in has gone with its server."""
+        """False once the memory that the model lies in has gone with its server, or a rank has ended."""
+
+    def take_turns_with(self, state: Callable[[], Iterable[Tensor]]) -> None:
+        """Under colocation, these tensors are on the CPU, and must not be read, from each publish to the next step."""
+
+    def readable(self) -> AbstractContextManager[None]:
+        """For reading them between steps."""
 
     def before_step(self) -> None:
         """Call before computing gradients. The server may generate nothing from now until `publish`."""

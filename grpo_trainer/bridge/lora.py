@@ -1,11 +1,11 @@
 """The LoRA bridge: each version is a new adapter, which the server loads while it goes on generating."""
 
 import logging
-from contextlib import closing
 from typing import Any
 
 import peft
 import torch
+import torch.distributed as dist
 from safetensors.torch import save
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -15,31 +15,39 @@ from grpo_trainer.architectures import layer_number
 from grpo_trainer.bridge.base import ProbedBridge
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.placement import place, trainer_devices
+from grpo_trainer.bridge.outbox import Outbox
 from grpo_trainer.bridge.sender import Sender
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.bridge.single_copy import SharedModel
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import canonical_name
-from grpo_trainer.models import distinct_tensors, linear_layers, load_model, weightless_model
-from grpo_trainer.wire.transfers import AdapterPart, StageAdapter
+from grpo_trainer.models import linear_layers, weightless_model
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.stored import own_model
+from grpo_trainer.wire.transfers import StageAdapter
 from grpo_trainer.wire.weights import WEIGHTS_PATH, WeightVersion
 
 log = logging.getLogger(__name__)
 
-PART_BYTES = 32 * 2**20
-
 
 class LoraBridge(ProbedBridge):
-    def __init__(self, link: ServerLink, config: TrainConfig) -> None:
-        self._dtype: torch.dtype = getattr(torch, link.served.dtype)
+    def __init__(self, servers: Servers, config: TrainConfig) -> None:
+        self._servers, self._config = servers, config
+        self._dtype: torch.dtype = getattr(torch, servers.served.dtype)
         self._settings = _settings(config, weightless_model(config.model_name, self._dtype))
-        _require_room(link, config.lora_r)
-        base = SharedModel(link, config.model_name).proved() if config.single_copy else _own_base(link, config)
-        if link.paused:  # Now, so that an adapter that the engine refuses cannot leave the server torn.
-            link.publish(WeightVersion(link.attempt, 0))
-        super().__init__(link, peft.get_peft_model(base, self._settings).eval())
+        for link in servers.links:
+            _require_room(link, config.lora_r)
+        if config.single_copy:
+            base = SharedModel(servers.links[0], config.model_name).proved()
+            self._resume(servers.links[0])
+        else:
+            base = team.keep(own_model, config.model_name, servers.served.dtype)
+            self._sender = Sender(servers, team.keep(Outbox, base), config)
+            self._base_checksums = self._sender.checksums()
+            servers.in_turn(self._welcome)
+        super().__init__(servers, team.keep(_adapted, base, self._settings))
         self._settings.base_model_name_or_path = canonical_name(config.model_name)
         report = self._sync(self.version)
         log.info(
@@ -49,20 +57,40 @@ class LoraBridge(ProbedBridge):
         )
 
     def before_step(self) -> None:
-        for module in self.model.modules():
-            if isinstance(module, peft.tuners.lora.LoraLayer):
-                module.lora_dropout.train()
+        if self._config.lora_dropout:
+            team.everywhere(_set_dropout, self.model, True)
 
-    def _deliver(self, version: WeightVersion) -> tuple[int, float]:
-        self.model.eval()  # The probe comes next, and must meet no dropout.
-        link, tensors = self._link, self._adapter()
-        file = save(tensors)
-        for offset in range(0, len(file), PART_BYTES):
-            link.post(f"{WEIGHTS_PATH}/adapter_part", AdapterPart(link.attempt, offset, file[offset:][:PART_BYTES]))
-        rank, targets = self._settings.r, sorted({name.split(".")[-3] for name in tensors})
+    def _welcome(self, link: ServerLink) -> None:
+        """It must hold the trainer's base."""
+        _require_room(link, self._config.lora_r)
+        if link.pristine:
+            return link.verify(self._base_checksums)
+        name = self._config.model_name
+        log.warning("an earlier trainer may have changed the server's weights; sending it those of %s", name)
+        self._sender.connect(link)
+        link.pause()
+        self._sender.send([link], self._base_checksums)
+        if link in self._servers.links:
+            self._resume(link)
+
+    def _resume(self, link: ServerLink) -> None:
+        """Before the first adapter, so that one that the engine refuses cannot leave the server torn."""
+        link.publish(WeightVersion(link.attempt, 0))
+
+    def _deliver(self, version: WeightVersion) -> int:
+        if self._config.lora_dropout:  # The probe comes next, and must meet none.
+            team.everywhere(_set_dropout, self.model, False)
+        file, rank = save(tensors := self._adapter()), self._settings.r
+        targets = sorted({name.split(".")[-3] for name in tensors})
         settings = {"r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
-        link.post(f"{WEIGHTS_PATH}/adapter", StageAdapter(link.attempt, checksums(tensors), settings))
-        return len(file), link.publish(version)
+        request = StageAdapter(version.attempt, checksums(tensors), settings)
+
+        def stage(link: ServerLink) -> int:
+            link.upload(file)
+            link.post(f"{WEIGHTS_PATH}/adapter", request)
+            return len(file)
+
+        return sum(self._servers.each(stage))
 
     def _adapter(self) -> dict[str, Tensor]:
         """Scaled and rounded here, so that the engine holds the very bits that were summed."""
@@ -82,21 +110,19 @@ def _require_room(link: ServerLink, rank: int) -> None:
         raise UserError(f"{link.peer} takes adapters up to rank {largest}; start it with --max-lora-rank {rank}.")
 
 
-def _own_base(link: ServerLink, config: TrainConfig) -> PreTrainedModel:
-    devices = trainer_devices(link.workers)
-    base = load_model(config.model_name, getattr(torch, link.served.dtype))
-    place(base, devices, config)
-    tensors = distinct_tensors(base)
-    if not link.pristine:
-        log.warning(
-            "an earlier trainer may have changed the server's weights; sending it those of %s", config.model_name
-        )
-        with closing(Sender(link, tensors, devices[0], config)) as sender:
-            link.pause()
-            sender.send(tensors, checksums(tensors))
-    else:
-        link.verify(tensors)
-    return base
+def _adapted(base: PreTrainedModel, settings: peft.LoraConfig) -> PreTrainedModel:
+    """The adapter is small, so every rank holds all of it, and begins with the leader's."""
+    model = peft.get_peft_model(base, settings).eval()
+    if mesh := team.current.mesh:
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            dist.broadcast(parameter.data, src=0, group=mesh.get_group())
+    return model
+
+
+def _set_dropout(model: PreTrainedModel, on: bool) -> None:
+    for module in model.modules():
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.lora_dropout.train(on)
 
 
 def _settings(config: TrainConfig, model: PreTrainedModel) -> peft.LoraConfig:

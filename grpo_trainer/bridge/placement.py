@@ -1,50 +1,57 @@
-"""Where a trainer keeps a copy of the model of its own."""
+"""Which devices the trainer's ranks take."""
 
 import logging
+from contextlib import ExitStack
 
 import torch
-from accelerate import dispatch_model, infer_auto_device_map
-from accelerate.utils import get_balanced_memory
-from transformers import PreTrainedModel
 
-from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import device_id
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.memory_estimate import announce_estimate, device_bytes, estimate_bytes
+from grpo_trainer.errors import UserError
+from grpo_trainer.launcher.roles import torchrun_size
+from grpo_trainer.memory_estimate import announce_estimate
 from grpo_trainer.models import weightless_model
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.starting import ranks_on
 from grpo_trainer.wire.weights import WorkerInfo
 
 log = logging.getLogger(__name__)
 
 
-def trainer_devices(workers: list[WorkerInfo], beside_server: bool = False) -> list[torch.device]:
-    """The visible GPUs that the server does not use, or those that it does. Failing that, the first."""
-    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    taken = {each.device for each in workers}
-    return [gpu for gpu in gpus if (device_id(gpu) in taken) == beside_server] or gpus[:1] or [torch.device("cpu")]
+def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool = False) -> list[torch.device]:
+    """One for each rank. By default the visible GPUs that the servers do not use, or those that they do."""
+    gpus = {device_id(gpu := torch.device("cuda", index)): gpu for index in range(torch.cuda.device_count())}
+    taken = list(dict.fromkeys(each.device for each in workers))
+    beside = [gpus[each] for each in taken if each in gpus]
+    chosen = beside if shared or config.colocate else [gpu for gpu in gpus.values() if gpu not in beside]
+    chosen = chosen or list(gpus.values())[:1]
+    count = torchrun_size() if torchrun_size() > 1 else config.trainer_procs
+    if shared and count not in (None, len(workers)):
+        raise UserError(
+            f"Single-copy takes one rank for each of the server's {len(workers)} worker(s), not {count}; "
+            "start that many, or use --use-shared-memory."
+        )
+    count = len(workers) if shared else count or len(chosen) or 1
+    if gpus and torchrun_size() > 1:  # Each node numbers its own.
+        return chosen[:count] if shared else [torch.device("cuda")] * count
+    if gpus and count > len(chosen):
+        raise UserError(
+            f"{count} ranks need a GPU each, and {len(chosen)} are left for them; check CUDA_VISIBLE_DEVICES."
+        )
+    return chosen[:count] or [torch.device("cpu")] * count
 
 
-def announce_memory(link: ServerLink, config: TrainConfig, shared: bool) -> None:
-    """Call before loading."""
-    devices = trainer_devices(link.workers, beside_server=shared or config.colocate)
-    if devices[0].type == "cpu" and link.workers[0].device != "cpu":
+def take_devices(servers: Servers, config: TrainConfig, held: ExitStack, shared: bool = False) -> None:
+    """Start the ranks, and say how much memory each may need."""
+    devices = trainer_devices(servers.workers, config, shared)
+    if len(devices) > 1 and config.optimizer != "adamw" and not config.uses_lora:
+        raise UserError(
+            f"The state of {config.optimizer} cannot be cut between {len(devices)} ranks; "
+            "use --optimizer adamw, or --trainer-procs 1."
+        )
+    if devices[0].type == "cpu" and servers.workers[0].device != "cpu":
         log.warning("the server is on a GPU, but the trainer sees none, and would crawl; check CUDA_VISIBLE_DEVICES")
-    outline = weightless_model(config.model_name, getattr(torch, link.served.dtype))
-    announce_estimate(outline, config, shared, [each for each in devices if each.type == "cuda"])
-
-
-def place(model: PreTrainedModel, devices: list[torch.device], config: TrainConfig) -> None:
-    """On the first device, unless it is too small: then the layers are spread over them all, and run in turn."""
-    first = devices[0]
-    if first.type == "cuda":
-        torch.cuda.set_device(first)
-    needed = device_bytes(estimate_bytes(model, config, shared=False), config)
-    if len(devices) == 1 or needed < torch.cuda.mem_get_info(first)[0]:
-        model.to(first)
-        return
-    layers = {"no_split_module_classes": list(model._no_split_modules)}
-    free = {each.index: torch.cuda.mem_get_info(each)[0] for each in devices}
-    dispatch_model(model, infer_auto_device_map(model, get_balanced_memory(model, free, **layers), **layers))
-    log.info(
-        "the model does not fit %s with its training state, so its layers are spread over %d GPUs", first, len(free)
-    )
+    held.enter_context(ranks_on(devices, config))
+    outline = weightless_model(config.model_name, getattr(torch, servers.served.dtype))
+    announce_estimate(outline, config, shared, team.current.device, len(devices))

@@ -1,15 +1,18 @@
 """The proofs beyond checksums, which shared memory would always pass."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo_trainer.bridge.export import read_sentinels, sentinel_cells
+from grpo_trainer.architectures import base_of
 from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.errors import UserError
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.sharding import gathering
+from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.weights import ModelInfo, Sentinels
 
 PROBE_TEXT = "A ferry leaves the harbour at 7, and 14 + 9 people wave from its deck."
@@ -17,23 +20,12 @@ PROBE_TEXT = "A ferry leaves the harbour at 7, and 14 + 9 people wave from its d
 _REMEDY = "run grpo-doctor on this model, and report what it prints"
 
 
-def prove_shared(tensors: Mapping[str, Tensor], read_on_server: Callable[[], Sentinels]) -> None:
-    """Write marks into every tensor, have the server read them, and undo them. The server must be paused."""
-    cells = {tensor.data_ptr(): sentinel_cells(tensor) for tensor in tensors.values()}.values()
-    originals = [each.clone() for each in cells]
-    device = originals[0].device
-    try:
-        for each in cells:
-            marks = torch.randint(8, 120, each.shape, device=device).to(each.dtype)  # Exact in any dtype.
-            each.copy_(marks + (marks == each))
-        synchronize(device)
-        written, seen = read_sentinels(tensors), read_on_server()
-    finally:
-        for each, original in zip(cells, originals, strict=True):
-            each.copy_(original)
-    for name, values in seen.items():
-        if values != written[name]:
-            raise UserError(f"The server did not see a write to {name}, so it holds a copy of its own; {_REMEDY}.")
+def require_seen(written: list[Sentinels], seen: list[Sentinels]) -> None:
+    """Each worker must have read the marks of the rank beside it."""
+    for marks, read in zip(written, seen, strict=True):
+        for name, values in read.items():
+            if values != marks[name]:
+                raise UserError(f"The server did not see a write to {name}, so it holds a copy of its own; {_REMEDY}.")
 
 
 def tolerance(served: ModelInfo, device: torch.device) -> float:
@@ -48,33 +40,44 @@ def tolerance(served: ModelInfo, device: torch.device) -> float:
 class Probe:
     """Scores one text on both sides, which catches an engine that computes from a private copy."""
 
-    def __init__(self, link: ServerLink, model: PreTrainedModel) -> None:
-        self._link = link
+    def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
         self._prompt: str | list[int] = PROBE_TEXT
+        self._ahead: Tensor | None = None
         self._first: tuple[Tensor, Tensor] | None = None
 
-    def check(self) -> float:
-        """The mean gap between the two sides' log-probs. The server must not be paused."""
-        reply = self._link.score(self._prompt)
-        self._prompt = ids = reply.prompt_token_ids
-        positions = (reply.prompt_logprobs or [])[1:]
-        served = torch.tensor([(at or {})[token] for token, at in zip(ids[1:], positions, strict=True)])
-        own = self._own_logprobs(ids)
-        gap = float((served - own).abs().mean())
+    def score_ahead(self) -> None:
+        """For a model that cannot be read at the next check. The first check finds the text's ids."""
+        self._ahead = team.everywhere(_own_logprobs, self._model, self._prompt)
 
+    def check(self, on_servers: Callable[..., list[Any]]) -> float:
+        """The largest mean gap between a server's log-probs and the trainer's. No server may be paused."""
+        replies = on_servers(lambda link: (link, link.score(self._prompt)))
+        self._prompt = replies[0][1].prompt_token_ids
+        own = team.everywhere(_own_logprobs, self._model, self._prompt) if self._ahead is None else self._ahead
+        self._ahead = None
+        return max(self._gap(link, reply, own) for link, reply in replies)
+
+    def _gap(self, link: ServerLink, reply: GenerateReply, own: Tensor) -> float:
+        if reply.prompt_token_ids != self._prompt:
+            raise UserError(f"{link.peer} has another tokenizer than the others; give them all the same model.")
+        scored = zip(reply.prompt_token_ids[1:], (reply.prompt_logprobs or [])[1:], strict=True)
+        served = torch.tensor([(at or {})[token] for token, at in scored])
+        gap = float((served - own).abs().mean())
         # In 16 bits the tolerance is wide, so a server that has not moved at all is caught apart.
         self._first = first_served, first_own = self._first or (served, own)
         unmoved = torch.equal(served, first_served) and (own - first_own).abs().mean() > 0.05
-        if unmoved or not gap <= tolerance(self._link.served, self._model.device):
+        if unmoved or not gap <= tolerance(link.served, self._model.device):
             raise UserError(
-                f"The server's log-probs differ from the trainer's by {gap:.2g} on average, "
+                f"The log-probs of {link.peer} differ from the trainer's by {gap:.2g} on average, "
                 f"so it does not compute from the trainer's weights; {_REMEDY}."
             )
         return gap
 
-    @torch.no_grad()
-    def _own_logprobs(self, prompt: list[int]) -> Tensor:
-        ids = torch.tensor([prompt], device=self._model.device)
-        logits = self._model(ids, use_cache=False).logits[0, :-1].float()
-        return -torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="none").cpu()
+
+@torch.no_grad()
+def _own_logprobs(model: PreTrainedModel, prompt: list[int]) -> Tensor:
+    ids = torch.tensor([prompt], device=model.device)
+    with gathering(model) as call:
+        logits = call(lambda: base_of(model).forward(ids, use_cache=False).logits)[0, :-1].float()
+    return -torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="none").cpu()

@@ -75,12 +75,12 @@ class Receiver:
         # Made directly, since under torchrun a rendezvous would look for the agent's store instead.
         address: dict[str, Any] = {"host_name": group.master_address, "port": group.master_port}
         store = deadline.call(lambda: dist.TCPStore(**address, timeout=timedelta(seconds=group.timeout)), "the trainer")
-        block = open_block(group.exported_bucket) if group.exported_bucket else None
+        block = open_block(group.exported_buckets[self._model.rank]) if group.exported_buckets else None
         store.add(f"{group.group_name}/joined", 1)
         if block is None:
             self._joined = group, deadline.call(lambda: Collective(store, group, rank, self._model.device), "the group")
         else:
-            self._joined = group, ExportedBucket(store, group, rank, block)
+            self._joined = group, ExportedBucket(store, group, block)
         log.info(
             "worker %d: the %s group is up, as rank %d of %d; %d parameters are mapped",
             *(self._model.rank, group.backend, rank, group.world_size, len(group.names)),

@@ -1,25 +1,31 @@
-"""The trainer's end of a weight group."""
+"""The trainer's end of the weight groups. Each server has one of its own, so that its death leaves the others whole."""
 
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
+from urllib.parse import urlsplit
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo_trainer.bridge.buckets import Bucket, plan_buckets
+from grpo_trainer.bridge.buckets import plan_buckets
 from grpo_trainer.bridge.channels import Channel, Collective, ExportedBucket
+from grpo_trainer.bridge.checksums import added
 from grpo_trainer.bridge.deadline import Deadline
 from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.memory import device_id, dtype_name, nccl_version, share
+from grpo_trainer.bridge.memory import Block, device_id, dtype_name, nccl_version
+from grpo_trainer.bridge.outbox import Outbox
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.training import BridgeOptions
 from grpo_trainer.errors import PeerFailure, Refused, UserError
-from grpo_trainer.net.ports import LOOPBACK, listen
+from grpo_trainer.net.ports import LOOPBACK, address_towards, listen
+from grpo_trainer.ranks import team
 from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import OPEN_GROUP_PATH, UPDATE_PATH, Checksums, OpenGroup, Update
 from grpo_trainer.wire.weights import Claim
@@ -31,112 +37,147 @@ EXPLANATION_SECONDS = 2.0
 
 
 class Sender:
-    def __init__(
-        self, link: ServerLink, tensors: Mapping[str, Tensor], device: torch.device, options: BridgeOptions
-    ) -> None:
-        """Open the group. Only the tensors' names, dtypes and shapes matter here."""
-        self._link = link
-        self._device = device
-        self._channel: Channel | None = None
-        on_its_gpu = device.type == "cuda" and device_id(device) in [each.device for each in link.workers]
-        address, listener = _rendezvous()
-        self._group = group = OpenGroup(
+    def __init__(self, servers: Servers, outbox: Outbox, options: BridgeOptions) -> None:
+        self._servers = servers
+        self._outbox = outbox
+        self._options = options
+        self._channels: dict[ServerLink, Channel] = {}
+        self._store: dist.TCPStore | None = None
+        self._groups_opened = 0
+
+    def checksums(self) -> Checksums:
+        return added(team.on_each(self._outbox.checksums))
+
+    def connect(self, link: ServerLink) -> None:
+        """Open its group, until the link ends."""
+        store, group = self._rendezvous(link), self._group_for(link)
+        self._buckets = plan_buckets(group)
+        request = _Request.post(link, OPEN_GROUP_PATH, group, self._options.sync_timeout)
+        with request.explained() as deadline:
+            deadline.wait(lambda: store.add(f"{group.group_name}/joined", 0) == group.world_size - 1, "the workers")
+            if group.exported_buckets:
+                fill = partial(team.everywhere, self._outbox.fill_export)
+                self._channels[link] = ExportedBucket(store, group, fill)
+            else:
+                self._channels[link] = deadline.call(
+                    lambda: Collective(store, group, 0, team.current.device), "the group"
+                )
+        link.held.callback(lambda: self._channels.pop(link).close())
+        request.confirm()
+        log.info(
+            "the %s group is up, with %d worker(s) of %s; %d parameters are mapped, in %d bucket(s)",
+            *(group.backend, len(link.workers), link.url, len(group.names), len(self._buckets)),
+        )
+
+    def send(self, links: list[ServerLink], checksums: Checksums) -> int:
+        """Returns the bytes sent, once the servers have found the same checksums. They must be paused."""
+        update, seconds = Update(self._servers.attempt, checksums), self._options.sync_timeout
+        requests = {link: _Request.post(link, UPDATE_PATH, update, seconds) for link in links}
+
+        def for_each(work: Callable[[_Request], None]) -> None:
+            self._servers.in_turn(lambda link: work(requests[link]) if link in requests else None)
+
+        for turn, bucket in enumerate(self._buckets if links else ()):
+            buffer = team.everywhere(self._outbox.pack, bucket, turn)  # While the one before is on its way.
+            for_each(lambda request: request.send(self._channels[request.link], buffer))  # noqa: B023
+        for_each(_Request.confirm)
+        team.everywhere(self._outbox.clear)
+        return sum(each.size_bytes for each in self._buckets for link in links if link in self._servers.links)
+
+    def _rendezvous(self, link: ServerLink) -> dist.TCPStore:
+        if self._store is None:
+            address, listener = _listener(link)
+            port, timeout = listener.getsockname()[1], timedelta(seconds=self._options.sync_timeout)
+            # Left to itself, the store would listen on every interface.
+            self._store = dist.TCPStore(
+                address,
+                port,
+                is_master=True,
+                wait_for_workers=False,
+                timeout=timeout,
+                master_listen_fd=listener.detach(),
+            )
+        return self._store
+
+    def _group_for(self, link: ServerLink) -> OpenGroup:
+        assert self._store
+        device, options, tensors = team.current.device, self._options, self._outbox.tensors
+        # NCCL refuses two ranks on one GPU.
+        beside = options.colocate or (
+            device.type == "cuda" and device_id(device) in [each.device for each in link.workers]
+        )
+        self._groups_opened += 1
+        return OpenGroup(
             attempt=link.attempt,
-            master_address=address,
-            master_port=listener.getsockname()[1],
+            master_address=self._store.host,
+            master_port=self._store.port,
             world_size=1 + len(link.workers),
-            backend="ipc" if options.colocate or on_its_gpu else "nccl" if device.type == "cuda" else "gloo",
+            backend="ipc" if beside else "nccl" if device.type == "cuda" else "gloo",
             names=list(tensors),
             dtypes=[dtype_name(each.dtype) for each in tensors.values()],
             shapes=[tuple(each.shape) for each in tensors.values()],
+            group_name=f"weights-{self._groups_opened}",
             bucket_bytes=options.bucket_bytes,
-            timeout=options.sync_timeout,
+            # A sound server must outwait our giving up on another.
+            timeout=min(options.sync_timeout * (3 if self._servers.several else 1), 86_400),
             nccl_version=nccl_version(device),
-        )
-        self._buckets = plan_buckets(group)
-        self._join(listener)
-        log.info(
-            "the %s group is up, with %d worker(s); %d parameters are mapped, in %d bucket(s)%s",
-            *(group.backend, len(link.workers), len(tensors), len(self._buckets)),
-            "; NCCL refuses two ranks on one GPU, so they pass through one exported bucket" if on_its_gpu else "",
+            exported_buckets=tuple(self._blocks_for(link)) if beside else (),
         )
 
-    def send(self, tensors: Mapping[str, Tensor], checksums: Checksums) -> int:
-        """Returns the bytes sent, once the server has found the same checksums. It must be paused."""
-        assert self._channel is not None
-        with self._while_serving(UPDATE_PATH, Update(self._link.attempt, checksums)) as deadline:
-            size = min(self._group.bucket_bytes, max(each.size_bytes for each in self._buckets))
-            spare = [torch.empty(size, dtype=torch.uint8, device=self._device) for _ in range(2)]
-            finish: Callable[[], None] = lambda: None  # noqa: E731
-            for at, bucket in enumerate(self._buckets):
-                buffer = _packed(bucket, tensors, spare[at % 2])  # While the one before is on its way.
-                finish()
-                finish = self._channel.start(buffer, deadline)
-            finish()
-        return sum(each.size_bytes for each in self._buckets)
+    def _blocks_for(self, link: ServerLink) -> list[Block]:
+        """For each worker, the block of a rank on its device."""
+        exports, blocks = team.on_each(self._outbox.export, self._options.bucket_bytes), []
+        for number, worker in enumerate(link.workers, self._groups_opened - 1):
+            near = [block for device, block in exports if device == worker.device] or [exports[0][1]]
+            blocks.append(near[number % len(near)])
+        return blocks
 
-    def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-        self._channel = None
 
-    def _join(self, listener: socket.socket) -> None:
-        group, block = self._group, None
-        # Left to itself, the store would listen on every interface.
-        store = dist.TCPStore(
-            group.master_address,
-            group.master_port,
-            is_master=True,
-            wait_for_workers=False,
-            timeout=timedelta(seconds=group.timeout),
-            master_listen_fd=listener.detach(),
-        )
-        if group.backend == "ipc":
-            block = torch.empty(group.bucket_bytes, dtype=torch.uint8, device=self._device)
-            [group.exported_bucket] = share([block]).values()
-        with self._while_serving(OPEN_GROUP_PATH, group) as deadline:
-            deadline.wait(lambda: store.add(f"{group.group_name}/joined", 0) == group.world_size - 1, "the workers")
-            if block is None:
-                self._channel = deadline.call(lambda: Collective(store, group, 0, self._device), "the group")
-            else:
-                self._channel = ExportedBucket(store, group, 0, block)
+@dataclass
+class _Request:
+    """One that the server answers only once we have done our half. Its failure ends our waiting."""
+
+    link: ServerLink
+    reply: Future[None]
+    seconds: float
+    finish_last: Callable[[], None] = lambda: None
+
+    @classmethod
+    def post(cls, link: ServerLink, path: str, body: Claim, seconds: float) -> "_Request":
+        return cls(link, in_background(lambda: link.post(path, body, timeout=None)), seconds)
+
+    def send(self, channel: Channel, buffer: Tensor) -> None:
+        with self.explained() as deadline:
+            self.finish_last()
+            self.finish_last = channel.start(buffer, deadline)
+
+    def confirm(self) -> None:
+        with self.explained() as deadline:
+            self.finish_last()
+            deadline.wait(self.reply.done, "the server to confirm")
+            self.reply.result()
 
     @contextmanager
-    def _while_serving(self, path: str, request: Claim) -> Iterator[Deadline]:
-        """Do our half of a request's work. Its failure ends our waiting, and its error is the one shown."""
-        reply = in_background(lambda: self._link.post(path, request, timeout=None))
-
-        def check() -> None:
-            if reply.done():
-                reply.result()
-
-        deadline = Deadline(self._group.timeout, check)
+    def explained(self) -> Iterator[Deadline]:
+        """The server's error is the one shown."""
+        reply = self.reply
         try:
-            yield deadline
-            deadline.wait(reply.done, "the server to confirm")
-            reply.result()
+            yield Deadline(self.seconds, lambda: reply.result() if reply.done() else None)
         except (RuntimeError, TimeoutError) as error:
             wait([reply], EXPLANATION_SECONDS)
             if reply.done() and isinstance(reply.exception(), UserError | Refused):
                 raise reply.exception() or error from None
             raise PeerFailure(
-                f"The weights did not reach {self._link.peer} ({str(error).splitlines()[0]}); "
+                f"The weights did not reach {self.link.peer} ({str(error).splitlines()[0]}); "
                 "see its log, and if it is only slow, raise --sync-timeout."
             ) from None
 
 
-def _packed(bucket: Bucket, tensors: Mapping[str, Tensor], spare: Tensor) -> Tensor:
-    if len(bucket.slots) == 1:
-        return tensors[bucket.slots[0].name].to(spare.device).reshape(-1).view(torch.uint8)
-    for slot in bucket.slots:
-        slot.view(spare).copy_(tensors[slot.name])
-    return spare[: bucket.size_bytes]
-
-
-def _rendezvous() -> tuple[str, socket.socket]:
+def _listener(link: ServerLink) -> tuple[str, socket.socket]:
     # Under torchrun, the variables belong to the trainer's own group.
     variables = {} if "TORCHELASTIC_RUN_ID" in os.environ else dict(os.environ)
-    address, port = variables.get("MASTER_ADDR") or LOOPBACK, variables.get("MASTER_PORT") or "0"
+    address = variables.get("MASTER_ADDR") or address_towards(urlsplit(link.url).hostname or LOOPBACK)
+    port = variables.get("MASTER_PORT") or "0"
     if not (port.isdecimal() and int(port) <= 65535):
         raise UserError(f"MASTER_PORT is '{port}'; give a port's number, or unset it.")
     return address, listen(address, int(port), "MASTER_PORT", host_flag="MASTER_ADDR")

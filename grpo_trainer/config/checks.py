@@ -37,6 +37,10 @@ def is_url(field: str, url: str) -> None:
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         valid = False
+    require(
+        "@" not in url.partition("//")[2].partition("/")[0],
+        f"{flag(field)} holds a password, which would reach logs and configs; put the token in GRPO_TOKEN.",
+    )
     require(valid, f"{flag(field)} is '{url}'; give a URL such as http://127.0.0.1:8000.")
 
 

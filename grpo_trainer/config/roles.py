@@ -15,7 +15,7 @@ from grpo_trainer.config.options import (
     Options,
     QueueOptions,
 )
-from grpo_trainer.config.tasks import GraderOptions, GroupOptions, TaskOptions
+from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
 from grpo_trainer.config.training import BridgeMode, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
@@ -23,14 +23,18 @@ from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 SERVER_PORT = 9001
 API_PORT = 8000
+ROUTER_PORT = 9000
+DATA_PORT = 8001
 REWARD_PORT = 8002
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListenOptions(Options):
     host: str = LOOPBACK
-    """The address to listen on."""
+    """The address to listen on. Off loopback, callers need the token in GRPO_TOKEN or GRPO_TOKEN_FILE."""
     port: int
+    trusted_network: bool = False
+    """Ask for no token off loopback."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -38,20 +42,43 @@ class ListenOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PeerOptions(Options):
-    atropos_url: str = f"http://{LOOPBACK}:{API_PORT}"
-    """The rollout API."""
+class ServerOptions(Options):
     vllm_port: int = SERVER_PORT
     """The port of grpo-serve on this host."""
+    vllm_urls: tuple[str, ...] = ()
+    """In its place: the URL of each server, on any host."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_port(self, "vllm_port")
+        for url in self.server_urls:
+            is_url("vllm_urls", url)
+        require(len(set(self.server_urls)) == len(self.server_urls), "--vllm-urls names a server twice; remove one.")
+
+    @property
+    def server_urls(self) -> list[str]:
+        urls = [url.rstrip("/").removesuffix("/v1") for each in self.vllm_urls for url in each.split(",")]
+        return urls or [f"http://{LOOPBACK}:{self.vllm_port}"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PeerOptions(ServerOptions):
+    atropos_url: str = f"http://{LOOPBACK}:{API_PORT}"
+    """The rollout API."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         is_url("atropos_url", self.atropos_url)
-        is_port(self, "vllm_port")
 
-    @property
-    def server_url(self) -> str:
-        return f"http://{LOOPBACK}:{self.vllm_port}"
+
+@dataclass(frozen=True, kw_only=True)
+class RoutingOptions(Options):
+    request_timeout: float = 600.0
+    """Of several servers: seconds after which a request is sent to another. Allow for a pause."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "request_timeout", low=1, high=86_400)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,8 +98,35 @@ class ApiConfig(QueueOptions, ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnvConfig(PeerOptions, GroupOptions):
+class EnvConfig(RoutingOptions, PeerOptions, GroupOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig(RoutingOptions, ServerOptions, ListenOptions):
+    """Spread generation over several servers. It passes on no route that changes weights."""
+
+    port: int = ROUTER_PORT
+    """The port to listen on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(DataOptions, ListenOptions):
+    """Serve prompts to any number of environments, in one seeded order."""
+
+    port: int = DATA_PORT
+    """The port to listen on."""
+    env: Literal["dataset", "gsm8k", "arithmetic"] = "dataset"
+    """How the problems are posed."""
+    seed: int | None = None
+    """Fixes the order. By default it is drawn once, and stored."""
+    state_dir: Path | None = None
+    """Where the place in the order is stored. By default grpo_data_state/PORT."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "seed", low=-(2**62), high=2**62)
+        require(not self.data_url, "grpo-data reads the problems itself; give --data a file, a folder or a hub name.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,14 +160,20 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
         in_range(self, "temperature", low=MIN_TEMPERATURE)
         in_range(self, "min_envs", low=1)
         in_range(self, "seed", low=-(2**62), high=2**62)
+        _require_bridge_for(self, len(self.server_urls))
         if self.weight_bridge_mode == "none":
             _refuse_address(self)
+            require(
+                not self.vllm_urls,
+                "With --weight-bridge-mode none, the default, the trainer starts a server of its own; "
+                "for --vllm-urls, pass --weight-bridge-mode shared_vllm.",
+            )
         elif self.vllm_args:
             raise UserError(f"grpo-train does not take '{self.vllm_args[0]}'; see grpo-train --help.")
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, ModelOptions):
+class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, TrainingOptions, ModelOptions):
     """Start every role on this machine, and train. Flags not listed here go to vLLM."""
 
     weight_bridge_mode: BridgeMode = "shared_vllm"
@@ -121,7 +181,11 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
     atropos_url: str | None = None
     """Where to start the rollout API, on this host. By default on a free port."""
     vllm_port: int | None = None
-    """Where to start the inference server. By default on a free port."""
+    """Where to start the inference server, or the router of several. By default on a free port."""
+    num_servers: int = 1
+    """How many inference servers to start."""
+    trainer_gpus: str | None = None
+    """The trainer's GPUs, as CUDA_VISIBLE_DEVICES would list them. By default those that the servers leave."""
     max_restarts: int = 5
     """How often each role is started again after a crash or a hang, within a day."""
     epochs: float | None = None
@@ -151,9 +215,11 @@ class RunConfig(QueueOptions, EngineOptions, GroupOptions, TrainingOptions, Mode
             f"--group-size {self.group_size} does not divide the {self.sequences_per_step} sequences of a step; "
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it.",
         )
+        in_range(self, "num_servers", low=1, high=256)
+        _require_bridge_for(self, self.num_servers)
         require(
-            self.tensor_parallel_size == 1 or not self.single_copy,
-            "Single-copy needs the whole model in one worker; use --tensor-parallel-size 1, or --use-shared-memory.",
+            not self.single_copy or self.trainer_procs in (None, self.tensor_parallel_size),
+            "Single-copy takes one rank for each worker; leave out --trainer-procs, or use --use-shared-memory.",
         )
 
 
@@ -208,6 +274,13 @@ class MergeConfig(CodeOptions):
     """The base. By default the one that the adapter names."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """16 bits halve the size, and round away part of a small adapter."""
+
+
+def _require_bridge_for(config: TrainingOptions, servers: int) -> None:
+    require(
+        servers == 1 or not (config.single_copy or config.weight_bridge_mode == "none"),
+        "Single-copy and restarts have one server; for several, pass --weight-bridge-mode shared_vllm or lora_only.",
+    )
 
 
 def _refuse_address(config: EngineOptions) -> None:

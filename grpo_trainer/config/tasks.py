@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from grpo_trainer.config.checks import in_range, is_url, require
+from grpo_trainer.config.checks import flag, in_range, is_url, require
 from grpo_trainer.config.options import CodeOptions, Options
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
@@ -41,7 +41,8 @@ class GraderOptions(CodeOptions):
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
     data: str | None = None
-    """A JSONL, JSON, CSV, TSV or Parquet file; a folder with train and test files; or a hub NAME or NAME:SUBSET."""
+    """A JSONL, JSON, CSV, TSV or Parquet file; a folder with train and test files; a hub NAME or NAME:SUBSET; or
+    the URL of grpo-data."""
     eval_data: str | None = None
     """Held-out problems, likewise. By default the test or validation split of --data."""
     eval_fraction: float | None = None
@@ -54,6 +55,14 @@ class DataOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "eval_fraction", low=0, high=0.9)
+        if self.data_url:
+            is_url("data", self.data_url)
+            for name in ("eval_data", "eval_fraction", "prompt_column", "answer_column"):
+                require(getattr(self, name) is None, f"--data is a service, so give {flag(name)} to grpo-data.")
+
+    @property
+    def data_url(self) -> str | None:
+        return self.data if self.data and "://" in self.data else None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,6 +34,8 @@ class BridgeOptions(Options):
     """How much of the model is copied at a time."""
     sync_timeout: float = 60.0
     """How many seconds either side waits for a bucket."""
+    sparse_sync: bool = False
+    """With a broadcast: send only the weights that changed, which in 16 bits are few. For slow links."""
     lora_r: int = 16
     """The adapter's rank."""
     lora_alpha: int = 32
@@ -65,6 +67,11 @@ class BridgeOptions(Options):
             raise UserError(
                 f"{flag(chosen[0])} is not for '{self.weight_bridge_mode}'; pass --weight-bridge-mode {modes}."
             )
+        require(
+            not self.sparse_sync
+            or (self.weight_bridge_mode == "shared_vllm" and not (self.single_copy or self.colocate)),
+            "--sparse-sync is for a broadcast; pass --weight-bridge-mode shared_vllm --use-shared-memory.",
+        )
 
     @property
     def uses_lora(self) -> bool:
@@ -180,6 +187,8 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
     """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
     max_staleness: int = 1
     """How many published versions old a group may be. 0 is strictly on-policy."""
+    trainer_procs: int | None = None
+    """How many ranks share the model, under FSDP. By default one for each of the trainer's GPUs."""
     stall_timeout: float = 3600.0
     """How many seconds to wait for another role, or for the next step, before taking it for a hang."""
     gradient_checkpointing: bool = False
@@ -192,6 +201,7 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
         in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", low=1)
         in_range(self, "seq_len", low=2, high=limits.TOKENS_A_SEQUENCE)
         in_range(self, "stall_timeout", low=1)
+        in_range(self, "trainer_procs", low=1, high=1024)
         require(
             self.sequences_per_step <= limits.SEQUENCES_A_STEP,
             f"A step holds at most {limits.SEQUENCES_A_STEP} sequences; lower --gradient-accumulation-steps.",

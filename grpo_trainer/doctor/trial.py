@@ -16,8 +16,11 @@ from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory
 from grpo_trainer.bridge.opening import open_bridge
 from grpo_trainer.bridge.proofs import PROBE_TEXT, tolerance
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models import load_model, save_model
+from grpo_trainer.models import load_model
 from grpo_trainer.net.client import Client
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.saving import save_model
+from grpo_trainer.ranks.sharding import local
 from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
@@ -45,7 +48,7 @@ class Figures:
 
 
 def run_trial(config: TrainConfig) -> Figures:
-    server = Client("grpo-serve", config.server_url)
+    server = Client("grpo-serve", config.server_urls[0])
     with TemporaryDirectory(dir=config.save_path) as saved:
         with open_bridge(config) as bridge:
             served = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).served
@@ -67,16 +70,19 @@ def run_trial(config: TrainConfig) -> Figures:
         return Figures(_mean_gap(model, reply), moved, tolerance(served, device), sync)
 
 
-@torch.no_grad()
+def _disturb(model: PreTrainedModel) -> None:
+    torch.manual_seed(int(team.collect(torch.randint(2**31, ()))[0]))  # Every rank has a copy of an adapter.
+    for part in (local(each) for each in model.parameters() if each.requires_grad):
+        size = 0.1 * float(part.std()) if part.numel() > 1 else 0.0
+        part.add_(torch.randn_like(part), alpha=size or 0.03)  # A new adapter's B is zero, and would prove nothing.
+
+
 def _update_and_sample(bridge: Bridge, server: Client, updates: int) -> tuple[SyncReport, GenerateReply]:
     for _ in range(updates):
         server.call("POST", "/generate", REQUEST)
         bridge.before_step()
         bridge.before_write()
-        for parameter in bridge.model.parameters():
-            if parameter.requires_grad:  # A new adapter's B is zero, and would prove nothing.
-                size = 0.1 * float(parameter.std()) if parameter.numel() > 1 else 0.0
-                parameter.add_(torch.randn_like(parameter), alpha=size or 0.03)
+        team.everywhere(_disturb, bridge.model)
         sync = bridge.publish()
     return sync, server.call("POST", "/generate", REQUEST, GenerateReply)
 

@@ -4,9 +4,10 @@ import asyncio
 import textwrap
 
 from grpo_trainer.config.tasks import GroupOptions
-from grpo_trainer.envs.rollouts import first_error, open_sampler
+from grpo_trainer.envs.rollouts import open_sampler
 from grpo_trainer.envs.supply import Supply
 from grpo_trainer.envs.task import Task
+from grpo_trainer.errors import first_error
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.wire.rollouts import Group
 
@@ -23,11 +24,11 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
         open_session() as session,
         open_sampler(options, task, AsyncClient(session, "grpo-serve", server_url)) as sampler,
     ):
-        supply, tied = Supply(options, task, sampler), 0
+        supply, tied = Supply(options, task, sampler, session), 0
         for number in range(1, PROMPTS + 1):
             group = await supply.next_group()
-            assert group.draws
-            problem = supply.order.problem(group.draws.indices[-1])
+            problem = supply.last_problem
+            assert problem
             print(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}")
             _show(group)
             tied += group.tied

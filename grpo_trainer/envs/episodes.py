@@ -62,6 +62,8 @@ class Player:
         self._options = options
         self._environment = environment
         self._server = server
+        self.oldest_version: WeightVersion | None = None
+        """A server with older weights, or another trainer's, is told not to answer."""
         self.turns = options.max_turns if isinstance(environment, MultiTurnEnvironment) else 1
 
     async def play(
@@ -128,6 +130,7 @@ class Player:
     async def _generate(self, episode: Episode, sampling: dict[str, Any]) -> GenerateReply:
         max_tokens = min(self._options.max_new_tokens, episode.limit - len(episode.tokens))
         request = {"prompt": {"prompt_token_ids": episode.tokens}, "max_tokens": max_tokens, **sampling}
+        request["oldest_version"] = self.oldest_version
         return await self._server.call("POST", "/generate", request, GenerateReply)
 
     async def _tokenize(self, messages: Messages) -> Tokenized:

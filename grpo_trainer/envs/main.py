@@ -7,13 +7,15 @@ import os
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.queues import Queue, join
-from grpo_trainer.envs.rollouts import MAX_REQUESTS_IN_FLIGHT, Sampler, first_error, open_sampler
+from grpo_trainer.envs.rollouts import MAX_REQUESTS_IN_FLIGHT, Sampler, open_sampler
 from grpo_trainer.envs.supply import Supply
 from grpo_trainer.envs.task import Task, load_task
+from grpo_trainer.errors import first_error
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+from grpo_trainer.routing.main import one_url
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo, WeightVersion
 
 log = logging.getLogger(__name__)
 
@@ -21,30 +23,34 @@ log = logging.getLogger(__name__)
 def main(config: EnvConfig) -> None:
     task = load_task(config)
     if config.dry_run:
-        return dry_run(config, task, config.server_url)
+        return dry_run(config, task, config.server_urls[0])
     with first_error():
         asyncio.run(_run(config, task))
 
 
 async def _run(config: EnvConfig, task: Task) -> None:
-    async with open_session() as session:
-        server = AsyncClient(session, "grpo-serve", config.server_url)
+    async with open_session() as session, one_url(config.server_urls, config.request_timeout) as url:
+        server, api = (
+            AsyncClient(session, "grpo-serve", url),
+            AsyncClient(session, "the rollout API", config.atropos_url),
+        )
         async with open_sampler(config, task, server) as sampler:
-            await Runner(config, task, sampler, server).run(AsyncClient(session, "the rollout API", config.atropos_url))
+            await Runner(config, task, sampler, Supply(config, task, sampler, session), server).run(api)
     log.info("the trainer has finished")
 
 
 class Runner:
-    def __init__(self, config: EnvConfig, task: Task, sampler: Sampler, server: AsyncClient) -> None:
+    def __init__(self, config: EnvConfig, task: Task, sampler: Sampler, supply: Supply, server: AsyncClient) -> None:
         self._config = config
         self._task = task
         self._sampler = sampler
         self._server = server
-        self._supply = Supply(config, task, sampler)
+        self._supply = supply
         self._waiting = Waiting()
         self._attempt: str | None = None
         self._producing: dict[str, asyncio.Task[None]] = {}
         self._evaluating: str | None = None
+        self._evaluation: asyncio.Task[None] | None = None
         self._last_result: wire.EvaluationResult | None = None
 
     async def run(self, api: AsyncClient) -> None:
@@ -66,28 +72,33 @@ class Runner:
                 if work.finished:
                     break
                 if work.attempt not in (None, self._attempt):  # Its predecessor's groups would be dropped.
-                    self._abandon_groups()
+                    self._abandon_work()
                     self._attempt = work.attempt
-                    self._supply.order.start_at(work.data_position)
+                    await self._supply.order.start_at(work.attempt or "", work.data_position)
+                if work.attempt is not None:
+                    self._sampler.player.oldest_version = WeightVersion(work.attempt, work.version_number)
                 if work.attempt is not None and not await self._server_holds(work.attempt):
                     await asyncio.sleep(RETRY_SECONDS)
                     continue
                 if work.evaluation_id:
                     self._evaluating = work.evaluation_id
-                    tasks.create_task(self._evaluate(queue, work.evaluation_id, work.max_token_len))
+                    self._evaluation = tasks.create_task(self._evaluate(queue, work.evaluation_id, work.max_token_len))
                 for group_id in work.group_ids:
                     self._producing[group_id] = tasks.create_task(self._produce(queue, group_id, work.max_token_len))
-            self._abandon_groups()
+            self._abandon_work()
 
     async def _server_holds(self, attempt: str) -> bool:
         """Whether it has this trainer's weights. Another server's answers would never improve."""
         version = (await self._server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)).weight_version
         if version is not None and version.attempt == attempt:
             return True
-        self._waiting.say(f"the trainer to attach to {self._server.peer}; both must have the same --vllm-port")
+        self._waiting.say(f"the trainer to attach to {self._server.peer}; both must name the same servers")
         return False
 
-    def _abandon_groups(self) -> None:
+    def _abandon_work(self) -> None:
+        if self._evaluation:
+            self._evaluation.cancel()
+        self._evaluating = None
         while self._producing:
             self._producing.popitem()[1].cancel()
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from random import Random
 from statistics import fmean
@@ -38,11 +38,11 @@ class Sampler:
         self._options = options
         self._task = task
         self._rubric = rubric
-        self._player = Player(options, task.environment, server)
+        self.player = Player(options, task.environment, server)
         self._shaping = {"temperature": options.temperature, "top_p": options.top_p, "top_k": options.top_k}
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
-        episodes = await self._player.play(problem, size, seed, max_token_len, self._shaping)
+        episodes = await self.player.play(problem, size, seed, max_token_len, self._shaping)
         scores = await self._score(problem, episodes, relative=True)
         versions = [each.version for each in episodes if each.version]
         return Group(
@@ -51,7 +51,7 @@ class Sampler:
             scores=list(scores.totals),
             inference_logprobs=[each.logprobs for each in episodes],
             messages=[each.messages for each in episodes],
-            generation_params=self._shaping | {"max_tokens": self._options.max_new_tokens * self._player.turns},
+            generation_params=self._shaping | {"max_tokens": self._options.max_new_tokens * self.player.turns},
             finish_reasons=[each.finish_reason for each in episodes],
             reward_parts=scores.parts,
             grader_errors={row: each.cause for row, each in scores.failures.items()},
@@ -67,7 +67,7 @@ class Sampler:
             async with slots:
                 try:
                     return await self._score(
-                        problem, await self._player.play(problem, samples, seed, max_token_len, sampling)
+                        problem, await self.player.play(problem, samples, seed, max_token_len, sampling)
                     )
                 except PromptTooLong:
                     return None
@@ -91,7 +91,7 @@ class Sampler:
         )
         self._rubric.require_working()
         earned = [each.step_rewards for each in episodes]
-        if scores.parts and not any(earned) and self._player.turns == 1:
+        if scores.parts and not any(earned) and self.player.turns == 1:
             return scores
         totals = [sum(pair) for pair in zip(scores.totals, earned, strict=True)]
         return Scores(totals, scores.parts | {"steps": earned}, scores.failures)
@@ -112,7 +112,7 @@ async def open_sampler(options: TaskOptions, task: Task, server: AsyncClient) ->
     log.info(
         "%s: %d problems to train on, %d held out; graded by %s",
         task.name,
-        len(task.train),
+        task.train_count,
         len(task.held_out),
         graders,
     )
@@ -121,14 +121,3 @@ async def open_sampler(options: TaskOptions, task: Task, server: AsyncClient) ->
         texts = (str(problem.answer) or "I do not know.", f"\\boxed{{{problem.answer}}}\n#### {problem.answer}")
         await rubric.self_test([item(problem, text, [0]) for text in texts])
         yield Sampler(options, task, rubric, server)
-
-
-@contextmanager
-def first_error() -> Iterator[None]:
-    """Many tasks fail for one reason, which is best read alone."""
-    try:
-        yield
-    except ExceptionGroup as failures:
-        while isinstance(failures.exceptions[0], ExceptionGroup):
-            failures = failures.exceptions[0]
-        raise failures.exceptions[0] from None

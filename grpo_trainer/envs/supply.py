@@ -1,13 +1,18 @@
 """The next group worth posting: prompts that are too long are passed over, and by choice, groups that are tied."""
 
 import logging
+from random import Random
+
+from aiohttp import ClientSession
 
 from grpo_trainer.config.tasks import GroupOptions
+from grpo_trainer.envs.base import Problem
 from grpo_trainer.envs.episodes import PromptTooLong
-from grpo_trainer.envs.order import Order
+from grpo_trainer.envs.order import Order, OwnOrder, SharedOrder
 from grpo_trainer.envs.rollouts import LENGTH_REMEDY, Sampler
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import UserError
+from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.wire.draws import Draws
 from grpo_trainer.wire.rollouts import Group
 
@@ -17,8 +22,11 @@ TOO_LONG_IN_A_ROW = 1000
 
 
 class Supply:
-    def __init__(self, options: GroupOptions, task: Task, sampler: Sampler) -> None:
-        self.order = Order(task.train, options.seed)
+    def __init__(self, options: GroupOptions, task: Task, sampler: Sampler, session: ClientSession) -> None:
+        self.order: Order = OwnOrder(task.train, options.seed)
+        if task.service and options.data_url:
+            self.order = SharedOrder(AsyncClient(session, "grpo-data", options.data_url), task.service.seed)
+        self.last_problem: Problem | None = None
         self._options = options
         self._sampler = sampler
         self._too_long = self._given_up = 0
@@ -38,7 +46,8 @@ class Supply:
 
     async def _group_that_fits(self, draws: Draws, max_token_len: int) -> Group:
         for _ in range(TOO_LONG_IN_A_ROW):
-            index, problem, seed = self.order.draw()
+            index, problem = await self.order.draw()
+            self.last_problem, seed = problem, Random(f"{self.order.seed} sample {index}").getrandbits(48)
             draws.indices.append(index)
             try:
                 return await self._sampler.scored_group(problem, self._options.group_size, seed, max_token_len)

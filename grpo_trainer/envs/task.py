@@ -1,7 +1,9 @@
 """Puts together what the flags ask for: an environment, its problems, and its graders."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +15,11 @@ from grpo_trainer.envs.base import Environment, MultiTurnEnvironment, Problem
 from grpo_trainer.envs.calculator import Calculator
 from grpo_trainer.envs.dataset import Dataset, Gsm8k
 from grpo_trainer.errors import UserError
+from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.specs import ENVIRONMENT
+from grpo_trainer.net.client import Client
 from grpo_trainer.user_code import load_name
+from grpo_trainer.wire.prompts import Catalogue
 
 BUILT_IN: dict[str, Callable[..., Environment]] = {
     "arithmetic": Arithmetic,
@@ -29,13 +34,27 @@ class Task:
     name: str
     environment: Environment
     train: list[Problem]
+    """With a service, only one example."""
     held_out: list[Problem]
     graders: dict[str, float]
     """Their weights. The first says whether an answer is correct."""
+    service: Catalogue | None = None
+    """What grpo-data says of the problems that it holds."""
+
+    @property
+    def train_count(self) -> int:
+        return self.service.count if self.service else len(self.train)
 
 
-def load_task(options: TaskOptions) -> Task:
+def load_task(options: TaskOptions, graded: bool = True) -> Task:
+    """Unless `graded`, it may be left without a grader."""
+    if options.data_url:
+        return _served_task(options, options.data_url)
     given = options.environment
+    if not graded and given == "dataset":
+        with suppress(UserError):
+            return load_task(options)
+        return dataclasses.replace(load_task(dataclasses.replace(options, reward=("length",))), graders={})
     environment = _environment(given, options)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
@@ -48,6 +67,23 @@ def load_task(options: TaskOptions) -> Task:
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = _name_of(Path(options.data)) if given == "dataset" and options.data else given.rpartition(":")[2]
     return Task(name, environment, train, held_out[: options.eval_limit], graders)
+
+
+def _served_task(options: TaskOptions, url: str) -> Task:
+    if options.environment not in ("dataset", "gsm8k"):
+        raise UserError(f"{options.environment} has problems of its own; for --data, pass --env dataset.")
+    found: Catalogue = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=Catalogue)
+    # A service may choose among our graders, and never a file to run.
+    graders = options.weighted_rewards or {name: weight for name, weight in found.graders.items() if name in GRADERS}
+    if not graders:
+        raise UserError(f"No built-in grader suits the answers of grpo-data at {url}; pass --reward.")
+    example, *held_out = (Problem(each.prompt, each.answer, each.columns) for each in (found.example, *found.held_out))
+    return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
+
+
+class _Served(Environment):
+    def train_problems(self) -> Sequence[Problem]:
+        return []
 
 
 def _name_of(data: Path) -> str:

@@ -9,7 +9,8 @@ from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.roles import PeerOptions, RunConfig
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
-from grpo_trainer.launcher.plan import env_configs, role_configs, server_for, with_steps_for_epochs
+from grpo_trainer.launcher.layout import lay_out, visible_gpus
+from grpo_trainer.launcher.plan import env_configs, role_configs, role_variables, server_for, with_steps_for_epochs
 from grpo_trainer.launcher.roles import serving
 from grpo_trainer.launcher.supervisor import Supervisor
 from grpo_trainer.model_files import require_model
@@ -24,13 +25,15 @@ def main(config: RunConfig) -> None:
     if config.dry_run:
         return _dry_run(config)
     config = with_steps_for_epochs(config)
-    roles = role_configs(config)
+    layout = lay_out(config, visible_gpus())
+    roles = role_configs(config, layout)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
         save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])
         engine, port = choose_engine(config), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
-        Supervisor(config, roles, run_dir).run(checkpoint)
+        log.info("%s", layout)
+        Supervisor(config, roles, role_variables(config, layout), run_dir).run(checkpoint)
     log.info("done; the model is in %s", run_dir.checkpoint(config.training_steps))
 
 
@@ -40,4 +43,4 @@ def _dry_run(config: RunConfig) -> None:
     tasks = [load_task(each) for each in envs]
     with TemporaryDirectory(prefix="grpo-dry-run-") as logs, serving(server_for(config, port), Path(logs)):
         for env, task in zip(envs, tasks, strict=True):
-            dry_run(env, task, env.server_url)
+            dry_run(env, task, env.server_urls[0])

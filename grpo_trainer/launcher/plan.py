@@ -1,6 +1,7 @@
 """Splits a config into one for each role that its command starts."""
 
 import dataclasses
+import os
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,33 +10,57 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.options import EngineOptions
-from grpo_trainer.config.roles import ApiConfig, EnvConfig, RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.config.roles import ApiConfig, EnvConfig, RouterConfig, RunConfig, ServeConfig, TrainConfig
 from grpo_trainer.config.tasks import SamplingOptions
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
+from grpo_trainer.launcher.layout import Layout, cpu_threads
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
+from grpo_trainer.routing.balancer import require_router
 
 VLLM_SHARE_OF_GPU = 0.35
 """The trainer needs the rest, for gradients, optimizer state and activations."""
+VLLM_SHARE_OF_OWN_GPU = 0.8
 
 
-def role_configs(config: RunConfig) -> dict[str, Any]:
-    server_port, api_port = free_ports(2)
+def role_configs(config: RunConfig, layout: Layout) -> dict[str, Any]:
+    front_port, api_port, *server_ports = free_ports(2 + config.num_servers * (config.num_servers > 1))
     if config.vllm_port is not None:
-        server_port = config.vllm_port
-        listen(LOOPBACK, server_port, "--vllm-port").close()
+        front_port = config.vllm_port
+        listen(LOOPBACK, front_port, "--vllm-port").close()
     if config.atropos_url is not None:
         api_port = urlsplit(config.atropos_url).port or api_port
         listen(LOOPBACK, api_port, "--atropos-url").close()
-
-    peers = {"vllm_port": server_port, "atropos_url": f"http://{LOOPBACK}:{api_port}"}
-    serve, owned = server_for(config, server_port), config.weight_bridge_mode == "none"
-    return {
-        **({} if owned else {"serve": serve}),
+    peers = {"vllm_port": front_port, "atropos_url": f"http://{LOOPBACK}:{api_port}"}
+    servers = [_placed(config, layout, number, port) for number, port in enumerate(server_ports or [front_port])]
+    roles: dict[str, Any] = {
+        f"serve-{number}" if number > 1 else "serve": each for number, each in enumerate(servers, 1)
+    }
+    trainer: dict[str, Any] = vars(EngineOptions())
+    if config.weight_bridge_mode == "none":
+        roles, trainer = {}, {name: getattr(servers[0], name) for name in ("vllm_gpu", "gpu_memory_utilization")}
+    if urls := tuple(f"http://{LOOPBACK}:{port}" for port in server_ports):
+        require_router()
+        roles["router"], trainer["vllm_urls"] = part(RouterConfig, config, port=front_port, vllm_urls=urls), urls
+    return roles | {
         "api": part(ApiConfig, config, port=api_port, state_dir=config.state_dir or config.save_path / "queue"),
         **(envs := env_configs(config, **peers)),
-        "train": part(TrainConfig, config, **peers, min_envs=len(envs), **({} if owned else vars(EngineOptions()))),
+        "train": part(TrainConfig, config, **peers, min_envs=len(envs), **trainer),
     }
+
+
+def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str]]:
+    """For each kind of role. What the user has set stands, apart from the GPUs."""
+    if layout.trainer:
+        return {"train": {"CUDA_VISIBLE_DEVICES": ",".join(layout.trainer)}}
+    threads = dict(zip(("serve", "train"), cpu_threads(config), strict=True))
+    return {role: {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(count))} for role, count in threads.items()}
+
+
+def _placed(config: RunConfig, layout: Layout, number: int, port: int) -> ServeConfig:
+    share = config.gpu_memory_utilization or (VLLM_SHARE_OF_GPU if layout.is_shared(number) else VLLM_SHARE_OF_OWN_GPU)
+    gpus = ",".join(layout.servers[number]) or None
+    return dataclasses.replace(server_for(config, port), vllm_gpu=gpus, gpu_memory_utilization=share)
 
 
 def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
@@ -52,7 +77,7 @@ def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
 def with_steps_for_epochs(config: RunConfig) -> RunConfig:
     if config.epochs is None:
         return config
-    answers = config.epochs * len(load_task(config).train) * config.group_size
+    answers = config.epochs * load_task(config).train_count * config.group_size
     return dataclasses.replace(config, training_steps=max(int(answers / config.sequences_per_step), 1))
 
 

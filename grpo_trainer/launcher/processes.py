@@ -4,9 +4,10 @@ import ctypes
 import os
 import signal
 import subprocess
+import threading
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -87,11 +88,18 @@ def follow_parent() -> None:
 
 def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS, then: Iterable[Child] = ()) -> None:
     """End the children and their descendants, and afterwards those in `then`. A signal has to wait for that."""
-    received: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _STOP_SIGNALS}
-    try:
+    with signals_deferred():
         _stop_together(list(children), grace_seconds)
         _stop_together(list(then), GRACE_SECONDS)
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    received: list[int] = []
+    numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)

@@ -23,6 +23,11 @@ def kind(role: str) -> str:
     return role.partition("-")[0]
 
 
+def torchrun_size() -> int:
+    """How many ranks torchrun has started, or 1 without it."""
+    return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+
+
 def start_role(role: str, config: Any, logs: Path, variables: dict[str, str] | None = None) -> Child:
     """Its config and its log go into `logs`."""
     logs.mkdir(parents=True, exist_ok=True)

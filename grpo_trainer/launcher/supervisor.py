@@ -29,7 +29,10 @@ HEAD_START_SECONDS = 10.0
 
 
 class Supervisor:
-    def __init__(self, config: RunConfig, roles: dict[str, Any], run_dir: RunDirectory) -> None:
+    def __init__(
+        self, config: RunConfig, roles: dict[str, Any], variables: dict[str, dict[str, str]], run_dir: RunDirectory
+    ) -> None:
+        self._variables = variables
         self._config = config
         self._roles = roles
         self._run_dir = run_dir
@@ -77,8 +80,9 @@ class Supervisor:
         self._restarts[role] = [*(each for each in self._restarts[role] if now - each < FORGOTTEN_AFTER_SECONDS), now]
         if (count := len(self._restarts[role])) > (most := self._config.max_restarts):
             raise PeerFailure(f"{cause} It has used up --max-restarts ({most}); mend the cause, and pass --resume.")
-        # Only a trainer can give a new server its weights, and only as it starts.
-        ending = list(self._children) if everything else list({role, "train"}) if role == "serve" else [role]
+        # A trainer gives a lone server its weights only as it starts.
+        with_trainer = role == "serve" and self._config.num_servers == 1
+        ending = list(self._children) if everything else [role, "train"] if with_trainer else [role]
         log.warning("%s Restarting %s (%d of %d).", cause, "every role" if everything else f"grpo-{role}", count, most)
         if "train" in ending:  # An environment may have left, taking the run for finished.
             ending += [each for each, child in self._children.items() if each not in ending and child.exit_code() == 0]
@@ -92,6 +96,7 @@ class Supervisor:
         for role, config in self._roles.items():
             if role not in self._children:
                 variables = {INSTANCE_VARIABLE: role} | ({AWAIT_TRAINER_VARIABLE: "1"} if await_trainer else {})
+                variables |= self._variables.get(kind(role), {})
                 self._children[role] = start_role(role, config, self._logs, variables)
         self._last_news = time.monotonic()
 
@@ -123,8 +128,8 @@ class Supervisor:
     def _findings(self) -> str:
         """What a role cannot say of itself."""
         found = [f"grpo-{role} is suspended" for role, child in self._children.items() if child.is_suspended()]
-        for role in {"serve", "api"} & set(self._children) if self._has_worked else ():
-            if self._children[role].exit_code() is None and not self._answers(role):
+        for role, child in self._children.items() if self._has_worked else ():
+            if kind(role) in ("serve", "router", "api") and child.exit_code() is None and not self._answers(role):
                 found.append(f"grpo-{role} does not answer")
         with suppress(OSError):
             if shutil.disk_usage(self._run_dir.path).free < 2**20:

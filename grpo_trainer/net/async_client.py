@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.replies import JSON_HEADERS, read_reply
+from grpo_trainer.net.replies import read_reply, request_headers
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
 
 
@@ -45,7 +45,7 @@ class AsyncClient:
             try:
                 async with (
                     asyncio.timeout(timeout),
-                    self._session.request(method, self._url + path, data=data, headers=JSON_HEADERS) as reply,
+                    self._session.request(method, self._url + path, data=data, headers=request_headers()) as reply,
                 ):
                     return read_reply(self.peer, path, reply.status, await reply.read(), reply_type)
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:

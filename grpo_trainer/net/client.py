@@ -8,7 +8,7 @@ import msgspec
 import requests
 
 from grpo_trainer.errors import PeerFailure, Refused
-from grpo_trainer.net.replies import JSON_HEADERS, read_reply
+from grpo_trainer.net.replies import read_reply, request_headers
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
 
 TIMEOUT_SECONDS = 600.0
@@ -33,7 +33,7 @@ class Client:
     ) -> Any:
         data = None if body is None else msgspec.json.encode(body)
         # A kept connection can be closed by the peer just as it is reused, which would look like the peer's death.
-        headers = {**JSON_HEADERS, "Connection": "close"}
+        headers = {**request_headers(), "Connection": "close"}
         try:
             reply = self._session.request(method, self.url + path, data=data, headers=headers, timeout=timeout)
         except requests.RequestException as error:

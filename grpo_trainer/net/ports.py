@@ -1,19 +1,16 @@
 """Listening sockets. A busy port is reported, never cleared."""
 
 import errno
-import logging
 import secrets
 import socket
 from ipaddress import ip_address
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import PeerFailure, UserError
 
 LOOPBACK = "127.0.0.1"
 _BELOW_EPHEMERAL = range(20_000, 29_000)
 _claims: list[socket.socket] = []
 """Held until this process ends."""
-
-log = logging.getLogger(__name__)
 
 
 def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host") -> socket.socket:
@@ -25,9 +22,25 @@ def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host"
                 f"Port {port} is already in use; stop what holds it, or choose another with {flag}."
             ) from None
         raise UserError(f"Cannot listen on {host}:{port} ({error.strerror}); check {host_flag} and {flag}.") from None
-    if not ip_address(listener.getsockname()[0]).is_loopback:
-        log.warning("%s is open to other machines, and no route asks for a password", host)
     return listener
+
+
+def address_towards(host: str) -> str:
+    """The address from which this machine reaches that one. Connecting a datagram socket sends nothing."""
+    try:
+        family, kind, _, _, address = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM))  # IPv4 first.
+        with socket.socket(family, kind) as route:
+            route.connect(address)
+            return route.getsockname()[0]
+    except OSError as error:
+        raise PeerFailure(f"There is no route to {host} ({error.strerror}); check its name.") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def free_ports(count: int) -> list[int]:

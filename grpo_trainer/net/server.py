@@ -6,19 +6,20 @@ import io
 import signal
 import socket
 import zlib
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.guard import refusal_of_browser
+from grpo_trainer.net.guard import check_caller
 from grpo_trainer.net.routes import JSON, TOO_LARGE, Route, error_body
 from grpo_trainer.wire.limits import BODY_BYTES
 
 
-def build_app(routes: Iterable[Route]) -> web.Application:
-    app = web.Application(client_max_size=BODY_BYTES, middlewares=[_refuse_browsers])
+def build_app(routes: Iterable[Route], guarded: bool = True) -> web.Application:
+    app = web.Application(client_max_size=BODY_BYTES, middlewares=[_guard] * guarded)
     for route in routes:
         app.router.add_route(route.method, route.path, _handler(route))
     return app
@@ -29,23 +30,36 @@ def json_response(status: int, body: bytes) -> web.Response:
 
 
 async def serve_until_signalled(app: web.Application, listener: socket.socket) -> None:
+    async with serving(app, listener):
+        await until_signalled()
+
+
+async def until_signalled() -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    await stop.wait()
+
+
+@asynccontextmanager
+async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=2048).start()
-        await stop.wait()
+        yield
     finally:
         await runner.cleanup()
 
 
 @web.middleware
-async def _refuse_browsers(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     own_address, *_ = request.get_extra_info("sockname") or ["127.0.0.1"]
-    refusal = refusal_of_browser(request.path, request.headers, own_address)
-    return json_response(403, error_body(refusal)) if refusal else await handler(request)
+    try:
+        check_caller(request.path, request.headers, own_address)
+    except Refused as error:
+        return json_response(error.status, error_body(str(error)))
+    return await handler(request)
 
 
 def _handler(route: Route) -> Handler:

@@ -15,7 +15,7 @@ from pathlib import Path
 from grpo_trainer.bridge.checksums import mismatches
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.serving.workers import Workers
-from grpo_trainer.wire.transfers import AdapterPart, Checksums, StageAdapter
+from grpo_trainer.wire.transfers import Checksums, FilePart, StageAdapter
 from grpo_trainer.wire.weights import WeightVersion
 
 FOLDER_PREFIX = "grpo-adapters-"
@@ -51,25 +51,25 @@ class Adapters:
         finally:
             self._release(adapter)
 
-    def receive(self, part: AdapterPart) -> None:
+    def receive(self, part: FilePart) -> None:
         try:
-            with open(self._incoming, "ab" if part.offset else "wb") as file:
+            with open(self.incoming, "ab" if part.offset else "wb") as file:
                 if file.tell() != part.offset:
-                    raise UserError(f"The adapter's next part begins at {file.tell()}, not {part.offset}.")
+                    raise UserError(f"The file's next part begins at {file.tell()}, not {part.offset}.")
                 file.write(part.content)
         except OSError as error:
-            raise UserError(f"The server cannot store the adapter ({error}); give it a TMPDIR with room.") from None
+            raise UserError(f"The server cannot store the file ({error}); give it a TMPDIR with room.") from None
 
     async def stage(self, request: StageAdapter) -> None:
         """Returns once the engine holds every tensor that the trainer summed, and no other."""
-        if not self._incoming.exists():
+        if not self.incoming.exists():
             raise UserError("There is no adapter to load; send its parts first.")
         self.unstage()
         number = next(self._numbers)
         adapter = Adapter(number, Path(self._root.name, str(number)))
         try:
             adapter.folder.mkdir()
-            self._incoming.rename(adapter.folder / ADAPTER_FILE)
+            self.incoming.rename(adapter.folder / ADAPTER_FILE)
             (adapter.folder / "adapter_config.json").write_text(json.dumps(request.config))
             held = await self._workers.ask("add_adapter", number, str(adapter.folder), reply_type=Checksums)
             wrong = mismatches(request.checksums, held) + [name for name in held[0] if name not in request.checksums]
@@ -112,7 +112,7 @@ class Adapters:
         return root
 
     @property
-    def _incoming(self) -> Path:
+    def incoming(self) -> Path:
         return Path(self._root.name, "incoming")
 
     def _release(self, adapter: Adapter | None) -> None:

@@ -9,6 +9,7 @@ from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.engine import Engine
 from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
+from grpo_trainer.wire.weights import WeightVersion
 
 CHARACTERS_A_TOKEN = 32
 _NO_EFFECT = ("model", "user", "stream")
@@ -56,10 +57,13 @@ async def generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
     if isinstance(given, TokenPrompt):
         given = given.prompt_token_ids
     prompt = engine.encode(fitting(engine, given)) if isinstance(given, str) else given
+    oldest = msgspec.convert(request.pop("oldest_version", None), WeightVersion | None)
     sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
 
     generation = await checked_generation(engine, prompt, sampling)
-    completions = generation.completions
+    completions, version = generation.completions, generation.weight_version
+    if oldest and not (version and version.attempt == oldest.attempt and version.number >= oldest.number):
+        raise Refused(503, f"The server has yet to get version {oldest.number} from the trainer; ask again.")
     return GenerateReply(
         text=[each.text for each in completions],
         prompt=engine.decode(prompt),
@@ -67,6 +71,6 @@ async def generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
         token_ids=[each.token_ids for each in completions],
         logprobs=[[[position] for position in each.logprobs] for each in completions],
         finish_reasons=[each.finish_reason for each in completions],
-        weight_version=generation.weight_version,
+        weight_version=version,
         prompt_logprobs=generation.prompt_logprobs,
     )

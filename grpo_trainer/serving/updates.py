@@ -14,7 +14,7 @@ from grpo_trainer.serving.generate import generate
 from grpo_trainer.serving.state import WeightState
 from grpo_trainer.wire import transfers
 from grpo_trainer.wire.generation import GenerateReply
-from grpo_trainer.wire.transfers import AdapterPart, Checksums, OpenGroup, Sleep, StageAdapter, Update, Wake
+from grpo_trainer.wire.transfers import Checksums, FilePart, OpenGroup, Sleep, StageAdapter, Update, Wake
 from grpo_trainer.wire.weights import (
     HEARTBEAT_SECONDS,
     WEIGHTS_PATH,
@@ -45,6 +45,7 @@ class WeightUpdates:
         self._state = WeightState()
         self._switching = asyncio.Lock()
         self._announced: list[str] = []
+        self._worker_count = 0
         self._own_paths = {route.path for route in self.routes()}
 
     def routes(self) -> list[Route]:
@@ -55,7 +56,8 @@ class WeightUpdates:
             Route("POST", f"{WEIGHTS_PATH}/attach", self.attach, Attach),
             Route("POST", f"{WEIGHTS_PATH}/score", self.score, Scoring, cancellable=True),
             Route("POST", f"{WEIGHTS_PATH}/verify", self.verify, Update),
-            Route("POST", f"{WEIGHTS_PATH}/adapter_part", self.adapter_part, AdapterPart),
+            Route("POST", f"{WEIGHTS_PATH}/part", self.part, FilePart),
+            Route("POST", f"{WEIGHTS_PATH}/delta", self.delta, Update),
             Route("POST", f"{WEIGHTS_PATH}/adapter", self.adapter, StageAdapter),
             Route("POST", f"{WEIGHTS_PATH}/publish", self.publish, WeightVersion),
             Route("POST", transfers.OPEN_GROUP_PATH, self.open_group, OpenGroup),
@@ -81,7 +83,7 @@ class WeightUpdates:
             task.cancel()
 
     async def info(self) -> ServerInfo:
-        return ServerInfo(self._engine.info, self._state.name, self._state.version)
+        return ServerInfo(self._engine.info, self._state.name, self._state.version, self._state.owned)
 
     async def attach(self, claim: Attach) -> Attached:
         if os.environ.get("VLLM_ENABLE_SHARED_WEIGHTS") == "0":
@@ -136,15 +138,15 @@ class WeightUpdates:
             await self._engine.resume(version)
             state.version, state.writer, state.asleep = version, None, None
 
-    async def export(self, claim: Claim) -> Manifest:
+    async def export(self, claim: Claim) -> list[Manifest]:
         self._state.heard_from(claim.attempt)
-        manifest, *_ = await self._engine.workers.ask("export", reply_type=Manifest)
+        manifests = await self._engine.workers.ask("export", reply_type=Manifest)
         self._state.owner_shares = True
-        return manifest
+        return manifests
 
-    async def sentinels(self, claim: Claim) -> Sentinels:
+    async def sentinels(self, claim: Claim) -> list[Sentinels]:
         self._state.heard_from(claim.attempt)
-        return (await self._engine.workers.ask("sentinels", reply_type=Sentinels))[0]
+        return await self._engine.workers.ask("sentinels", reply_type=Sentinels)
 
     async def verify(self, update: Update) -> None:
         """Compare what the server loaded from its files. Tensors that the engine renames are left to the probe."""
@@ -162,17 +164,12 @@ class WeightUpdates:
             _require_fit(group, await self._engine.workers.ask("describe", reply_type=WorkerInfo))
             await self._engine.workers.ask("check_tensors", group)
             await self._engine.workers.run_job("join", group)
-            self._announced, self._state.owner_shares = group.names, False
+            self._announced, self._worker_count = group.names, group.world_size - 1
+            self._state.owner_shares = False
 
     async def update(self, update: Update) -> None:
         async with self._switching:
-            self._state.heard_from(update.attempt)
-            if self._state.writer != update.attempt:
-                raise Refused(409, f"Weights are taken only inside a pause; call {WEIGHTS_PATH}/pause first.")
-            if unsummed := [name for name in self._announced if name not in update.checksums]:
-                raise UserError(f"The update has no checksum of {listed(unsummed)}; send one for every tensor.")
-            self._state.whole = False
-            await self._wake_weights()
+            await self._begin_copy(update)
             if wrong := mismatches(update.checksums, await self._engine.workers.run_job("receive")):
                 raise UserError(
                     f"After the update, the checksum of {listed(wrong)} is not the trainer's; "
@@ -180,7 +177,22 @@ class WeightUpdates:
                 )
             self._state.whole = True
 
-    async def adapter_part(self, part: AdapterPart) -> None:
+    async def delta(self, update: Update) -> str | None:
+        """Apply the file that was sent. Returns why a full update must follow, if one must."""
+        async with self._switching:
+            await self._begin_copy(update)
+            path, workers = self._engine.adapters.incoming, self._engine.workers
+            try:
+                held = await workers.ask("apply_delta", str(path), self._worker_count, reply_type=Checksums)
+            except UserError as error:
+                return str(error).rpartition("; ")[0] or str(error)
+            finally:
+                path.unlink(missing_ok=True)
+            wrong = mismatches(update.checksums, held)
+            self._state.whole = not wrong
+            return f"the checksum of {listed(wrong)} is not the trainer's" if wrong else None
+
+    async def part(self, part: FilePart) -> None:
         self._state.heard_from(part.attempt)
         await asyncio.to_thread(self._engine.adapters.receive, part)
 
@@ -217,6 +229,15 @@ class WeightUpdates:
     async def is_sleeping(self) -> dict[str, bool]:
         return {"is_sleeping": self._state.asleep is not None}
 
+    async def _begin_copy(self, update: Update) -> None:
+        self._state.heard_from(update.attempt)
+        if self._state.writer != update.attempt:
+            raise Refused(409, f"Weights are taken only inside a pause; call {WEIGHTS_PATH}/pause first.")
+        if unsummed := [name for name in self._announced or ["any tensor"] if name not in update.checksums]:
+            raise UserError(f"The update has no checksum of {listed(unsummed)}; send one for every tensor.")
+        self._state.whole = False
+        await self._wake_weights()
+
     def _require_owner(self, attempt: str | None) -> None:
         if attempt is not None:
             self._state.heard_from(attempt)
@@ -241,8 +262,8 @@ def _require_fit(group: OpenGroup, workers: list[WorkerInfo]) -> None:
         raise UserError(
             f"The server has {len(workers)} worker(s); send rank_offset 1 and world_size {1 + len(workers)}."
         )
-    if (group.backend == "ipc") != (group.exported_bucket is not None):
-        raise UserError("The backend 'ipc' needs an exported_bucket, and no other takes one.")
+    if len(group.exported_buckets) != (len(workers) if group.backend == "ipc" else 0):
+        raise UserError("The backend 'ipc' needs one of exported_buckets for each worker, and no other takes any.")
     if group.backend == ("gloo" if on_gpu else "nccl"):
         ours, theirs = ("a GPU", "a CPU") if on_gpu else ("a CPU", "a GPU")
         raise UserError(f"The server is on {ours} and the trainer on {theirs}; check CUDA_VISIBLE_DEVICES for both.")

@@ -12,6 +12,7 @@ from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.export import export, read_sentinels
 from grpo_trainer.bridge.held import HeldModel
 from grpo_trainer.bridge.memory import device_id, nccl_version
+from grpo_trainer.bridge.patching import apply_delta
 from grpo_trainer.bridge.receiver import Receiver
 from grpo_trainer.errors import Unsupported, UserError, listed
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
@@ -60,6 +61,12 @@ class Worker:
 
     def checksums(self) -> Checksums:
         return checksums(self._model.views())
+
+    def apply_delta(self, path: str, workers: int) -> Checksums:
+        model = self._model
+        model.shareable()  # What cannot be shared would not see a write in place either.
+        apply_delta(Path(path), model.views(), model.shapes(), model.rank, workers)
+        return self.checksums()
 
     def check_tensors(self, group: OpenGroup) -> None:
         own, sent = self._model.shapes(), dict(zip(group.names, group.shapes, strict=False))

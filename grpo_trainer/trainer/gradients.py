@@ -1,17 +1,19 @@
 """The forward and backward passes over one batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
+from grpo_trainer.ranks import team
 from grpo_trainer.trainer.logprobs import Scorer
 from grpo_trainer.trainer.loss import Loss, Tokens
 from grpo_trainer.trainer.objective import kl_estimate
 from grpo_trainer.trainer.packing import Pack
 from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.trainer.shares import share_of
 from grpo_trainer.wire.weights import WeightVersion
 
 Reference = Callable[[Pack], Tensor]
@@ -36,6 +38,15 @@ class PassStats:
             self.gap_tokens += len(gaps)
             self.gap_sum += float(gaps.sum())
             self.gap_max = max(self.gap_max, float(gaps.max()))
+
+    def merged(self, other: "PassStats") -> "PassStats":
+        """With another rank's."""
+        pairs = {name: (own, getattr(other, name)) for name, own in vars(self).items()}
+        sums = {name: None if pair == (None, None) else sum(filter(None, pair)) for name, pair in pairs.items()}
+        return replace(self, **sums | {"tokens": self.tokens, "gap_max": max(self.gap_max, other.gap_max)})  # type: ignore[arg-type]
+
+
+_FILLER = Sample([0, 0], 1.0, None, 1, [1], [0.0], [0.0])
 
 
 @dataclass
@@ -64,9 +75,14 @@ class Batch:
         teaching = [each for each in samples if loss.learns_from(each)]
         watched = [each for each in samples if not loss.learns_from(each) and each in self._on_policy]
         self._parts = [
-            _MicroBatch(each, True, reference and reference(each)) for each in policy.split(teaching, max_tokens)
+            _MicroBatch(each, True, reference and reference(each)) for each in self._own_packs(teaching, max_tokens)
         ]
-        self._parts += [_MicroBatch(each, False) for each in policy.split(watched, max_tokens)]
+        self._parts += [_MicroBatch(each, False) for each in self._own_packs(watched, max_tokens)]
+
+    def _own_packs(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
+        """Every pass gathers each layer from all ranks, so a rank with fewer packs makes up the number."""
+        packs = self._policy.split(share_of(samples, team.current.rank, team.current.size), max_tokens)
+        return packs + self._policy.split([_FILLER], max_tokens) * (max(team.collect(len(packs))) - len(packs))
 
     def accumulate_gradients(self, loss_scale: float = 1.0) -> PassStats:
         """Add the gradient of the loss to the model's. The weights are the whole step's, so the cuts do not matter."""
@@ -74,6 +90,10 @@ class Batch:
         scoring = partial(self._policy.scoring, entropy_gradient=bool(self._loss.options.entropy_coef))
         for part in self._parts:
             with torch.set_grad_enabled(part.teaches), scoring(part.pack) as (logprobs, entropy):
+                if part.pack.samples == [_FILLER]:
+                    if part.teaches:
+                        (logprobs.sum() * 0).backward()
+                    continue
                 tokens = self._observe(part, logprobs, entropy, stats)
                 if part.teaches:
                     losses, clipped = self._loss.per_token(tokens)
@@ -82,7 +102,7 @@ class Batch:
                     (loss * loss_scale).backward()
                     stats.loss += loss.item()
                     stats.clipped_tokens += int(clipped.sum())
-        return stats
+        return reduce(PassStats.merged, team.collect(stats))
 
     def _observe(self, part: _MicroBatch, logprobs: Tensor, entropy: Tensor, stats: PassStats) -> Tokens:
         samples, now = part.pack.samples, logprobs.detach()

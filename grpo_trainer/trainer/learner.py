@@ -1,8 +1,8 @@
-"""One step of learning: from groups to new weights. It knows neither a server nor a queue."""
+"""One step of learning: from groups to new weights. It runs on every rank, and knows no server or queue."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import torch
@@ -11,8 +11,9 @@ from transformers import PreTrainedModel
 
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.models import load_model
 from grpo_trainer.monitoring.run_dir import Metrics
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.stored import own_model
 from grpo_trainer.trained_parameters import trained_parameters
 from grpo_trainer.trainer import report
 from grpo_trainer.trainer.gradients import Batch, PassStats, Reference
@@ -36,6 +37,7 @@ class Learner:
         self._scales_loss = model.dtype == torch.float16
         self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
         self._policy = Scorer(model)
+        self._frozen_models: list[PreTrainedModel] = []
         self._reference = self._open_reference() if config.kl_coef else None
         self._symptoms = Symptoms(config)
         if config.gradient_checkpointing and not recompute_layers(model):
@@ -50,7 +52,9 @@ class Learner:
     ) -> Metrics:
         """`version` names the model's weights, if they are published."""
         config, started = self._config, time.monotonic()
-        torch.manual_seed(hash((self._seed, step)))  # So a seed and a step are the whole random state.
+        torch.manual_seed(
+            hash((self._seed, step)) + team.current.rank
+        )  # So a seed and a step are the whole random state.
         scaled = self._loss.objective.scaled_advantages
         samples = [sample for group in groups for sample in samples_of(group, config, scaled)]
         batch = Batch(samples, self._policy, self._loss, config.micro_batch_tokens, version, self._reference)
@@ -74,8 +78,16 @@ class Learner:
         metrics = report.pass_metrics(passes, time.monotonic() - started) | {"train/lr": lr, "train/skipped": skipped}
         if self._scales_loss:
             metrics["train/loss_scale"] = self.loss_scale
-        self._symptoms.examine(groups, passes[0][0], metrics)
+        if team.current.rank == 0:
+            self._symptoms.examine(groups, passes[0][0], metrics)
         return metrics
+
+    def tensors(self) -> Iterator[Tensor]:
+        """All that it holds between steps."""
+        for model in (self.model, *self._frozen_models):
+            yield from model.parameters()
+        for _, state in self.optimizer.state():
+            yield from (each for each in state.values() if isinstance(each, Tensor))
 
     def _gradient(self, batch: Batch) -> tuple[PassStats, float]:
         """After an overflow in float16 the batch is computed again at a smaller scale, and so is not lost."""
@@ -92,8 +104,10 @@ class Learner:
     def _open_reference(self) -> Reference:
         """Always the model that the run began with. Under LoRA that is the base, without its adapter."""
         lora, model = self._config.uses_lora, self.model
-        where = getattr(model, "hf_device_map", model.device)
-        scorer = self._policy if lora else Scorer(load_model(self._config.model_name, model.dtype, where))
+        if not lora:
+            dtype = str(model.dtype).removeprefix("torch.")
+            self._frozen_models.append(own_model(self._config.model_name, dtype).requires_grad_(False))
+        scorer = self._policy if lora else Scorer(*self._frozen_models)
 
         @torch.no_grad()
         def score(pack: Pack) -> Tensor:

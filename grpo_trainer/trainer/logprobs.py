@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
 import torch
@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_trainer.architectures import LOGITS_PER_CHUNK, can_be_packed, final_logits
+from grpo_trainer.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
+from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.trainer.attention import packed_attention
 from grpo_trainer.trainer.packing import Pack, packs_of
 from grpo_trainer.trainer.samples import Sample
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Scorer:
     def __init__(self, model: PreTrainedModel) -> None:
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.model = base_of(model)
         samples = _trial_samples(self.model.config.get_text_config().vocab_size)
         self.chunks = self._holds("computing logits in chunks", partial(self._head_error, samples[0]))
         self.packs = self._holds("packing", partial(self._packing_error, samples))
@@ -33,41 +34,48 @@ class Scorer:
     @contextmanager
     def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside."""
-        with self._states(pack) as states:
-            targets = [sample.tokens[position] for sample in pack.samples for position in sample.positions]
-            temperatures = [sample.temperature for sample in pack.samples for _ in sample.positions]
-            columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
-            rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
-            chunks = [
-                checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False)
-                for chunk in zip(*(each.split(rows) for each in columns), strict=True)
-            ]
-            yield torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
+        with self._attention(pack), gathering(self.model) as call:
+            yield call(lambda: self._score_in_chunks(pack, entropy_gradient))
 
-    @contextmanager
-    def _states(self, pack: Pack) -> Iterator[Tensor]:
+    def _score_in_chunks(self, pack: Pack, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+        states = self._states(pack)
+        targets = [sample.tokens[position] for sample in pack.samples for position in sample.positions]
+        temperatures = [sample.temperature for sample in pack.samples for _ in sample.positions]
+        columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
+        rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
+        chunks = [
+            checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False)
+            for chunk in zip(*(each.split(rows) for each in columns), strict=True)
+        ]
+        return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
+
+    def _attention(self, pack: Pack) -> AbstractContextManager[None]:
+        return packed_attention(self.model, pack) if len(pack.samples) > 1 else nullcontext()
+
+    def _states(self, pack: Pack) -> Tensor:
         """What predicts each trained token: a hidden state, or without chunks, the logits."""
         tensor = partial(torch.tensor, device=self.model.device)
         inputs = {"input_ids": tensor([pack.tokens]), "use_cache": False}
-        if several := len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
+        if len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
             inputs |= {"position_ids": tensor([pack.positions]), "attention_mask": tensor([[1] * len(pack.tokens)])}
-        with packed_attention(self.model, pack) if several else nullcontext():
-            states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
-            yield states[0].index_select(0, torch.tensor(pack.predictors, device=states.device))
+        states = self.model.base_model(**inputs)[0] if self.chunks else self.model.forward(**inputs).logits
+        return states[0].index_select(0, tensor(pack.predictors))
 
     def _score(
         self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
     ) -> tuple[Tensor, ...]:
         logits = final_logits(self.model, states) if self.chunks else states
-        logprobs = (logits.float() / temperatures.to(logits.device)[:, None]).log_softmax(-1)
-        chosen = logprobs.gather(1, targets.to(logits.device)[:, None]).squeeze(1)
+        logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
+        chosen = logprobs.gather(1, targets[:, None]).squeeze(1)
         weighed = (logprobs if entropy_gradient else logprobs.detach()).clamp(min=-1e4)  # Some models ban tokens.
         return chosen, -torch.linalg.vecdot(weighed.exp(), weighed)
 
     @torch.no_grad()
     def _holds(self, shortcut: str, relative_error: Callable[[], float]) -> bool:
         try:
-            if (error := relative_error()) <= (1e-3 if self.model.dtype == torch.float32 else 0.1):
+            with gathering(self.model) as call:
+                error = call(relative_error)
+            if error <= (1e-3 if self.model.dtype == torch.float32 else 0.1):
                 return True
             cause = f"it is off by {error:.1g}"
         except Exception as failure:  # A model's code may fail in any way on what it does not expect.
@@ -79,7 +87,7 @@ class Scorer:
         """Both run the same kernels, so any difference at all is a mistake."""
         ids = torch.tensor([sample.tokens], device=self.model.device)
         ours = final_logits(self.model, self.model.base_model(input_ids=ids, use_cache=False)[0])
-        torch.testing.assert_close(ours.float(), self.model(ids, use_cache=False).logits.float().to(ours.device))
+        torch.testing.assert_close(ours.float(), self.model.forward(ids, use_cache=False).logits.float())
         return 0.0
 
     def _packing_error(self, samples: list[Sample]) -> float:
@@ -88,8 +96,8 @@ class Scorer:
         [pack] = packs_of(samples, 10**6)
         states = []
         for each in (pack, *packs_of(samples, 0)):
-            with self._states(each) as found:
-                states.append(found.float())
+            with self._attention(each):
+                states.append(self._states(each).float())
         alone = torch.cat(states[1:])
         return float(((states[0] - alone).norm(dim=1) / alone.norm(dim=1)).mean())
 

@@ -10,6 +10,7 @@ from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.wandb_log import WandbLog
+from grpo_trainer.ranks import team
 from grpo_trainer.trainer import report
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
 from grpo_trainer.trainer.learner import Learner
@@ -41,7 +42,7 @@ class Trainer:
     def resume(self, checkpoint: Checkpoint) -> None:
         self._bridge.before_step()
         self._bridge.before_write()
-        restore(self._learner, checkpoint)
+        team.everywhere(restore, self._learner, checkpoint)
         self._bridge.publish_as(checkpoint.progress.resumes_as)
         log.info("resumed from %s; the server holds its weights", checkpoint.folder)
 
@@ -78,7 +79,8 @@ class Trainer:
 
     def _step(self, step: int, groups: list[Group], publishes: bool, waited: float) -> None:
         metrics = report.rollout_metrics(groups, self._bridge.version)
-        metrics |= self._learner.learn(step, groups, self._version_held, self._before_write)
+        before_write = team.LeadersCall(self._before_write)
+        metrics |= team.everywhere(self._learner.learn, step, groups, self._version_held, before_write)
         self._stop.hold()
         self._progress.advance(step, groups)
         sync = SyncReport()
@@ -128,7 +130,8 @@ class Trainer:
         if progress.step > self._saved_step:
             progress.weight_version, progress.resumes_as = held, (held or self._bridge.version.next()).number
             self._run_dir.flush()
-            save_checkpoint(self._learner, progress, folder := self._run_dir.checkpoint(progress.step))
+            with self._bridge.readable():
+                save_checkpoint(self._learner, progress, folder := self._run_dir.checkpoint(progress.step))
             self._saved_step, self._saved_at = progress.step, time.monotonic()
             self._run_dir.prune_checkpoints()
             log.info("saved %s", folder)

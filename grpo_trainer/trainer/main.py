@@ -1,6 +1,7 @@
 """grpo-train."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
+from grpo_trainer.launcher.roles import torchrun_size
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
@@ -23,6 +25,10 @@ log = logging.getLogger(__name__)
 
 
 def main(config: TrainConfig) -> None:
+    if torchrun_size() > 1 and os.environ["RANK"] != "0":
+        from grpo_trainer.ranks.starting import follow
+
+        return follow()
     Waiting.limit_seconds = config.stall_timeout
     with open_trainer(config) as trainer:
         trainer.run()
@@ -41,11 +47,13 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
         import torch
 
         from grpo_trainer.bridge.opening import open_bridge
+        from grpo_trainer.ranks import team
+        from grpo_trainer.trainer.checkpoint import require_shared_disk
         from grpo_trainer.trainer.learner import Learner
         from grpo_trainer.trainer.loop import Trainer
         from grpo_trainer.trainer.loss import Loss
 
-        loss = Loss(config)
+        Loss(config)  # A mistake in it shows before any wait.
         progress = checkpoint.progress if checkpoint else Progress.at_start(config)
         if config.resume and not checkpoint:
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", run_dir.path)
@@ -54,7 +62,11 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
         rollouts = connect(config)
         torch.manual_seed(progress.seed)
         with open_bridge(config, resuming=checkpoint is not None) as bridge:
-            trainer = Trainer(config, bridge, Learner(config, bridge.model, loss, progress.seed), rollouts, progress)
+            require_shared_disk(run_dir.path)
+            with bridge.readable():
+                learner = team.keep(Learner, config, bridge.model, team.keep(Loss, config), progress.seed)
+                bridge.take_turns_with(learner.tensors)
+            trainer = Trainer(config, bridge, learner, rollouts, progress)
             if checkpoint:
                 trainer.resume(checkpoint)
             yield trainer

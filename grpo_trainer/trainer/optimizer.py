@@ -6,9 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from grpo_trainer.config.training import OptimizerOptions
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.sharding import is_sharded, local
 
 ROUNDED_AT_ONCE = 2**22
 """Rounding needs about 28 bytes an element for a moment."""
@@ -22,8 +25,10 @@ class Optimizer:
 
     def clip_gradient(self, max_norm: float, loss_scale: float = 1.0) -> float:
         """Also undoes the loss scale. Returns the norm before clipping."""
-        gradients = [each.gradient for each in self._slots.values() if each.gradient is not None]
-        norm = float(torch.nn.utils.get_total_norm(gradients)) / loss_scale
+        slots = [each for each in self._slots.values() if each.gradient is not None]
+        gradients = [each.summed_gradient() for each in slots]
+        counted = [each for each, slot in zip(gradients, slots, strict=True) if slot.sharded or team.current.rank == 0]
+        norm = math.hypot(*team.collect(float(torch.nn.utils.get_total_norm(counted)))) / loss_scale
         if math.isfinite(norm) and (factor := max_norm / max(norm, max_norm) / loss_scale) != 1:
             for gradient in gradients:
                 gradient.mul_(factor)
@@ -40,9 +45,12 @@ class Optimizer:
             slot.gradient = None
 
     def state(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """For each parameter, its tensors and numbers."""
+        """For each parameter, its tensors and numbers: this rank's parts of them."""
         for name, slot in self._slots.items():
             yield name, slot.optimizer.state[slot.master] | ({"master": slot.master} if slot.keeps_copy else {})
+
+    def parameter(self, name: str) -> Tensor:
+        return self._slots[name].whole_parameter
 
     @torch.no_grad()
     def load_state(self, name: str, state: dict[str, Any]) -> None:
@@ -61,16 +69,25 @@ class _Slot:
     def __init__(self, parameter: Tensor, options: OptimizerOptions) -> None:
         narrow = parameter.dtype != torch.float32
         device = torch.device("cpu") if options.offload_optimizer else parameter.device
-        self.parameter = parameter
+        self.sharded = is_sharded(parameter)
+        self.whole_parameter, self.parameter = parameter, local(parameter)
         self.gradient: Tensor | None = None
         self._rounds = narrow and options.update_precision == "stochastic"
         self.keeps_copy = (narrow or options.offload_optimizer) and not self._rounds
-        self.master = parameter.detach()
+        self.master = self.parameter.detach()
         if self.keeps_copy or self._rounds:
             self.master = self.master.to(device, torch.float32, copy=True)
         self.optimizer = _new_optimizer(self.master, options)
         parameter.register_post_accumulate_grad_hook(self._take_gradient)
         self._forget_master()
+
+    def summed_gradient(self) -> Tensor:
+        """Call once a step. FSDP sums a shard's over the ranks, but not that of a tensor which each holds whole."""
+        assert self.gradient is not None
+        if (mesh := team.current.mesh) and not self.sharded:
+            dist.all_reduce(total := self.gradient.to(self.parameter.device), group=mesh.get_group())
+            self.gradient.copy_(total)
+        return self.gradient
 
     def step(self, lr: float) -> None:
         if self._rounds:
@@ -93,7 +110,7 @@ class _Slot:
 
     def _take_gradient(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad.to(self.master.device), None
+        gradient, parameter.grad = local(parameter.grad).to(self.master.device), None
         self.gradient = gradient.float() if self.gradient is None else self.gradient.add_(gradient)
 
 

@@ -36,16 +36,16 @@ class OpenGroup(Claim):
     """With 0, each tensor travels alone."""
     timeout: Annotated[float, Meta(gt=0, le=86_400)] = 60.0
     nccl_version: str | None = None
-    exported_bucket: SharedFile | CudaAllocation | None = None
-    """With the backend `ipc`, the memory through which everything passes."""
+    exported_buckets: tuple[SharedFile | CudaAllocation, ...] = ()
+    """With the backend `ipc`: for each worker, the memory through which everything passes."""
 
 
 class Update(Claim):
     checksums: Checksums
 
 
-class AdapterPart(Claim):
-    """A piece of a safetensors file. An offset of 0 begins a new one."""
+class FilePart(Claim):
+    """A piece of an adapter or a delta, as a safetensors file. An offset of 0 begins a new one."""
 
     offset: int
     content: bytes

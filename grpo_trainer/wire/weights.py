@@ -38,6 +38,8 @@ class ServerInfo(Struct):
     state: Literal["serving", "paused", "asleep", "torn"]
     weight_version: WeightVersion | None
     """None until a trainer attaches."""
+    attached: bool = False
+    """Whether a trainer is attached now."""
 
 
 class Claim(Struct):

@@ -67,7 +67,8 @@ WEIGHT_REQUESTS = [
     ("POST", "/init_weight_update_communicator", PLACE | TENSORS | {"bucket_bytes": 9, "timeout": 1}),
     ("POST", "/update_weight", {"checksums": {"model.norm.weight": [128, 1]}}),
     ("POST", "/v1/weights/verify", {"checksums": {"model.norm.weight": [128, 1]}}),
-    ("POST", "/v1/weights/adapter_part", {"offset": 0, "content": "AAAA"}),
+    ("POST", "/v1/weights/part", {"offset": 0, "content": "AAAA"}),
+    ("POST", "/v1/weights/delta", {"checksums": {"model.norm.weight": [128, 1]}}),
     (
         "POST",
         "/v1/weights/adapter",

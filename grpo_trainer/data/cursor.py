@@ -1,0 +1,83 @@
+"""Where grpo-data is in its order. A draw is on disk before it is answered."""
+
+import fcntl
+import os
+from itertools import islice
+from pathlib import Path
+
+import msgspec
+
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.wire.draws import DataPosition
+
+FORMAT_VERSION = 1
+FILE_NAME = "cursor.json"
+REMEMBERED_REQUESTS = 2048
+
+
+class Stored(msgspec.Struct):
+    format_version: int
+    fingerprint: str
+    """Of the problems, without which an index means nothing."""
+    position: DataPosition
+    attempts: list[str] = []
+    recent: dict[str, int] = {}
+    """The index that each of the last requests got."""
+
+
+class Cursor:
+    def __init__(self, folder: Path, fingerprint: str, seed: int, fixed_seed: bool) -> None:
+        self._path = folder / FILE_NAME
+        self._stored = Stored(FORMAT_VERSION, fingerprint, DataPosition("", seed))
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = open(folder / ".lock", "a")  # noqa: SIM115 - held until the process ends.
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self._path.exists():
+                self._stored = self._read()
+        except BlockingIOError:
+            raise UserError(f"Another grpo-data is using {folder}; give this one its own --state-dir.") from None
+        except (OSError, msgspec.MsgspecError, UnicodeError) as error:
+            raise UserError(
+                f"Cannot use {self._path} ({error}); move it away, or choose another --state-dir."
+            ) from None
+        if self._stored.fingerprint != fingerprint or (fixed_seed and self.seed != seed):
+            raise UserError(f"{self._path} belongs to other data, or another --seed; choose another --state-dir.")
+        self._write(self._stored)
+
+    @property
+    def seed(self) -> int:
+        return self._stored.position.seed
+
+    def start(self, attempt: str, position: DataPosition | None) -> None:
+        """A new trainer begins where its checkpoint is, or else at the beginning."""
+        if attempt not in self._stored.attempts:
+            begun = position or DataPosition("", self.seed)
+            attempts = [*self._stored.attempts[-99:], attempt]
+            self._write(Stored(FORMAT_VERSION, self._stored.fingerprint, begun, attempts))
+
+    def draw(self, request_id: str) -> int:
+        stored = self._stored
+        if request_id not in stored.recent:
+            position = msgspec.structs.replace(stored.position, skipped=list(stored.position.skipped))
+            position.mark_trained(index := next(position.remaining()))
+            kept = islice(stored.recent.items(), len(stored.recent) >= REMEMBERED_REQUESTS, None)
+            self._write(msgspec.structs.replace(stored, position=position, recent={**dict(kept), request_id: index}))
+        return self._stored.recent[request_id]
+
+    def _read(self) -> Stored:
+        fields = msgspec.json.decode(self._path.read_bytes(), type=dict)
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise UserError(f"{self._path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+        return msgspec.convert(fields, Stored)
+
+    def _write(self, stored: Stored) -> None:
+        try:
+            with open(partial := self._path.with_suffix(".partial"), "wb") as file:
+                file.write(msgspec.json.encode(stored))
+                file.flush()
+                os.fsync(file.fileno())
+            partial.rename(self._path)
+        except OSError as error:
+            raise Refused(503, f"Cannot write {self._path} ({error.strerror}); free some space on its disk.") from None
+        self._stored = stored

@@ -1,0 +1,63 @@
+"""grpo-data: prompts as a service, in one seeded order for all the environments that draw from it."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from pathlib import Path
+
+import msgspec
+
+from grpo_trainer.config.roles import DataConfig
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.data.cursor import Cursor
+from grpo_trainer.envs.base import Problem
+from grpo_trainer.envs.order import problem_at
+from grpo_trainer.envs.task import Task, load_task
+from grpo_trainer.launcher.plan import part
+from grpo_trainer.net.ports import listen
+from grpo_trainer.net.routes import Route
+from grpo_trainer.net.server import build_app, serve_until_signalled
+from grpo_trainer.wire.prompts import Catalogue, Drawn, DrawRequest, Posed, Start
+
+log = logging.getLogger(__name__)
+
+
+def main(config: DataConfig) -> None:
+    listen(config.host, config.port).close()
+    task = load_task(part(TaskOptions, config), graded=False)
+    fingerprint = hashlib.sha256(msgspec.json.encode(task.train)).hexdigest()
+    seed = secrets.randbits(48) if config.seed is None else config.seed
+    folder = config.state_dir or Path("grpo_data_state", str(config.port))
+    cursor = Cursor(folder, fingerprint, seed, fixed_seed=config.seed is not None)
+    listener = listen(config.host, config.port)
+    log.info("listening on http://%s:%d, with %d problems to train on", config.host, config.port, len(task.train))
+    asyncio.run(serve_until_signalled(build_app(routes(task, cursor)), listener))
+
+
+def routes(task: Task, cursor: Cursor) -> list[Route]:
+    async def health() -> dict[str, str]:
+        return {}
+
+    async def catalogue() -> Catalogue:
+        held_out = list(map(_posed, task.held_out))
+        return Catalogue(task.name, len(task.train), cursor.seed, _posed(task.train[0]), held_out, task.graders)
+
+    async def start(request: Start) -> int:
+        cursor.start(request.attempt, request.position)
+        return cursor.seed
+
+    async def draw(request: DrawRequest) -> Drawn:
+        index = cursor.draw(request.request_id)
+        return Drawn(cursor.seed, index, _posed(problem_at(task.train, cursor.seed, index)))
+
+    return [
+        Route("GET", "/health", health),
+        Route("GET", "/catalogue", catalogue),
+        Route("POST", "/start", start, Start),
+        Route("POST", "/draw", draw, DrawRequest),
+    ]
+
+
+def _posed(problem: Problem) -> Posed:
+    return Posed(problem.prompt, problem.answer, problem.columns)

@@ -1,0 +1,1 @@
+"""A trainer of several processes, each with a shard of the model."""

@@ -1,0 +1,144 @@
+"""Brings the ranks together: those that torchrun has started, or else children of the leader's."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.errors import PeerFailure, UserError
+from grpo_trainer.launcher.processes import Child, follow_parent, stop
+from grpo_trainer.launcher.roles import failure, torchrun_size
+from grpo_trainer.logs import log_to_stderr
+from grpo_trainer.net.ports import LOOPBACK, address_towards, listen
+from grpo_trainer.ranks import team
+
+log = logging.getLogger(__name__)
+
+IDLE_TIMEOUT = timedelta(days=20)
+"""A follower waits for as long as its leader lives."""
+LAST_WORDS_SECONDS = 15.0
+
+
+@contextmanager
+def ranks_on(devices: list[torch.device], config: TrainConfig) -> Iterator[None]:
+    """One rank on each device. Under torchrun, a GPU without a number is the rank's own."""
+    with ExitStack() as held:
+        held.callback(vars(team.current).update, vars(team.Team()))
+        if len(devices) > 1:
+            if torchrun_size() > 1:
+                _join()
+            else:
+                _start_followers(len(devices), config.save_path / "logs", held)
+            held.callback(_part)
+            log.info("the model is sharded over %d ranks", len(devices))
+        team.everywhere(_settle, devices, config.stall_timeout)
+        yield
+
+
+def follow(store: dist.Store | None = None, rank: int = 0, size: int = 0) -> None:
+    """All that a rank above 0 does. A signal is the leader's to act on, as it needs the others to save."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    _join(store, rank, size)
+    team.follow()
+    dist.destroy_process_group()
+
+
+def _join(store: dist.Store | None = None, rank: int = 0, size: int = 0) -> None:
+    if store is None:
+        _choose_interface(os.environ["MASTER_ADDR"])
+        dist.init_process_group("gloo", timeout=IDLE_TIMEOUT)
+    else:
+        _choose_interface(LOOPBACK)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_TIMEOUT)
+    team.current.rank, team.current.size = dist.get_rank(), dist.get_world_size()
+
+
+def _part() -> None:
+    team.dismiss()
+    if not team.current.broken:
+        dist.destroy_process_group()
+
+
+def _choose_interface(leader: str) -> None:
+    """gloo would take the host's name, which may mean loopback on a cluster, and the network on a lone machine."""
+    own = address_towards(leader)
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address == own for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _settle(devices: list[torch.device], timeout_seconds: float) -> None:
+    device = devices[team.current.rank]
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    team.current.device = device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if team.current.size > 1:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_seconds))
+        team.current.mesh = DeviceMesh.from_group(group, device.type)
+
+
+def _start_followers(size: int, logs: Path, held: ExitStack) -> None:
+    """torchrun's store would listen on every interface, and its agent would hide our exit code."""
+    listener = listen(LOOPBACK, 0)
+    port, threads = listener.getsockname()[1], max(torch.get_num_threads() // size, 1)
+    store = dist.TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    held.callback(torch.set_num_threads, torch.get_num_threads())
+    torch.set_num_threads(threads)
+    logs.mkdir(parents=True, exist_ok=True)
+    followers: dict[str, Child] = {}
+    held.callback(lambda: stop(followers.values(), grace_seconds=0 if team.current.broken else 5))
+    for rank in range(1, size):
+        place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port, "OMP_NUM_THREADS": threads}
+        variables = os.environ | {name: str(value) for name, value in place.items()}
+        command = [sys.executable, "-P", "-u", "-m", __name__]
+        followers[f"train-rank-{rank}"] = Child(command, logs / f"train-rank-{rank}.log", variables)
+
+    def explain() -> UserError | None:
+        time.sleep(1)  # Its sockets close just before it ends.
+        ended = ((role, code, child) for role, child in followers.items() if (code := child.exit_code()))
+        return next((failure(*each) for each in ended), None)
+
+    team.current.explain = explain
+    held.callback((leaving := threading.Event()).set)
+    threading.Thread(target=_watch, args=(followers, leaving), daemon=True).start()
+    _join(store, 0, size)
+
+
+def _watch(followers: dict[str, Child], leaving: threading.Event) -> None:
+    """NCCL does not notice that a peer has died, and nothing can interrupt the leader inside it."""
+    while not leaving.wait(1):
+        if any(child.exit_code() for child in followers.values()) and not leaving.wait(LAST_WORDS_SECONDS):
+            error = team.current.explain()
+            print(f"grpo-train: error: {error}", file=sys.stderr, flush=True)
+            os._exit((error or PeerFailure).EXIT_CODE)
+
+
+def _follow_as_child() -> None:
+    follow_parent()
+    log_to_stderr("grpo-train")
+    rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
+    try:
+        follow(dist.TCPStore(LOOPBACK, port), rank, size)
+    except UserError as error:
+        print(f"grpo-train: error: {error}", file=sys.stderr)
+        sys.exit(error.EXIT_CODE)
+
+
+if __name__ == "__main__":
+    _follow_as_child()

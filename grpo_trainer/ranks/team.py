@@ -1,0 +1,146 @@
+"""The trainer's ranks. Rank 0 leads: it alone runs the loop and talks to other roles, and tells the rest what to run.
+
+Alone, `everywhere`, `on_each` and `keep` are plain calls, so the trainer has one code path for any number of ranks.
+"""
+
+import io
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from grpo_trainer.errors import PeerFailure, UserError
+from grpo_trainer.launcher.processes import signals_deferred
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Team:
+    """The default process group is gloo's, and carries orders. `mesh` carries tensors."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    mesh: DeviceMesh | None = None
+    broken: bool = False
+    """Once a rank has left a collective by itself, no other collective can follow."""
+    explain: Callable[[], UserError | None] = lambda: None
+    """The error of a follower that has ended."""
+    kept: list[Any] = field(default_factory=list)
+
+
+current = Team()
+
+
+def everywhere(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Have every rank call it. Returns the leader's result. Only the leader's main thread may give orders."""
+    return function(*arguments) if current.size == 1 else _order(function, arguments)
+
+
+def on_each(function: Callable[..., Result], *arguments: Any) -> list[Result]:
+    """Likewise, with every rank's result."""
+    return everywhere(_call_and_collect, function, *arguments)
+
+
+def keep(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Likewise. Each rank keeps its result, and in later orders takes that in place of the leader's."""
+    return function(*arguments) if current.size == 1 else _order(_call_and_keep, (function, *arguments))
+
+
+def collect(value: Result) -> list[Result]:
+    """Inside an order: every rank's value."""
+    values = [value] * current.size
+    if current.size > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+class LeadersCall:
+    """An argument of an order. When the ranks call it, the leader runs it, and the others wait for that."""
+
+    def __init__(self, function: Callable[[], None] = lambda: None) -> None:
+        self._function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LeadersCall, ()
+
+    def __call__(self) -> None:
+        if current.size == 1:
+            return self._function()
+        try:
+            self._function()
+        except Exception as error:
+            collect(False)
+            raise _CalledOff from error
+        if not all(collect(True)):
+            raise _CalledOff
+
+
+def follow() -> None:
+    """Carry out the leader's orders, until it dismisses this rank."""
+    while order := _Reader(io.BytesIO(_pass_on(b""))).load():
+        with suppress(_CalledOff):
+            order[0](*order[1])
+            dist.barrier()
+
+
+def dismiss() -> None:
+    if not current.broken:
+        with suppress(RuntimeError):
+            _pass_on(pickle.dumps(None))
+
+
+class _CalledOff(Exception):
+    """Every rank leaves the order at the same place."""
+
+
+def _order(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    if current.broken:
+        raise current.explain() or PeerFailure("One of the trainer's ranks has ended; see its log, and pass --resume.")
+    _Writer(message := io.BytesIO()).dump((function, arguments))
+    with signals_deferred():
+        try:
+            _pass_on(message.getvalue())
+            result = function(*arguments)
+            dist.barrier()
+        except _CalledOff as called_off:
+            raise called_off.__cause__ or called_off from None
+        except BaseException as error:
+            current.broken = True
+            if isinstance(error, RuntimeError) and (cause := current.explain()):
+                raise cause from None
+            raise
+    return result
+
+
+def _pass_on(message: bytes) -> bytes:
+    messages = [message]
+    dist.broadcast_object_list(messages, src=0)
+    return messages[0]
+
+
+def _call_and_collect(function: Callable[..., Result], *arguments: Any) -> list[Result]:
+    return collect(function(*arguments))
+
+
+def _call_and_keep(function: Callable[..., Result], *arguments: Any) -> Result:
+    current.kept.append(function(*arguments))
+    return current.kept[-1]
+
+
+class _Writer(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, int | float):  # Most of a batch.
+            return None
+        return next((at for at, each in enumerate(current.kept) if each is value), None)
+
+
+class _Reader(pickle.Unpickler):
+    def persistent_load(self, at: int) -> Any:
+        return current.kept[at]

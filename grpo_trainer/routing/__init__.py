@@ -1,0 +1,1 @@
+"""grpo-router: one address for several servers."""

@@ -1,0 +1,73 @@
+"""The optimizer's state on disk. Each rank writes its own shards, and any number of ranks can read them.
+
+torch.distributed.checkpoint does that, in its safetensors form, since its usual one unpickles the metadata.
+"""
+
+import json
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.saving import FILE_BYTES
+from grpo_trainer.ranks.sharding import local, placed_like
+from grpo_trainer.trainer.optimizer import Optimizer
+
+ABOUT_FILE = "optimizer.json"
+"""Each parameter's `numbers`, its `scalars`, which are tensors without an axis, and the names of its `tensors`."""
+
+
+def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
+    about: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    files, written = {}, 0
+    for name, state in optimizer.state():
+        entry = about.setdefault(name, {"numbers": {}, "scalars": {}, "tensors": []})
+        for key, value in state.items():
+            if not isinstance(value, Tensor):
+                entry["numbers"][key] = value
+            elif value.ndim == 0:
+                entry["scalars"][key] = value.item()
+            else:
+                entry["tensors"].append(key)
+                # safetensors refuses tensors that share memory, as the small tables of an 8-bit optimizer do.
+                own = value.clone() if value.numel() <= 256 else value
+                tensors[f"{name}/{key}"] = whole = placed_like(optimizer.parameter(name), own)
+                files[f"{name}/{key}"] = 1 + written // (FILE_BYTES * team.current.size)
+                written += whole.numel() * whole.element_size()
+    if tensors:
+        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+        _call(dcp.save, tensors, storage_writer=writer, no_dist=team.current.size == 1)
+    if team.current.rank == 0:
+        (folder / ABOUT_FILE).write_text(json.dumps(about))
+
+
+def load_optimizer(optimizer: Optimizer, folder: Path) -> None:
+    about = json.loads((folder / ABOUT_FILE).read_bytes())
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    tensors = {}
+    for name, entry in about.items():
+        parameter = optimizer.parameter(name)
+        for key in entry["tensors"]:
+            found = stored[f"{name}/{key}"]
+            shape = local(parameter).shape if found.size == parameter.shape else found.size
+            tensors[f"{name}/{key}"] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
+    if tensors:
+        _call(dcp.load, tensors, storage_reader=reader, no_dist=True)
+    for name, entry in about.items():
+        state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
+        optimizer.load_state(name, state | {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]})
+
+
+def _call(function: Callable[..., Any], tensors: dict[str, Tensor], **options: Any) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It warns of a lone process.
+            function(tensors, **options)
+    except dcp.CheckpointException as error:  # It is no Exception.
+        raise OSError(str(next(iter(error.failures.values()))[0])) from None
