@@ -18,6 +18,7 @@ from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused, UserError
 from tests.support.groups import ENV, TRAINER, assert_conserved, group, posted, registration, take
+from tests.support.posts import add
 
 
 def test_through_fifty_kills_a_trainer_that_acknowledges_gets_every_accepted_group_once_in_order(start):
@@ -83,15 +84,15 @@ def test_through_fifty_kills_a_trainer_that_acknowledges_gets_every_accepted_gro
 def test_a_full_disk_refuses_the_post_and_loses_nothing(store):
     queue = GroupQueue(store, QueueOptions())
     queue.register(registration())
-    queue.add([group(12, group_id="kept")])
+    add(queue, [group(12, group_id="kept")])
     store.value(f"PRAGMA max_page_count = {store.value('PRAGMA page_count')}")
     large = group(12, group_id="large", images="x" * 100_000)
     with pytest.raises(Refused, match="disk is full") as refusal:
-        queue.add([large])
+        add(queue, [large])
     assert (refusal.value.status, queue.ledger.accepted) == (503, 1)
 
     store.value("PRAGMA max_page_count = 100000")
-    queue.add([large])
+    add(queue, [large])
     assert [take(queue)[0].group_id for _ in range(2)] == ["kept", "large"]
 
 
@@ -102,7 +103,7 @@ def test_space_is_given_back_as_groups_are_consumed(store):
     queue = GroupQueue(store, QueueOptions())
     queue.register(registration(None))
     for _ in range(400):
-        queue.add([group(12, images="x" * 100_000)])
+        add(queue, [group(12, images="x" * 100_000)])
     full = on_disk()
     while take(queue):
         pass

@@ -23,6 +23,7 @@ from grpo_trainer.errors import Refused
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.groups import BATCH, decoded, group, registration, take
+from tests.support.posts import add
 
 
 class Api:
@@ -40,7 +41,7 @@ class Api:
         return [group(size, group_id=each, env_id=producer.env_id, weight_version=version) for each in group_ids]
 
     def post(self, each):
-        self.queue.add([each])
+        add(self.queue, [each])
         self.producers.find(each.env_id).reserved.discard(each.group_id)
 
     def take(self, acknowledged):
@@ -232,9 +233,9 @@ def test_an_environment_that_polls_but_never_posts_is_not_waited_for_for_ever(st
 def test_a_new_run_takes_nothing_from_an_earlier_one(store):
     queue = Api(store).queue
     queue.register(registration("first"))
-    queue.add([group(), group(weight_version=WeightVersion("first", 0))])
+    add(queue, [group(), group(weight_version=WeightVersion("first", 0))])
     queue.register(registration("second"))
-    queue.add([group(weight_version=WeightVersion("first", 0))])
+    add(queue, [group(weight_version=WeightVersion("first", 0))])
     assert (queue.waiting(), queue.ledger.dropped) == ({}, {"earlier_run": 2, "other_attempt": 1})
 
 
@@ -242,7 +243,7 @@ def test_a_new_run_takes_nothing_from_an_earlier_one(store):
 def test_a_resumed_run_gets_back_the_batch_that_it_never_trained_on(store, folder, kept):
     queue = Api(store).queue
     queue.register(registration(None, checkpoint_dir="run"))
-    queue.add([group(BATCH, group_id=name) for name in "abc"])
+    add(queue, [group(BATCH, group_id=name) for name in "abc"])
     take(queue), take(queue, acknowledged=False)
     queue.register(registration(None, checkpoint_dir=folder, starting_step=1))
     assert [batch[0].group_id for batch in iter(lambda: take(queue), None)] == kept
@@ -251,7 +252,7 @@ def test_a_resumed_run_gets_back_the_batch_that_it_never_trained_on(store, folde
 def test_a_trainer_without_versions_loses_nothing_to_staleness(store):
     queue = Api(store).queue
     queue.register(registration(attempt=None, max_staleness=0))
-    queue.add([group(BATCH, weight_version=WeightVersion("any", 0), env_id=index) for index in range(5)])
+    add(queue, [group(BATCH, weight_version=WeightVersion("any", 0), env_id=index) for index in range(5)])
     assert [take(queue)[0].env_id for _ in range(5)] == [0, 1, 2, 3, 4]
 
 
@@ -259,20 +260,20 @@ def test_a_post_without_an_id_is_a_retry_only_for_a_while(store, monkeypatch):
     queue, now = Api(store).queue, [0.0]
     monkeypatch.setattr("time.time", lambda: now[0])
     for now[0], accepted in ((0, 2), (5, 2), (60, 4)):
-        queue.add([group(group_id=None)] * 2)
+        add(queue, [group(group_id=None)] * 2)
         assert queue.ledger.accepted == accepted
 
 
 def test_a_full_queue_refuses_a_post_whole_and_takes_it_later(store):
     queue = Api(store, max_queued_groups=3).queue
     queue.register(registration())
-    queue.add([group(6), group(6)])
+    add(queue, [group(6), group(6)])
     late = [group(6), group(6)]
     with pytest.raises(Refused, match="queue is full") as refusal:
-        queue.add(late)
+        add(queue, late)
     assert (refusal.value.status, queue.ledger.accepted) == (503, 2)
     take(queue)
-    queue.add(late)
+    add(queue, late)
     assert [each.group_id for each in take(queue)] == [each.group_id for each in late]
 
 
@@ -298,7 +299,7 @@ def test_an_id_is_a_retry_only_within_one_environment_and_one_run(store):
     queue = Api(store).queue
     for accepted in (2, 4):
         queue.register(registration(None))
-        queue.add([group(group_id="0", env_id=env_id) for env_id in (0, 1, 1)])
+        add(queue, [group(group_id="0", env_id=env_id) for env_id in (0, 1, 1)])
         assert queue.ledger.accepted == accepted
 
 

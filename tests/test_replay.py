@@ -5,6 +5,7 @@ import pytest
 from grpo_trainer.api.queue import GroupQueue
 from grpo_trainer.config.options import QueueOptions
 from tests.support.groups import group, registration, take
+from tests.support.posts import add
 
 TIED = [0.5, 0.5]
 
@@ -17,7 +18,7 @@ def replaying(store, batch_size, **options):
 
 def step(queue, **fields):
     """Post just as many groups of two as the batch needs. Returns its fresh groups and its replayed ones."""
-    queue.add([group(2, **fields) for _ in range(queue.fresh_per_batch() // 2)])
+    add(queue, [group(2, **fields) for _ in range(queue.fresh_per_batch() // 2)])
     batch = take(queue)
     return [each for each in batch if not each.replayed], [each for each in batch if each.replayed]
 
@@ -32,7 +33,7 @@ def step(queue, **fields):
 )
 def test_frequencies_follow_the_priorities(store, priority, scores, expected):
     queue = replaying(store, 6, replay_fraction=1 / 3, replay_priority=priority, replay_max_age=10_000)
-    queue.add([group(2, scores=each, group_id=str(index)) for index, each in enumerate(scores)])
+    add(queue, [group(2, scores=each, group_id=str(index)) for index, each in enumerate(scores)])
     take(queue)
     drawn = Counter(each.group_id for _ in range(2000) for each in step(queue, scores=TIED)[1])
     assert drawn.total() == 2000
@@ -50,7 +51,7 @@ def test_the_chosen_fraction_is_mixed_in_even_when_it_is_no_whole_group(store, f
 def test_a_group_comes_back_unchanged_until_its_age_limit(store):
     queue = replaying(store, 4, replay_fraction=0.5, replay_max_age=3)
     original = group(2, inference_logprobs=[[1.0, -0.125], [1.0, -7.0]])
-    queue.add([original, group(2, scores=TIED)])
+    add(queue, [original, group(2, scores=TIED)])
     take(queue)
     original.replayed = True
     assert [step(queue, scores=TIED)[1] for _ in range(5)] == [[original]] * 3 + [[]] * 2
@@ -82,7 +83,7 @@ def test_a_group_without_logprobs_or_without_advantages_is_not_replayed(store, f
 
 def test_a_late_acknowledgement_does_not_renew_a_groups_age(store):
     queue = replaying(store, 4, replay_fraction=0.5, replay_max_age=2)
-    queue.add([group(2), group(2)] + [group(2, scores=TIED) for _ in range(6)])
+    add(queue, [group(2), group(2)] + [group(2, scores=TIED) for _ in range(6)])
     for _ in range(4):
         take(queue, acknowledged=False)
     queue.acknowledge(4)

@@ -5,10 +5,12 @@ import logging
 import math
 import random
 from collections.abc import Callable, Iterable, Mapping
+from typing import Literal, get_args
 
 import msgspec
 
 from grpo_trainer.api.batching import Entry, choose_batch, oldest_exact_fill
+from grpo_trainer.api.posts import Post, read_post
 from grpo_trainer.api.receipts import Receipts
 from grpo_trainer.api.replay import Replay
 from grpo_trainer.api.store import Ledger, Store
@@ -22,6 +24,8 @@ from grpo_trainer.wire.weights import WeightVersion
 log = logging.getLogger(__name__)
 
 NO_ENV = -1
+DropReason = Literal["stale", "other_attempt", "earlier_run", "unfit"]
+DROP_REASONS = get_args(DropReason)
 
 Minimums = Callable[[int], Mapping[int, int]]
 """Given a batch's number of fresh sequences: how many must come from each environment."""
@@ -57,27 +61,27 @@ class GroupQueue:
                 self._count_drop("earlier_run", self._store.execute("DELETE FROM groups").rowcount)
                 self.receipts.clear()  # A script that numbers its groups begins again.
             for (id_,) in self._store.execute("SELECT id FROM groups").fetchall():
-                group = msgspec.json.decode(self._body(id_), type=Group)
+                post = read_post(self._body(id_))
                 self._store.execute("DELETE FROM groups WHERE id = ?", id_)
-                if unfit_for(run, group):
+                if unfit_for(run, post.group):
                     self._count_drop("unfit")
                 else:
-                    self._enqueue(group, ledger.version, id_)
+                    self._enqueue(post, ledger.version, id_)
 
-    def add(self, groups: list[Group], begun_under: Mapping[int, WeightVersion] | None = None) -> None:
+    def add(self, posts: list[Post], begun_under: Mapping[int, WeightVersion] | None = None) -> None:
         """Accept all or none. A group without a version gets the current one, unless `begun_under` has its env's."""
         run, limit = self.ledger.run, self._options.max_queued_groups
-        for index, group in enumerate(groups):
+        for index, (group, _) in enumerate(posts):
             if problem := malformed(group) or (run and unfit_for(run, group)):
-                raise Refused(422, f"Group {index}: {problem}" if len(groups) > 1 else problem)
+                raise Refused(422, f"Group {index}: {problem}" if len(posts) > 1 else problem)
         with self._store.transaction() as ledger:
-            fresh = self.receipts.first_arrivals(groups)
+            fresh = self.receipts.first_arrivals(posts)
             if fresh and sum(self.waiting().values()) + len(fresh) > limit:
                 raise Refused(503, f"The queue is full ({limit} groups); wait, or raise --max-queued-groups.")
             ledger.accepted += len(fresh)
-            ledger.duplicates += len(groups) - len(fresh)
-            for group in fresh:
-                self._enqueue(group, (begun_under or {}).get(_env_id(group), ledger.version))
+            ledger.duplicates += len(posts) - len(fresh)
+            for post in fresh:
+                self._enqueue(post, (begun_under or {}).get(_env_id(post.group), ledger.version))
 
     def take(
         self, minimums: Minimums, acknowledged: bool, newest: float = math.inf
@@ -197,9 +201,9 @@ class GroupQueue:
 
     # Inside a transaction
 
-    def _enqueue(self, group: Group, stamp: WeightVersion | None, id_: int | None = None) -> None:
+    def _enqueue(self, post: Post, stamp: WeightVersion | None, id_: int | None = None) -> None:
         ledger = self.ledger
-        group = msgspec.structs.replace(group, replayed=False)
+        group = msgspec.structs.replace(post.group, replayed=False)
         if group.weight_version is None and stamp is not None:
             group.weight_version, group.version_estimated = stamp, True
             ledger.estimated += 1
@@ -212,7 +216,7 @@ class GroupQueue:
         if group.draws:
             record_draws(ledger.data_positions, group.env_name or "", group.draws)
         row = (id_, _env_id(group), len(group.tokens), version and version.number, None, False)
-        self._insert(row, msgspec.json.encode(group))
+        self._insert(row, Post(group, post.text).encode())
 
     def _insert(self, row: tuple[object, ...], body: bytes) -> None:
         id_ = self._store.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?)", *row).lastrowid
@@ -232,7 +236,7 @@ class GroupQueue:
     def _body(self, id_: int) -> bytes:
         return self._store.value("SELECT json FROM bodies WHERE id = ?", id_)
 
-    def _count_drop(self, reason: str, count: int = 1) -> None:
+    def _count_drop(self, reason: DropReason, count: int = 1) -> None:
         dropped = self.ledger.dropped
         if count:
             if reason not in dropped:

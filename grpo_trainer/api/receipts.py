@@ -4,10 +4,8 @@ import hashlib
 import time
 from collections import Counter
 
-import msgspec
-
+from grpo_trainer.api.posts import Post
 from grpo_trainer.api.store import Store
-from grpo_trainer.wire.rollouts import Group
 
 ID_SECONDS = 3600.0
 CONTENT_SECONDS = 30.0
@@ -20,20 +18,21 @@ class Receipts:
         with store.transaction():  # A client has been retrying for as long as we were down.
             store.execute("UPDATE receipts SET expires = max(expires, ?)", time.time() + CONTENT_SECONDS)
 
-    def first_arrivals(self, groups: list[Group]) -> list[Group]:
-        """Note the groups of one post, inside its transaction, and return those that are no retry."""
+    def first_arrivals(self, posts: list[Post]) -> list[Post]:
+        """Note the groups of one request, inside its transaction, and return those that are no retry."""
         now, fresh = time.time(), []
         equals: Counter[str] = Counter()
         self._store.execute("DELETE FROM receipts WHERE expires < ?", now)
-        for group in groups:
+        for post in posts:
+            group = post.group
             if group.group_id is not None:
                 key, seconds = _id_key(group.env_id, group.group_id), ID_SECONDS
             else:
-                digest = hashlib.blake2b(msgspec.json.encode(group), digest_size=16).hexdigest()
+                digest = hashlib.blake2b(post.encode(), digest_size=16).hexdigest()
                 equals[digest] += 1  # Equal groups in one list are no retries of each other.
                 key, seconds = f"{digest}:{equals[digest]}", CONTENT_SECONDS
             if self._store.execute("INSERT OR IGNORE INTO receipts VALUES (?, ?)", key, now + seconds).rowcount:
-                fresh.append(group)
+                fresh.append(post)
         return fresh
 
     def has_id(self, env_id: int, group_id: str) -> bool:

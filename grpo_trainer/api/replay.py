@@ -3,8 +3,7 @@
 import random
 from statistics import fmean
 
-import msgspec
-
+from grpo_trainer.api.posts import read_post
 from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.wire.rollouts import NO_LOGPROB, Group, values_at
@@ -22,12 +21,13 @@ class Replay:
         self._plan: dict[int, int] | None = None
 
     def keep(self, body: bytes, step: int) -> None:
-        group = msgspec.json.decode(body, type=Group)
+        post = read_post(body)
+        group = post.group
         advantage = _replay_value(group)
         if advantage == 0:
             return
         group.replayed = True
-        values = (step, len(group.tokens), fmean(group.scores), advantage, msgspec.json.encode(group))
+        values = (step, len(group.tokens), fmean(group.scores), advantage, post.encode())
         added = self._store.execute("INSERT INTO replay VALUES (NULL, ?, ?, ?, ?, ?)", *values).lastrowid or 0
         self._store.execute("DELETE FROM replay WHERE id <= ?", added - self._options.replay_capacity)
         self._plan = None

@@ -22,7 +22,10 @@ class Route:
     path: str
     handler: Callable[..., Awaitable[Any]]
     request_type: Any = None
-    """The type of the handler's one argument, read from the JSON body or else the query. None: no argument."""
+    """The type of the handler's one argument, read from the JSON body or else the query. None: no argument.
+
+    With `bytes`, the handler decodes the body itself, and msgspec's errors are answered as usual.
+    """
     cancellable: bool = False
     """Whether the work stops when the caller hangs up. A change of state must not stop half-way."""
     lenient: bool = False
@@ -51,6 +54,8 @@ class Route:
     def _arguments(self, body: bytes, query: Mapping[str, str]) -> tuple[Any, ...]:
         if self.request_type is None:
             return ()
+        if self.request_type is bytes:
+            return (body or b"{}",)  # So that the error for no body names what is missing.
         if body:
             return (msgspec.json.decode(body, type=self.request_type, strict=not self.lenient),)
         return (msgspec.convert(dict(query), self.request_type, strict=False),)

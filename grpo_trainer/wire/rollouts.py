@@ -118,6 +118,24 @@ class RunInfo(Struct):
     max_token_len: int
 
 
+class QueueStatus(Struct):
+    """Counts are in groups: accepted = trained + queued + the sum of dropped."""
+
+    current_step: int
+    queue_size: int
+    """Those that wait for a batch. `queued` adds those in batches that are not yet acknowledged."""
+    weight_version: WeightVersion | None
+    finished: bool
+    accepted: int
+    trained: int
+    queued: int
+    dropped: dict[str, int]
+    version_estimated: int
+    duplicates: int
+    replayed: int
+    environments: list[str]
+
+
 class BatchRequest(Struct):
     wait: bool = False
     """Hold the request for a moment if there is no batch yet."""

@@ -1,0 +1,9 @@
+"""Puts groups into a queue as a request would."""
+
+import msgspec
+
+from grpo_trainer.api.posts import read_posts
+
+
+def add(queue, groups):
+    queue.add(read_posts(msgspec.json.encode(groups)))
