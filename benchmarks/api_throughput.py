@@ -42,8 +42,13 @@ COMMANDS = {OURS: ["grpo_trainer.cli", "api"], THEIRS: ["atroposlib.cli.run_api"
 class Cost(NamedTuple):
     """Of one group, in and out."""
 
-    seconds: float
+    in_seconds: float
+    out_seconds: float
     cpu_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.in_seconds + self.out_seconds
 
 
 def random_group(tokens: int, rng: random.Random) -> Group:
@@ -78,13 +83,14 @@ class Server:
         cpu_before, began = self._cpu_seconds(), time.perf_counter()
         for body in bodies:
             self._call("POST", "/scored_data", body, encoding)
+        posted = time.perf_counter()
         reply = self._call("GET", "/batch")
-        seconds, cpu_seconds = time.perf_counter() - began, self._cpu_seconds() - cpu_before
+        fetched, cpu_seconds = time.perf_counter(), self._cpu_seconds() - cpu_before
         if sorted(map(_content, msgspec.json.decode(reply, type=BatchReply).batch or [])) != sorted(
             map(_content, groups)
         ):
             raise SystemExit("The batch is not what was posted.")
-        return Cost(seconds / len(groups), cpu_seconds / len(groups))
+        return Cost(*(each / len(groups) for each in (posted - began, fetched - posted, cpu_seconds)))
 
     def _call(self, method: str, path: str, body: bytes | None = None, encoding: str = "identity") -> bytes:
         self._connection.request(method, path, body, {"Content-Type": "application/json", "Content-Encoding": encoding})
@@ -134,9 +140,9 @@ def compare_servers(groups: list[Group], rounds: int, gzipped: bool) -> None:
                     )
     # The first round warms up.
     usual = {key: Cost(*map(median, zip(*each[1:], strict=True))) for key, each in costs.items()}
-    print(f"{'server':10}{'groups a batch':>16}{'groups a second':>18}{'CPU ms a group':>17}")
-    for (name, size), cost in usual.items():
-        print(f"{name:10}{size:16}{1 / cost.seconds:18.0f}{cost.cpu_seconds * 1000:17.2f}")
+    print(f"{'server':10}{'groups a batch':>16}{'groups a second':>18}   ms a group:   in     out     CPU")
+    for (name, size), cost in sorted(usual.items()):
+        print(f"{name:10}{size:16}{1 / cost.seconds:18.0f}{'':10}", *(f"{each * 1000:7.2f}" for each in cost))
     for size in BATCHES:
         ours, theirs = usual[OURS, size], usual[THEIRS, size]
         speed, cpu = theirs.seconds / ours.seconds, ours.cpu_seconds / theirs.cpu_seconds
@@ -172,7 +178,7 @@ def time_trainer(groups: list[Group], rounds: int) -> None:
         print(f"{stage:16} {small:16.1f} {large:16.1f} {large / small:7.1f}x")
 
 
-def main(tokens: int = 1024, rounds: int = 9, gzipped: bool = False, api: bool = True, trainer: bool = True) -> None:
+def main(tokens: int = 1024, rounds: int = 7, gzipped: bool = False, api: bool = True, trainer: bool = True) -> None:
     rng = random.Random(0)
     groups = [random_group(tokens, rng) for _ in range(max(BATCHES))]
     if api:

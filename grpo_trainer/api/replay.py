@@ -81,11 +81,11 @@ def _replay_value(group: Group) -> float:
     """The mean absolute advantage, in units of reward: standardised, every group would score about the same."""
     mean, rows = fmean(group.scores), []
     for row, score in enumerate(group.scores):
-        positions = group.trained_positions(row)
+        spans = group.trained_spans(row)
         # Without the sampler's log-probs, nothing would correct for the policy having moved since.
-        if any(value > 0 for value in values_at(group.inference_logprobs, row, positions, NO_LOGPROB)):
+        if max(values_at(group.inference_logprobs, row, spans, NO_LOGPROB), default=0.0) > 0:
             return 0.0
-        advantages = values_at(group.advantages, row, positions, default=0.0 if group.tied else score - mean)
+        advantages = values_at(group.advantages, row, spans, default=0.0 if group.tied else score - mean)
         counts = advantages and not group.override(row, "set_advantage_to_zero")
         rows.append(fmean(map(abs, advantages)) if counts else 0.0)
     return fmean(rows)

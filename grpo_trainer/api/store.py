@@ -139,6 +139,7 @@ class Store:
         self._db = sqlite3.connect(self.path, isolation_level=None)
         self.execute("PRAGMA foreign_keys = ON")
         self.execute("PRAGMA synchronous = FULL")
+        self.value("PRAGMA secure_delete = FAST")  # Some builds would write zeros over every consumed group.
         if self.value("SELECT count(*) FROM sqlite_master") == 0:
             self.execute("PRAGMA auto_vacuum = FULL")  # The file shrinks as groups are consumed.
             self._db.executescript(_SCHEMA)

@@ -3,9 +3,10 @@
 The row is a prefix tree in depth-first order, so token j is in the past of token i exactly if j <= i < ends[j].
 """
 
+import math
 from dataclasses import dataclass, field
-
-import numpy as np
+from itertools import compress, count, pairwise
+from operator import ne
 
 from grpo_trainer.trainer.samples import Sample
 
@@ -20,31 +21,41 @@ class Pack:
     predictors: list[int] = field(default_factory=list)
     """For each trained token of each sample, where the token before it lies."""
     _path: list[int] = field(default_factory=list)
+    """Where each token of the last sample lies."""
+    _forks: list[int] = field(default_factory=list)
+    """The positions at which that path jumps. Between them it is one stretch of the row."""
 
-    def new_tokens(self, sample: Sample) -> list[int]:
-        """Those that adding it would append. Its last token predicts nothing, and is left out."""
-        inputs = sample.tokens[:-1]
-        last = self.samples[-1].tokens[:-1] if self.samples else []
-        width = min(len(inputs), len(last))
-        return inputs[int(np.cumprod(np.equal(inputs[:width], last[:width])).sum()) :]
-
-    def add(self, sample: Sample) -> None:
-        new, length = self.new_tokens(sample), len(sample.tokens) - 1
-        self._path[length - len(new) :] = range(len(self.tokens), len(self.tokens) + len(new))
+    def add(self, sample: Sample, max_tokens: float = math.inf) -> bool:
+        """Unless the row would grow over `max_tokens`. A sample's last token predicts nothing, and is left out."""
+        length = len(sample.tokens) - 1
+        shared = min(
+            _common_length(sample.tokens, self.samples[-1].tokens if self.samples else []), length, len(self._path)
+        )
+        end = len(self.tokens) + length - shared
+        if end > max_tokens:
+            return False
+        self._path[shared:] = range(len(self.tokens), end)
+        self._forks = [*(each for each in self._forks if each < shared), shared]
         self.samples.append(sample)
-        self.tokens += new
-        self.positions += range(length - len(new), length)
-        self.ends += [0] * len(new)
-        for at in self._path:
-            self.ends[at] = len(self.tokens)
-        self.predictors += [self._path[position - 1] for position in sample.positions]
+        self.tokens += sample.tokens[shared:length]
+        self.positions += range(shared, length)
+        for start, stop in pairwise([*self._forks, length]):
+            if start < stop:
+                self.ends[self._path[start] : self._path[stop - 1] + 1] = [end] * (stop - start)
+        self.predictors += map([-1, *self._path].__getitem__, sample.positions)
+        return True
 
 
 def packs_of(samples: list[Sample], max_tokens: int) -> list[Pack]:
     """Each pack is within the budget, or else holds one sample."""
     packs: list[Pack] = []
     for sample in sorted(samples, key=lambda each: each.tokens[:-1]):  # Common beginnings become neighbours.
-        if not packs or len(packs[-1].tokens) + len(packs[-1].new_tokens(sample)) > max_tokens:
+        if not (packs and packs[-1].add(sample, max_tokens)):
             packs.append(Pack())
-        packs[-1].add(sample)
+            packs[-1].add(sample)
     return packs
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differing = compress(count(), map(ne, first, second))
+    return next(differing, min(len(first), len(second)))

@@ -15,7 +15,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     """Replayed groups say nothing of the current policy, so they count only in their own share."""
     fresh = [group for group in groups if not group.replayed]
     ages = [version.number - group.weight_version.number for group in fresh if group.weight_version]
-    lengths = [len(group.trained_positions(row)) for group in fresh for row in range(len(group.tokens))]
+    lengths = [group.trained_length(row) for group in fresh for row in range(len(group.tokens))]
     by_source: dict[str, list[float]] = defaultdict(list)
     for group in fresh:
         if group.env_name:

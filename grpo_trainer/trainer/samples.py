@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import chain
 
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.trainer.objective import group_advantages
@@ -34,16 +35,18 @@ def samples_of(group: Group, config: TrainConfig, scaled_advantages: bool = True
     max_tokens = stated if isinstance(stated, int) and 0 < stated < config.seq_len else config.seq_len
     samples = []
     for row in range(len(group.tokens)):
-        positions = group.trained_positions(row)
-        if not positions or (config.mask_truncated and group.is_cut_off(row)):
+        spans = group.trained_spans(row)
+        if not spans or (config.mask_truncated and group.is_cut_off(row)):
             continue
-        advantages = values_at(group.advantages, row, positions, default=relative.get(row, 1.0))
+        positions = list(chain.from_iterable(spans))
+        advantages = values_at(group.advantages, row, spans, default=relative.get(row, 1.0))
         if group.override(row, "set_advantage_to_zero"):
             advantages = [0.0] * len(positions)
         # At a ratio of 1 and an advantage of 1, the objective's gradient is that of plain cross-entropy.
         supervised = row not in relative
-        sent = values_at(None if supervised else group.inference_logprobs, row, positions, default=math.nan)
-        logprobs = [value if value <= 0 else math.nan for value in sent]
+        logprobs = values_at(None if supervised else group.inference_logprobs, row, spans, default=math.nan)
+        if max(logprobs) > 0:  # A row is there whole or not at all, so no NaN can hide a positive value.
+            logprobs = [value if value <= 0 else math.nan for value in logprobs]
         temperature = 1.0 if supervised else max(group.temperature(row, config.temperature), MIN_TEMPERATURE)
         tokens = group.tokens[row][: positions[-1] + 1]
         samples.append(Sample(tokens, temperature, group.weight_version, max_tokens, positions, logprobs, advantages))

@@ -1,5 +1,8 @@
 """Scored groups, and the messages of the rollout API. Fields that Atropos lacks are optional."""
 
+from contextlib import suppress
+from itertools import repeat
+from operator import indexOf, ne
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -58,10 +61,20 @@ class Group(Struct):
     def tied(self) -> bool:
         return min(self.scores) == max(self.scores)
 
-    def trained_positions(self, row: int) -> list[int]:
-        """Never the first, which nothing predicts."""
-        mask = self.masks[row]
-        return [at for at in range(1, len(mask)) if mask[at] != MASKED]
+    def trained_spans(self, row: int) -> list[range]:
+        """The runs of positions that have a loss: one for each turn. Never the first, which nothing predicts."""
+        spans, stop = [], 0
+        unread = iter([*self.masks[row][1:], MASKED])  # Each search goes on from where the last one ended.
+        with suppress(ValueError):  # No span is left.
+            while True:
+                start = stop + 1 + indexOf(map(ne, unread, repeat(MASKED)), True)
+                stop = start + 1 + indexOf(unread, MASKED)
+                spans.append(range(start, stop))
+        return spans
+
+    def trained_length(self, row: int) -> int:
+        mask = self.masks[row][1:]
+        return len(mask) - mask.count(MASKED)
 
     def is_cut_off(self, row: int) -> bool:
         return (self.finish_reasons or [])[row : row + 1] == ["length"]
@@ -78,10 +91,15 @@ class Group(Struct):
         return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), default)
 
 
-def values_at(rows: list[list[float]] | None, row: int, positions: list[int], default: float) -> list[float]:
+def values_at(rows: list[list[float]] | None, row: int, spans: list[range], default: float) -> list[float]:
     """Read an optional per-token field, whose list may end early or have empty rows."""
     values = rows[row] if rows and row < len(rows) else []
-    return [values[at] if at < len(values) else default for at in positions]
+    found: list[float] = []
+    for span in spans:
+        part = values[span.start : span.stop]
+        found += part
+        found += [default] * (len(span) - len(part))
+    return found
 
 
 class Registration(Struct, kw_only=True):

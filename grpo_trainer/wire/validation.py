@@ -1,7 +1,7 @@
 """What makes a group unusable. Each answer names the field."""
 
 from collections.abc import Sequence
-from math import isnan
+from math import hypot, isnan
 from typing import Any
 
 from grpo_trainer.wire import limits
@@ -93,5 +93,7 @@ def _misaligned(group: Group, field: str, rows: Sequence[Sequence[float]] | None
 
 
 def _in_range(values: Sequence[float]) -> bool:
-    """The sum catches a NaN, which comparisons pass over."""
-    return not values or (min(values) >= -LARGEST_NUMBER and max(values) <= LARGEST_NUMBER and not isnan(sum(values)))
+    if hypot(*values) < LARGEST_NUMBER:  # No value exceeds the norm, so one pass settles the usual case.
+        return True
+    # The sum catches a NaN, which comparisons pass over.
+    return min(values) >= -LARGEST_NUMBER and max(values) <= LARGEST_NUMBER and not isnan(sum(values))
