@@ -4,6 +4,7 @@ import gzip
 import json
 
 import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.groups import ENV, TRAINER, posted
 
@@ -74,6 +75,8 @@ def test_a_bad_group_is_refused_by_field_and_poisons_nothing(api):
         .startswith("$.scores[1] is not finite")
     )
     assert requests.post(f"{api.url}/scored_data", data=b"x", headers={"Content-Encoding": "gzip"}).status_code == 400
+
+    assert [api.request("POST", path).status_code for path in ("/scored_data", "/scored_data_list")] == [422, 422]
 
     assert api.get("/status")["accepted"] == 0
     api.post("/scored_data_list", [posted(), posted()])
@@ -204,3 +207,54 @@ def test_after_a_restart_no_environment_joins_a_run_whose_trainer_may_be_dead(ap
     assert api.post("/register-env", ENV) == {"status": "wait for trainer to start"}
     api.get("/batch")
     assert api.post("/register-env", ENV)["status"] == "success"
+
+
+def scraped(api):
+    """Each sample's value, by its type, name and labels, once they have been compared with /status."""
+    reply, status = api.request("GET", "/metrics"), api.get("/status")
+    assert reply.headers["Content-Type"] == "text/plain; version=0.0.4"
+    found = {
+        (family.type, sample.name.removeprefix("grpo_api_"), *sample.labels.values()): sample.value
+        for family in text_string_to_metric_families(reply.text)
+        for sample in family.samples
+    }
+    dropped = {"stale": 0, "other_attempt": 0, "earlier_run": 0, "unfit": 0} | status["dropped"]
+    version = status["weight_version"]
+    assert found == {
+        ("counter", "groups_accepted_total"): status["accepted"],
+        ("counter", "groups_trained_total"): status["trained"],
+        ("counter", "groups_replayed_total"): status["replayed"],
+        ("counter", "groups_duplicate_total"): status["duplicates"],
+        ("counter", "groups_version_estimated_total"): status["version_estimated"],
+        **{("counter", "groups_dropped_total", reason): count for reason, count in dropped.items()},
+        ("gauge", "groups_waiting"): status["queue_size"],
+        ("gauge", "groups_queued"): status["queued"],
+        ("gauge", "step"): status["current_step"],
+        **({("gauge", "weight_version"): version["number"]} if version else {}),
+        ("gauge", "live_environments"): len(status["environments"]),
+        ("gauge", "finished"): status["finished"],
+    }
+    return found
+
+
+def test_metrics_say_what_status_says(start):
+    api = start("grpo-api", replay_fraction=0.5).ready()
+    assert not any(scraped(api).values())
+
+    version, logprobs = {"attempt": "a", "number": 20}, [[1.0, -0.5]] * 2
+    api.post("/register", TRAINER | {"weight_version": version})
+    api.post("/scored_data_list", [posted(inference_logprobs=logprobs)] * 14)
+    api.post("/scored_data_list", [posted(group_id="twice", weight_version=version)] * 7)
+    api.post("/scored_data_list", [posted(weight_version=version | {"number": 0})] * 7)
+    api.post("/scored_data_list", [posted(weight_version=version | {"attempt": "b"})] * 8)
+    for query in ("", "", "", "?step=4", "?step=5"):
+        api.get(f"/batch{query}")
+    api.post("/acknowledge", {"step": 3})
+    for _ in range(3):
+        api.post("/register-env", ENV)
+    api.post("/finish", {"attempt": "a"})
+    values = [value for value in scraped(api).values() if value]
+    assert len(set(values)) == len(values) == 13  # So that no two could be swapped unseen.
+
+    api.request("GET", "/reset_data")
+    assert not any(scraped(api).values())
