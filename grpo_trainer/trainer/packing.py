@@ -3,59 +3,64 @@
 The row is a prefix tree in depth-first order, so token j is in the past of token i exactly if j <= i < ends[j].
 """
 
-import math
 from dataclasses import dataclass, field
-from itertools import compress, count, pairwise
-from operator import ne
 
-from grpo_trainer.trainer.samples import Sample
+import numpy as np
+
+from grpo_trainer.trainer.samples import Ints, Sample
 
 
-@dataclass
+def _no_ints() -> Ints:
+    return np.empty(0, np.int64)
+
+
+@dataclass(eq=False)
 class Pack:
     samples: list[Sample] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    tokens: Ints = field(default_factory=_no_ints)
+    positions: Ints = field(default_factory=_no_ints)
     """Of each token, within its own sequence."""
-    ends: list[int] = field(default_factory=list)
-    predictors: list[int] = field(default_factory=list)
+    ends: Ints = field(default_factory=_no_ints)
+    predictors: Ints = field(default_factory=_no_ints)
     """For each trained token of each sample, where the token before it lies."""
-    _path: list[int] = field(default_factory=list)
-    """Where each token of the last sample lies."""
-    _forks: list[int] = field(default_factory=list)
-    """The positions at which that path jumps. Between them it is one stretch of the row."""
-
-    def add(self, sample: Sample, max_tokens: float = math.inf) -> bool:
-        """Unless the row would grow over `max_tokens`. A sample's last token predicts nothing, and is left out."""
-        length = len(sample.tokens) - 1
-        shared = min(
-            _common_length(sample.tokens, self.samples[-1].tokens if self.samples else []), length, len(self._path)
-        )
-        end = len(self.tokens) + length - shared
-        if end > max_tokens:
-            return False
-        self._path[shared:] = range(len(self.tokens), end)
-        self._forks = [*(each for each in self._forks if each < shared), shared]
-        self.samples.append(sample)
-        self.tokens += sample.tokens[shared:length]
-        self.positions += range(shared, length)
-        for start, stop in pairwise([*self._forks, length]):
-            if start < stop:
-                self.ends[self._path[start] : self._path[stop - 1] + 1] = [end] * (stop - start)
-        self.predictors += map([-1, *self._path].__getitem__, sample.positions)
-        return True
 
 
 def packs_of(samples: list[Sample], max_tokens: int) -> list[Pack]:
     """Each pack is within the budget, or else holds one sample."""
-    packs: list[Pack] = []
-    for sample in sorted(samples, key=lambda each: each.tokens[:-1]):  # Common beginnings become neighbours.
-        if not (packs and packs[-1].add(sample, max_tokens)):
-            packs.append(Pack())
-            packs[-1].add(sample)
-    return packs
+    rows: list[list[tuple[Sample, int]]] = []
+    previous, width = _no_ints(), 0
+    # Big-endian bytes sort as the ids do, so common beginnings become neighbours.
+    for sample in sorted(samples, key=lambda each: _inputs(each).astype(">i8").tobytes()):
+        inputs = _inputs(sample)
+        shared = _common_length(previous, inputs)
+        if not rows or width + len(inputs) - shared > max_tokens:
+            rows.append([])
+            width = shared = 0
+        rows[-1].append((sample, shared))
+        previous, width = inputs, width + len(inputs) - shared
+    return [_laid_out(row) for row in rows]
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
-    differing = compress(count(), map(ne, first, second))
-    return next(differing, min(len(first), len(second)))
+def _laid_out(row: list[tuple[Sample, int]]) -> Pack:
+    """Each sample comes with the number of tokens that it shares with the one before it."""
+    tokens = np.concatenate([_inputs(sample)[shared:] for sample, shared in row])
+    positions, ends, predictors = np.empty_like(tokens), np.empty_like(tokens), []
+    path, width = _no_ints(), 0  # The path is where each of a sample's tokens lies.
+    for sample, shared in row:
+        new = np.arange(width, width + len(_inputs(sample)) - shared)
+        path, width = np.concatenate([path[:shared], new]), width + len(new)
+        positions[new] = np.arange(shared, len(path))
+        ends[path] = width
+        predictors.append(path[sample.positions - 1])
+    return Pack([sample for sample, _ in row], tokens, positions, ends, np.concatenate(predictors))
+
+
+def _inputs(sample: Sample) -> Ints:
+    """Its last token predicts nothing, and is left out."""
+    return sample.tokens[:-1]
+
+
+def _common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
