@@ -3,8 +3,7 @@
 import random
 from statistics import fmean
 
-import msgspec
-
+from grpo_trainer.api.posts import read_post
 from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.wire.rollouts import NO_LOGPROB, Group, values_at
@@ -22,12 +21,13 @@ class Replay:
         self._plan: dict[int, int] | None = None
 
     def keep(self, body: bytes, step: int) -> None:
-        group = msgspec.json.decode(body, type=Group)
+        post = read_post(body)
+        group = post.group
         advantage = _replay_value(group)
         if advantage == 0:
             return
         group.replayed = True
-        values = (step, len(group.tokens), fmean(group.scores), advantage, msgspec.json.encode(group))
+        values = (step, len(group.tokens), fmean(group.scores), advantage, post.encode())
         added = self._store.execute("INSERT INTO replay VALUES (NULL, ?, ?, ?, ?, ?)", *values).lastrowid or 0
         self._store.execute("DELETE FROM replay WHERE id <= ?", added - self._options.replay_capacity)
         self._plan = None
@@ -81,11 +81,11 @@ def _replay_value(group: Group) -> float:
     """The mean absolute advantage, in units of reward: standardised, every group would score about the same."""
     mean, rows = fmean(group.scores), []
     for row, score in enumerate(group.scores):
-        positions = group.trained_positions(row)
+        spans = group.trained_spans(row)
         # Without the sampler's log-probs, nothing would correct for the policy having moved since.
-        if any(value > 0 for value in values_at(group.inference_logprobs, row, positions, NO_LOGPROB)):
+        if max(values_at(group.inference_logprobs, row, spans, NO_LOGPROB), default=0.0) > 0:
             return 0.0
-        advantages = values_at(group.advantages, row, positions, default=0.0 if group.tied else score - mean)
+        advantages = values_at(group.advantages, row, spans, default=0.0 if group.tied else score - mean)
         counts = advantages and not group.override(row, "set_advantage_to_zero")
         rows.append(fmean(map(abs, advantages)) if counts else 0.0)
     return fmean(rows)

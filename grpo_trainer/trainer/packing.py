@@ -7,44 +7,60 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.trainer.samples import Ints, Sample
 
 
-@dataclass
+def _no_ints() -> Ints:
+    return np.empty(0, np.int64)
+
+
+@dataclass(eq=False)
 class Pack:
     samples: list[Sample] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
+    tokens: Ints = field(default_factory=_no_ints)
+    positions: Ints = field(default_factory=_no_ints)
     """Of each token, within its own sequence."""
-    ends: list[int] = field(default_factory=list)
-    predictors: list[int] = field(default_factory=list)
+    ends: Ints = field(default_factory=_no_ints)
+    predictors: Ints = field(default_factory=_no_ints)
     """For each trained token of each sample, where the token before it lies."""
-    _path: list[int] = field(default_factory=list)
-
-    def new_tokens(self, sample: Sample) -> list[int]:
-        """Those that adding it would append. Its last token predicts nothing, and is left out."""
-        inputs = sample.tokens[:-1]
-        last = self.samples[-1].tokens[:-1] if self.samples else []
-        width = min(len(inputs), len(last))
-        return inputs[int(np.cumprod(np.equal(inputs[:width], last[:width])).sum()) :]
-
-    def add(self, sample: Sample) -> None:
-        new, length = self.new_tokens(sample), len(sample.tokens) - 1
-        self._path[length - len(new) :] = range(len(self.tokens), len(self.tokens) + len(new))
-        self.samples.append(sample)
-        self.tokens += new
-        self.positions += range(length - len(new), length)
-        self.ends += [0] * len(new)
-        for at in self._path:
-            self.ends[at] = len(self.tokens)
-        self.predictors += [self._path[position - 1] for position in sample.positions]
 
 
 def packs_of(samples: list[Sample], max_tokens: int) -> list[Pack]:
     """Each pack is within the budget, or else holds one sample."""
-    packs: list[Pack] = []
-    for sample in sorted(samples, key=lambda each: each.tokens[:-1]):  # Common beginnings become neighbours.
-        if not packs or len(packs[-1].tokens) + len(packs[-1].new_tokens(sample)) > max_tokens:
-            packs.append(Pack())
-        packs[-1].add(sample)
-    return packs
+    rows: list[list[tuple[Sample, int]]] = []
+    previous, width = _no_ints(), 0
+    # Big-endian bytes sort as the ids do, so common beginnings become neighbours.
+    for sample in sorted(samples, key=lambda each: _inputs(each).astype(">i8").tobytes()):
+        inputs = _inputs(sample)
+        shared = _common_length(previous, inputs)
+        if not rows or width + len(inputs) - shared > max_tokens:
+            rows.append([])
+            width = shared = 0
+        rows[-1].append((sample, shared))
+        previous, width = inputs, width + len(inputs) - shared
+    return [_laid_out(row) for row in rows]
+
+
+def _laid_out(row: list[tuple[Sample, int]]) -> Pack:
+    """Each sample comes with the number of tokens that it shares with the one before it."""
+    tokens = np.concatenate([_inputs(sample)[shared:] for sample, shared in row])
+    positions, ends, predictors = np.empty_like(tokens), np.empty_like(tokens), []
+    path, width = _no_ints(), 0  # The path is where each of a sample's tokens lies.
+    for sample, shared in row:
+        new = np.arange(width, width + len(_inputs(sample)) - shared)
+        path, width = np.concatenate([path[:shared], new]), width + len(new)
+        positions[new] = np.arange(shared, len(path))
+        ends[path] = width
+        predictors.append(path[sample.positions - 1])
+    return Pack([sample for sample, _ in row], tokens, positions, ends, np.concatenate(predictors))
+
+
+def _inputs(sample: Sample) -> Ints:
+    """Its last token predicts nothing, and is left out."""
+    return sample.tokens[:-1]
+
+
+def _common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
