@@ -4,66 +4,84 @@ import importlib
 import os
 import signal
 import sys
-from functools import partial
+from dataclasses import dataclass
+from typing import NoReturn
 
+import grpo_trainer
 from grpo_trainer.cli.flags import parse
-from grpo_trainer.config.roles import (
-    ApiConfig,
-    DoctorConfig,
-    EnvConfig,
-    EvalConfig,
-    MergeConfig,
-    RewardConfig,
-    RunConfig,
-    ServeConfig,
-    TrainConfig,
-)
+from grpo_trainer.cli.help import help_text
+from grpo_trainer.config import roles
+from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.model_files import REMOTE_CODE_VARIABLE
+from grpo_trainer.monitoring.printable import printable
 
-_ROLES: dict[str, tuple[type, str]] = {
-    "serve": (ServeConfig, "grpo_trainer.serving.main"),
-    "api": (ApiConfig, "grpo_trainer.api.main"),
-    "env": (EnvConfig, "grpo_trainer.envs.main"),
-    "train": (TrainConfig, "grpo_trainer.trainer.main"),
-    "run": (RunConfig, "grpo_trainer.launcher.main"),
-    "reward": (RewardConfig, "grpo_trainer.grading.main"),
-    "eval": (EvalConfig, "grpo_trainer.evaluation"),
-    "doctor": (DoctorConfig, "grpo_trainer.doctor.main"),
-    "merge": (MergeConfig, "grpo_trainer.merge"),
-}
+COMMANDS: dict[str, "Command"] = {}
+"""By role. A command enters itself."""
 
 
-def run_command(role: str, argv: list[str] | None = None) -> None:
-    config_type, module = _ROLES[role]
-    command = f"grpo-{role}"
-    log_to_stderr(command)
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
-    # As an exit, a signal unwinds the stack, so that a role lets go of what it holds.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
-            signal.signal(number, lambda received, _frame: sys.exit(128 + received))
-    try:
-        config: object = parse(config_type, command, sys.argv[1:] if argv is None else argv)
+@dataclass(frozen=True)
+class Command:
+    role: str
+    config_type: type
+    module: str
+    """Its `main` takes the config."""
+    example: str
+
+    def __post_init__(self) -> None:
+        COMMANDS[self.role] = self
+
+    @property
+    def name(self) -> str:
+        return f"grpo-{self.role}"
+
+    def __call__(self, argv: list[str] | None = None) -> None:
+        argv = sys.argv[1:] if argv is None else argv
+        if "--help" in argv or "-h" in argv:
+            _print_and_exit(help_text(self.config_type, self.name, self.example))
+        if "--version" in argv:
+            _print_and_exit(f"{self.name} {grpo_trainer.__version__}\n")
+        try:
+            self.execute(argv)
+        except (UserError, Refused) as error:
+            print(printable(f"{self.name}: error: {error}"), file=sys.stderr)
+            sys.exit(error.exit_code if isinstance(error, Refused) else error.EXIT_CODE)
+        except GraderBroken as error:
+            print(printable(str(error)), file=sys.stderr)
+            sys.exit(UserError.EXIT_CODE)
+
+    def execute(self, argv: list[str]) -> None:
+        """It takes over the process's logging and signals."""
+        log_to_stderr(self.name)
+        if not sys.stderr.isatty():
+            os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
+        # As an exit, a signal unwinds the stack, so that a role lets go of what it holds.
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
+                signal.signal(number, lambda received, _frame: sys.exit(128 + received))
+        config: object = parse(self.config_type, self.name, argv)
         if getattr(config, "trust_remote_code", False):
             os.environ[REMOTE_CODE_VARIABLE] = "1"
-        importlib.import_module(module).main(config)
-    except (UserError, Refused) as error:
-        print(f"{command}: error: {error}", file=sys.stderr)
-        sys.exit(error.exit_code if isinstance(error, Refused) else error.EXIT_CODE)
-    except GraderBroken as error:
-        print(error, file=sys.stderr)
-        sys.exit(UserError.EXIT_CODE)
+        importlib.import_module(f"grpo_trainer.{self.module}").main(config)
 
 
-serve = partial(run_command, "serve")
-api = partial(run_command, "api")
-env = partial(run_command, "env")
-train = partial(run_command, "train")
-run = partial(run_command, "run")
-reward = partial(run_command, "reward")
-evaluate = partial(run_command, "eval")
-doctor = partial(run_command, "doctor")
-merge = partial(run_command, "merge")
+def _print_and_exit(text: str) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A reader such as head may leave early.
+    print(text, end="", flush=True)
+    sys.exit(0)
+
+
+_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+_TASK = "--data questions.csv --reward reward.py:reward"
+
+serve = Command("serve", roles.ServeConfig, "serving.main", f"{_MODEL} --port 9001")
+api = Command("api", roles.ApiConfig, "api.main", "--port 8000 --state-dir queue")
+env = Command("env", roles.EnvConfig, "envs.main", f"{_TASK} --group-size 8")
+train = Command("train", roles.TrainConfig, "trainer.main", f"{_MODEL} --weight-bridge-mode shared_vllm")
+run = Command("run", roles.RunConfig, "launcher.main", f"{_MODEL} {_TASK} --training-steps 20 --save-path runs/first")
+reward = Command("reward", roles.RewardConfig, "grading.main", "--reward reward.py:reward --port 8002")
+evaluate = Command("eval", roles.EvalConfig, "evaluation", f"--model runs/first/step_20 {_TASK}")
+doctor = Command("doctor", roles.DoctorConfig, "doctor.main", "--bridges single-copy lora")
+merge = Command("merge", roles.MergeConfig, "merge", "--adapter runs/first/adapter_step_20 --output merged")
+report = Command("report", ReportConfig, "report.main", "runs/first runs/second --output comparison.html")

@@ -2,16 +2,18 @@
 
 import argparse
 import dataclasses
-import difflib
-import inspect
+import io
 import logging
-from itertools import pairwise
+import re
+from contextlib import redirect_stderr
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 
-from grpo_trainer.config.checks import flag
+from grpo_trainer.cli.fields import flags_of
+from grpo_trainer.cli.mistakes import closest_flag, refuse_mistyped
 from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.training import NEWEST, RecordOptions
@@ -21,18 +23,23 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config")
 
 _NOT_INHERITED = ("resume", "save_path", "epochs", "vllm_args")
-_CONFIG_HELP = "Every flag also works in a YAML file given by --config FILE; the command line overrides the file."
 
 
 def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
-    files.add_argument("--config", type=Path, action="append", default=[])
+    files.add_argument("--config", type=Path, action="append", nargs="?", default=[])
     named, rest = files.parse_known_args(argv)
+    if None in named.config:
+        raise UserError("--config has no value; give it a YAML file.")
     for name in ("--reward", "--env", "--data"):  # The last would silently win.
         if sum(word.partition("=")[0] == name for word in rest) > 1:
             remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
             raise UserError(f"{name} is given twice; {remedy}.")
-    words = [word for path in named.config for word in flags_from_file(path, config_type)] + rest
+    words = []
+    for path in named.config:
+        words += (in_file := flags_from_file(path, config_type))
+        refuse_mistyped(config_type, command, in_file, place=f"In {path}: ")
+    words += rest
     if any(map(is_resolved, named.config)) or not (earlier := _config_of_resumed_run(command, words)):
         return parse_words(config_type, command, words)
     # A flag that was left out must not go back to its default, which would train on another task, or prune checkpoints.
@@ -42,19 +49,34 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
 
 
 def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
-    description = f"{inspect.getdoc(config_type)}\n\n{_CONFIG_HELP}"
+    refuse_mistyped(config_type, command, words)
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    if missing := [each.names[0] for each in flags_of(config_type) if each.required and given.isdisjoint(each.names)]:
+        raise UserError(f"{command} needs {' and '.join(missing)}; see {command} --help.")
     config: Any
-    config, others = tyro.cli(
-        config_type, prog=command, description=description, args=_filled(words), return_unknown_args=True
-    )
-    _refuse_mistakes(config, command, others)
+    try:
+        with redirect_stderr(complaint := io.StringIO()):
+            config, others = tyro.cli(config_type, args=_filled(words), return_unknown_args=True, add_help=False)
+    except SystemExit as error:
+        if error.code != UserError.EXIT_CODE:  # A signal.
+            raise
+        raise UserError(f"{_first_paragraph(complaint.getvalue())}; see {command} --help.") from None
+    if others:
+        _refuse_unless_for_vllm(config, command, others)
     return dataclasses.replace(config, vllm_args=tuple(others)) if others else config
 
 
 def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
     flags = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
     flags.add_argument("--resume")
-    flags.add_argument("--save-path", "--save_path", type=Path, default=RecordOptions.save_path)
+    flags.add_argument(
+        "--save-path",
+        "--save_path",
+        type=Path,
+        nargs="?",
+        const=RecordOptions.save_path,
+        default=RecordOptions.save_path,
+    )
     given, _ = flags.parse_known_args(_filled(words))
     if given.resume is None or command not in STORED_CONFIGS:
         return None
@@ -68,12 +90,17 @@ def _filled(words: list[str]) -> list[str]:
     return [f"{word}={NEWEST}" if word == "--resume" and after.startswith("--") else word for word, after in pairs]
 
 
-def _refuse_mistakes(config: Any, command: str, others: list[str]) -> None:
-    """Flags that are not ours may be vLLM's, unless they look like ours, mistyped."""
-    ours = [flag(field.name) for field in dataclasses.fields(config)]
-    for word in others:
-        name = word.partition("=")[0]
-        if close := difflib.get_close_matches(name.lower().replace("_", "-"), ours, n=1, cutoff=0.87):
-            raise UserError(f"{command} has no flag {name}; did you mean {close[0]}?")
-    if others and not (isinstance(config, EngineOptions) and others[0].startswith("-")):
-        raise UserError(f"{command} does not take '{others[0]}'; see {command} --help.")
+def _first_paragraph(box: str) -> str:
+    """tyro draws its complaint in a box, with a title above and the flag's help below."""
+    lines = re.sub(r"\x1b\[[\d;]*m", "", box).splitlines()[1:]
+    text = " ".join(takewhile(lambda line: any(map(str.isalnum, line)), (line.strip("│| ") for line in lines)))
+    return " ".join(text.split()).rstrip(".")
+
+
+def _refuse_unless_for_vllm(config: Any, command: str, others: list[str]) -> None:
+    name = others[0].partition("=")[0]
+    meant = closest_flag(type(config), name) if name.startswith("-") else None
+    passed_on = isinstance(config, EngineOptions) and name.startswith("-")
+    if not passed_on or (meant and config.engine == "transformers"):
+        remedy = f"did you mean {meant}?" if meant else f"see {command} --help."
+        raise UserError(f"{command} does not take '{others[0]}'; {remedy}")

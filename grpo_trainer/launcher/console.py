@@ -1,41 +1,90 @@
-"""What grpo-run shows while it runs."""
+"""What grpo-run shows while it runs: a live view on a terminal, and else a line a step."""
 
-import json
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any
 
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.launcher.health import Health
+from grpo_trainer.launcher.health import RoleState as RoleState
+from grpo_trainer.launcher.live_view import LiveView
+from grpo_trainer.launcher.screen import Screen, has_terminal
+from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.monitoring.progress import progress_line
-from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.tail import Tail
-
-RoleState = Literal["running", "stopping", "ended"]
+from grpo_trainer.report.records import decode_record
 
 _ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
 _TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
 _WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
+_WAITING = re.compile(r"[\d:]+ grpo-\w+: waiting for ")
 
 
 class Console:
     def __init__(self, config: RunConfig, roles: Mapping[str, Any], run_dir: RunDirectory) -> None:
         self._config = config
-        self._run_dir = run_dir
-        self._tails = [Tail(run_dir.path / "logs" / f"{role}.log") for role in roles]
+        self._metrics_path = run_dir.metrics_path
+        self._tails = {role: Tail(run_dir.path / "logs" / f"{role}.log") for role in roles}
+        self._live = _Live(config, roles) if has_terminal() else None
 
     def rewind(self) -> None:
         """Call before `show`, and whenever metrics.jsonl has been cut back."""
-        self._metrics = Tail(self._run_dir.metrics_path)
+        self._metrics = Tail(self._metrics_path)
+        if self._live:
+            self._live.start_from(self._metrics_path)
 
     def show(self, states: Mapping[str, RoleState], restarts: Mapping[str, int]) -> bool:
         """Returns whether a step or an evaluation has been recorded since the last call."""
-        for line in filter(_WORTH_SHOWING.match, [line for tail in self._tails for line in tail.new_lines()]):
-            print(line, file=sys.stderr)
-        lines = self._metrics.new_lines()
-        for line in lines:
-            print(progress_line(json.loads(line), self._config.training_steps), flush=True)
-        return bool(lines)
+        logs = {role: tail.new_lines() for role, tail in self._tails.items()}
+        decoded = (decode_record(line.encode(), self._metrics_path) for line in self._metrics.new_lines())
+        records = [each for each in decoded if each]
+        if self._live:
+            self._live.update(states, restarts, logs, records)
+        # The live view has the steps and the waits. What is printed stays above it.
+        for line in (line for lines in logs.values() for line in lines):
+            if _WORTH_SHOWING.match(line) and not (self._live and _WAITING.match(line)):
+                print(printable(line), file=sys.stderr)
+        for record in records:
+            if not self._live or "eval/accuracy" in record:
+                print(progress_line(record, self._config.training_steps), flush=True)
+        return bool(records)
 
     def close(self) -> None:
-        pass
+        if self._live:
+            self._live.close()
+
+
+class _Live:
+    """Other threads ask the roles and draw, so that the supervisor waits for neither."""
+
+    def __init__(self, config: RunConfig, roles: Mapping[str, Any]) -> None:
+        self._health = Health(roles)
+        self._view = LiveView(config, self._health)
+        self._screen: Screen | None = None
+
+    def start_from(self, metrics_path: Path) -> None:
+        lines = metrics_path.read_bytes().splitlines() if metrics_path.exists() else []
+        self._view.start_from(filter(None, (decode_record(line, metrics_path) for line in lines)))
+
+    def update(
+        self,
+        states: Mapping[str, RoleState],
+        restarts: Mapping[str, int],
+        logs: Mapping[str, list[str]],
+        records: list[Metrics],
+    ) -> None:
+        self._health.update(states, restarts, logs, progressed=bool(records))
+        self._view.add(records)
+        if self._screen is None:
+            self._screen = Screen(self._view)
+            self._screen.open()
+            self._health.start_asking()
+
+    def close(self) -> None:
+        self._health.stop_asking()
+        self._view.end()
+        if self._screen:
+            self._screen.close()

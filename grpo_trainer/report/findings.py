@@ -1,0 +1,96 @@
+"""Says in words what is wrong with a run: from its figures, and from its roles' logs."""
+
+import math
+import re
+from collections.abc import Iterator
+from statistics import fmean, variance
+
+from grpo_trainer.report.records import Run
+
+RECENT_STEPS = 10
+MOST_LOG_LINES = 20
+
+_TOO_HIGH = {
+    "completion/duplicate_share": (
+        0.7,
+        "{:.0%} of the answers were copies of another in their group, which teach nothing; raise --temperature.",
+    ),
+    "reward/tied_share": (
+        0.8,
+        "{:.0%} of the groups had equal rewards throughout, which teach nothing; the task may be too hard or too easy, "
+        "or the reward broken: read the groups below.",
+    ),
+    "reward/error_share": (0.01, "a grader failed on {:.0%} of the answers; the environment's log has the cause."),
+    "completion/cut_off_share": (0.5, "{:.0%} of the answers were cut off; raise --max-new-tokens."),
+    "policy/clipped_share": (
+        0.5,
+        "{:.0%} of the tokens were clipped; lower --lr, --max-staleness or --updates-per-batch.",
+    ),
+    "policy/logprob_gap_mean": (
+        0.1,
+        "the sampler's log-probs were {:.2f} from the trainer's on average, which biases the gradient; avoid --top-p "
+        "and --top-k, give both the same --temperature, and run grpo-doctor.",
+    ),
+}
+"""For each figure: the highest sound mean, and what to say above it."""
+_LOW_ENTROPY = 0.01
+_LOG_LINE = re.compile(rb"(?:[\d:]+ )?grpo-\w+: (warning|error): (.{1,500})")
+
+
+def findings(run: Run) -> list[str]:
+    recent = run.steps[-RECENT_STEPS:]
+    means = {
+        key: fmean(values)
+        for key in (*_TOO_HIGH, "policy/entropy")
+        if (values := [each[key] for each in recent if key in each])
+    }
+    lately = [text.format(means[key]) for key, (most, text) in _TOO_HIGH.items() if means.get(key, 0) > most]
+    if means.get("policy/entropy", math.inf) < _LOW_ENTROPY:
+        lately.append("the entropy was near 0, so the policy has stopped exploring; lower --lr, or set --entropy-coef.")
+    when = f"In the last {len(recent)} steps" if len(recent) > 1 else "In the only step"
+    return [*run.damage, *(f"{when}, {each}" for each in lately), *_declines(run), *_waste(run)]
+
+
+def log_findings(run: Run) -> list[str]:
+    """The newest warnings and errors of each role, and of those that differ only in their numbers, the last."""
+    found: list[str] = []
+    for path in sorted((run.path / "logs").glob("*.log")):
+        newest: dict[bytes, str] = {}
+        with open(path, "rb") as file:
+            for said in filter(None, map(_LOG_LINE.match, file)):
+                newest.pop(kind := re.sub(rb"\d+", b"", said[2]), None)
+                label = " ended with an error" if said[1] == b"error" else ""
+                newest[kind] = f"{path.stem}{label}: {said[2].decode(errors='replace').strip()}"
+        found += list(newest.values())[-MOST_LOG_LINES:]
+    return found
+
+
+def _declines(run: Run) -> Iterator[str]:
+    rewards = run.values("reward/mean")
+    if (span := len(rewards) // 5) >= 4:
+        best, last = max((rewards[at * span : (at + 1) * span] for at in range(4)), key=fmean), rewards[-span:]
+        # Several standard errors, as the best of four stretches is high by chance too; and a part of the whole range.
+        noise = 4 * math.sqrt((variance(best) + variance(last)) / span)
+        if fmean(best) - fmean(last) > max(noise, 0.1 * (max(rewards) - min(rewards))):
+            yield (
+                f"The mean reward fell from {fmean(best):.3g} to {fmean(last):.3g}; an earlier checkpoint may be "
+                "better, and a lower --lr or a --kl-coef may hold it."
+            )
+    if len(evaluations := [each for each in run.evaluations if "eval/accuracy" in each]) > 1:
+        first, final = evaluations[0]["eval/accuracy"], evaluations[-1]["eval/accuracy"]
+        if first - final > math.sqrt(2 / max(evaluations[-1].get("eval/prompts", 1), 1)):  # Two standard errors.
+            yield (
+                f"Held-out accuracy fell from {first:.3g} to {final:.3g}; if the reward rose meanwhile, read the "
+                "groups below for what it really pays."
+            )
+
+
+def _waste(run: Run) -> Iterator[str]:
+    if count := sum(each.get("train/skipped") == "not_finite" for each in run.steps):
+        yield f"The gradient was not finite in {count} of {len(run.steps)} steps; lower --lr, and avoid float16."
+    if count := sum(each.get("train/skipped") == "empty" for each in run.steps):
+        yield f"There was no token to train on in {count} of {len(run.steps)} steps; see --mask-truncated."
+    if dropped := max(run.values("queue/dropped"), default=0):
+        yield f"The queue dropped {dropped:,.0f} group(s); the rollout API's log has the reasons."
+    if too_long := sum(run.values("data/too_long")):
+        yield f"{too_long:,.0f} prompt(s) were passed over as too long; see --max-prompt-tokens and --seq-len."

@@ -1,0 +1,1 @@
+"""grpo_trainer.train: a whole run from Python."""

@@ -1,0 +1,142 @@
+"""grpo_trainer.train. The launcher is a child process, so the caller's signals and logging stay its own."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.cli.mistakes import closest_flag
+from grpo_trainer.config.checks import flag
+from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.errors import UserError
+from grpo_trainer.model_files import require_model
+from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.report.records import decode_record
+from grpo_trainer.scripting.inputs import FOLDER, Inputs
+
+CALLER_VARIABLE = "GRPO_CALLER_PID"
+_INPUTS = "\0"
+"""Stands for the folder of inputs, as no real argument can hold it."""
+Rows = Iterable[Mapping[str, Any]]
+Data = str | os.PathLike[str] | Rows | Mapping[str, Rows]
+Reward = str | Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run has left."""
+
+    run_dir: Path
+    checkpoint: Path
+    """The last step's model, or under LoRA its adapter."""
+    steps: list[dict[str, Any]] = dataclasses.field(repr=False)
+    evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
+    """Both are lines of metrics.jsonl."""
+
+
+def train(
+    model: str | os.PathLike[str],
+    data: Data | None = None,
+    reward: Reward | Sequence[Reward] | None = None,
+    **flags: Any,
+) -> Result:
+    """Do what grpo-run does, and return when it has finished. Each other flag is a keyword, as in `lr=2e-5`.
+
+    Raises UserError if the run cannot start or go on.
+    """
+    if CALLER_VARIABLE in os.environ:
+        raise UserError(
+            "A file that the run imports calls grpo_trainer.train() again; "
+            "put that call under if __name__ == '__main__'."
+        )
+    _check_keywords(flags)
+    values, inputs = {"model_name": model, "data": data, "reward": reward} | flags, Inputs()
+    words = _words(values, inputs)
+    config = parse(RunConfig, "grpo-run", words)  # Only now is the run directory known, as a file may name it.
+    if config.dry_run:
+        raise UserError("train() always trains; for a look at the task, use training_steps=1, or grpo-run --dry-run.")
+    folder = config.save_path.absolute() / FOLDER
+    words = [each.replace(_INPUTS, str(folder)) for each in words]
+    require_model(config.model_name)
+    run_dir = RunDirectory(config)
+    with run_dir.claimed("run"):  # Another run's inputs must not be overwritten.
+        inputs.write(folder)
+    _run_launcher(words)
+    records = [decode_record(line, run_dir.metrics_path) for line in run_dir.metrics_path.read_bytes().splitlines()]
+    steps = [each for each in records if each and "eval/accuracy" not in each]
+    evaluations = [each for each in records if each and "eval/accuracy" in each]
+    return Result(run_dir.path, run_dir.checkpoint(steps[-1]["step"]), steps, evaluations)
+
+
+def _check_keywords(flags: Mapping[str, Any]) -> None:
+    """The command line would pass a mistyped one on to vLLM."""
+    known = {"config", *(field.name for field in dataclasses.fields(RunConfig))}
+    for name in (each for each in flags if each not in known):
+        meant = closest_flag(RunConfig, flag(name))
+        remedy = f"did you mean {meant[2:].replace('-', '_')}?" if meant else "vLLM's flags go in the list vllm_args."
+        raise UserError(f"train() has no keyword {name}; {remedy}")
+
+
+def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
+    """As a command line. Objects go into `inputs`."""
+    words = []
+    for name, value in values.items():
+        if value is None or name == "vllm_args":
+            continue
+        if isinstance(value, bool):
+            words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
+        elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
+            words.append(f"{flag(name)}={_INPUTS}/{inputs.add_rows(name, value)}")
+        elif isinstance(value, list | tuple):
+            words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
+        else:
+            words.append(f"{flag(name)}={_word(name, value, inputs)}")
+    return words + [str(each) for each in values.get("vllm_args") or ()]
+
+
+def _word(stem: str, value: Any, inputs: Inputs) -> str:
+    return f"{_INPUTS}/{inputs.add_code(stem, value)}" if callable(value) else os.path.expanduser(str(value))
+
+
+def _run_launcher(words: list[str]) -> None:
+    # A notebook's or a test's streams are not the process's, which is all that a child can inherit.
+    pipe = None if sys.stdout is sys.__stdout__ else subprocess.PIPE
+    with tempfile.NamedTemporaryFile("r", encoding="utf-8") as cause:
+        sys.stdout.flush()
+        launcher = subprocess.Popen(
+            [sys.executable, "-P", "-m", "grpo_trainer.scripting.launcher", cause.name, *words],
+            env=os.environ | {CALLER_VARIABLE: str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe and subprocess.STDOUT,
+            errors="replace",
+            start_new_session=True,  # So that Ctrl-C reaches it once, through us.
+        )
+        try:
+            _follow(launcher)
+        finally:
+            _stop(launcher)
+        if launcher.returncode:
+            raise UserError(cause.read() or f"grpo-run ended with code {launcher.returncode}; see what it printed.")
+
+
+def _follow(launcher: "subprocess.Popen[str]") -> None:
+    for line in launcher.stdout or ():
+        print(line, end="", flush=True)
+    launcher.wait()
+
+
+def _stop(launcher: "subprocess.Popen[str]") -> None:
+    """It saves, and ends its roles. On a second interrupt it is killed, and they follow it."""
+    with launcher:
+        try:
+            launcher.terminate()
+            _follow(launcher)
+        finally:
+            launcher.kill()

@@ -1,0 +1,27 @@
+"""grpo-run as the child of grpo_trainer.train. Its error goes to a file, for the caller to raise."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+from grpo_trainer.cli.commands import run
+from grpo_trainer.errors import GraderBroken, Refused, UserError
+from grpo_trainer.launcher.processes import signal_when_parent_dies
+from grpo_trainer.monitoring.printable import printable
+from grpo_trainer.scripting.call import CALLER_VARIABLE
+
+
+def main(cause_file: str, *words: str) -> None:
+    signal_when_parent_dies(signal.SIGTERM)
+    if str(os.getppid()) != os.environ[CALLER_VARIABLE]:  # It has died already.
+        return
+    try:
+        run.execute(list(words))
+    except (UserError, Refused, GraderBroken) as error:
+        Path(cause_file).write_text(printable(str(error)), encoding="utf-8")
+        sys.exit(UserError.EXIT_CODE)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,116 @@
+"""Help, the version, and what a mistake on the command line is told."""
+
+import dataclasses
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from grpo_trainer.cli.commands import COMMANDS
+from grpo_trainer.cli.flags import parse
+from grpo_trainer.cli.help import help_text
+from grpo_trainer.config.checks import flag
+from grpo_trainer.config.options import ModelOptions, Options
+from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.errors import UserError
+
+
+def command(*words, **options):
+    return subprocess.run([sys.executable, "-m", "grpo_trainer.cli", *words], capture_output=True, text=True, **options)
+
+
+def sections(text):
+    return {title: " ".join(body.split()) for title, body in re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.M)}
+
+
+@pytest.mark.parametrize("role", COMMANDS)
+def test_help_has_every_flag_and_an_example_that_parses(role, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    each = COMMANDS[role]
+    text = help_text(each.config_type, each.name, each.example)
+    listed = {name for line in re.findall(r"^  (--.*?)(?:  |$)", text, re.M) for name in re.findall(r"--[\w-]+", line)}
+    assert {flag(field.name) for field in dataclasses.fields(each.config_type)} - listed <= {"--vllm-args", "--runs"}
+    assert max(map(len, text.splitlines())) <= 80
+    name, *words = shlex.split(sections(text)["Example"].replace("\\", ""))
+    assert name == f"grpo-{role}"
+    assert not getattr(parse(each.config_type, name, words), "vllm_args", ())
+
+
+def test_help_is_grouped_and_shows_the_commands_own_defaults():
+    found = sections(command("run", "--lr", "wrong", "--help", check=True).stdout)
+    assert "--lr X The highest learning rate. (default: 1e-05)" in found["Optimizer"]
+    assert "How new weights reach the server. (default: shared_vllm)" in found["Weight updates and LoRA"]
+    assert found["Model"].startswith(
+        "--model NAME, --model-name NAME A Hugging Face model name, or a folder. (required)"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoolingFanOptions(Options):
+    fan_speeds: tuple[float, ...] = (0.5, 1.0)
+    """Up to 100%."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CooledConfig(CoolingFanOptions, ModelOptions):
+    """Keep cool."""
+
+
+def test_a_new_class_of_options_gets_a_section():
+    found = sections(help_text(CooledConfig, "grpo-cool"))
+    assert found["Cooling fan"] == "--fan-speeds X... Up to 100%. (default: 0.5 1.0)"
+
+
+def test_the_version_is_the_packages():
+    version = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    assert command("run", "--version", check=True).stdout == f"grpo-run {version}\n"
+
+
+def test_help_imports_nothing_heavy():
+    code = "from grpo_trainer.cli.commands import report; report(['-h'])"
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", code], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "tyro" in imported and not imported & {"torch", "matplotlib", "numpy", "aiohttp", "requests", "rich"}
+
+
+@pytest.mark.parametrize(
+    ("words", "told"),
+    [
+        ("--modle m", "no flag --modle; did you mean --model?"),
+        ("--model m --batchsize=4", "did you mean --batch-size?"),
+        ("--model m --LR 1", "did you mean --lr?"),
+        ("--model m --learning_rate 1", "did you mean --lr?"),
+        ("--model m --no-singel-copy", "did you mean --no-single-copy?"),
+        ("--model m --engine transformers --groupsz 4", "did you mean --group-size?"),
+        ("--lr 1", "grpo-run needs --model;"),
+        ("--model m --lr fast", "--lr: could not convert string to float: 'fast';"),
+        ("--model m --engine vlm", "'vlm' for argument '--engine'"),
+        ("--model m --save-path", "Missing value for argument '--save-path'"),
+        ("--model m --config", "--config has no value"),
+        ("--model m stray", "does not take 'stray'"),
+    ],
+)
+def test_a_mistake_is_told_in_one_line(words, told, capsys):
+    with pytest.raises(UserError, match=re.escape(told)) as raised:
+        parse(RunConfig, "grpo-run", words.split())
+    assert "\n" not in str(raised.value) and "│" not in str(raised.value)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_vllms_flags_are_not_taken_for_mistakes():
+    words = ("--max-loras", "4", "--max-num-seqs=8", "--no-enable-prefix-caching", "--pipeline-parallel-size", "1")
+    assert parse(RunConfig, "grpo-run", ["--model", "m", *words]).vllm_args == words
+
+
+def test_a_mistyped_key_is_told_with_its_file_and_without_a_traceback(tmp_path):
+    (tmp_path / "run.yaml").write_text("model: m\nmax_stalenes: 0\n")
+    result = command("run", "--config", "run.yaml", cwd=tmp_path)
+    told = "grpo-run: error: In run.yaml: grpo-run has no flag --max-stalenes; did you mean --max-staleness?\n"
+    assert (result.returncode, result.stderr) == (2, told)
