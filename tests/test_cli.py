@@ -114,3 +114,9 @@ def test_a_mistyped_key_is_told_with_its_file_and_without_a_traceback(tmp_path):
     result = command("run", "--config", "run.yaml", cwd=tmp_path)
     told = "grpo-run: error: In run.yaml: grpo-run has no flag --max-stalenes; did you mean --max-staleness?\n"
     assert (result.returncode, result.stderr) == (2, told)
+
+
+def test_a_signal_that_an_import_swallows_still_ends_the_role(tmp_path):
+    swallows = "try: signal.raise_signal(signal.SIGTERM)\nexcept BaseException: pass"
+    (tmp_path / "task.py").write_text(f"import signal, time\n{swallows}\ntime.sleep(30)")
+    assert command("env", "--env", "task.py:Task", cwd=tmp_path).returncode == 143

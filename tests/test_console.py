@@ -10,6 +10,7 @@ import subprocess
 import sys
 import termios
 import time
+from collections import defaultdict
 from contextlib import suppress
 
 import psutil
@@ -65,9 +66,13 @@ console.close()
 
 class Terminal:
     def __init__(self, folder, command, columns, **variables):
-        self.columns, self._bytes = columns, b""
+        self._columns, self._bytes = columns, b""
+        self._lines, self._row, self._column, self._obeyed = defaultdict(str), 0, 0, 0
         self._master, slave = pty.openpty()
         termios.tcsetwinsize(slave, (40, columns))
+        modes = termios.tcgetattr(slave)
+        modes[3] |= termios.NOFLSH  # Else Ctrl-C discards what this slow reader has yet to take.
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
         inherited = {name: value for name, value in os.environ.items() if name not in ("COLUMNS", "LINES", "NO_COLOR")}
         env = inherited | {"TERM": "xterm", "PYTHONIOENCODING": "utf-8"} | variables
         self.process = subprocess.Popen(command, cwd=folder, env=env, preexec_fn=lambda: os.login_tty(slave))
@@ -80,23 +85,25 @@ class Terminal:
     @property
     def screen(self):
         """With what has scrolled off it. A control sequence that the view has no need of fails the test."""
-        lines, row, column = [""], 0, 0
-        for piece in re.findall(rf"{ESCAPE}|.", re.sub(r"\x1b(\[[\d;?]*)?\Z", "", self.raw), re.S):
-            if piece == "\r":
-                column = 0
-            elif piece in ("\n", "\x1b[1A"):
-                row += 1 if piece == "\n" else -1
-            elif piece == "\x1b[2K":
-                lines[row] = ""
-            elif not re.fullmatch(r"\x1b\[([\d;]*m|\?25[hl])", piece):
-                assert piece.isprintable(), repr(piece)
-                if column == self.columns:
-                    row, column = row + 1, 0
-                    lines += [""] * (row + 1 - len(lines))
-                lines[row] = lines[row].ljust(column)[:column] + piece + lines[row][column + 1 :]
-                column += 1
-            lines += [""] * (row + 1 - len(lines))
-        return "\n".join(each.rstrip() for each in lines).rstrip()
+        whole = re.sub(r"\x1b(\[[\d;?]*)?\Z", "", self.raw)
+        for piece in re.findall(rf"{ESCAPE}|.", whole[self._obeyed :], re.S):
+            self._obey(piece)
+        self._obeyed = len(whole)
+        return "\n".join(self._lines[row].rstrip() for row in range(self._row + 1)).rstrip()
+
+    def _obey(self, piece):
+        if piece == "\r":
+            self._column = 0
+        elif piece in ("\n", "\x1b[1A"):
+            self._row += 1 if piece == "\n" else -1
+        elif piece == "\x1b[2K":
+            self._lines[self._row] = ""
+        elif not re.fullmatch(r"\x1b\[([\d;]*m|\?25[hl])", piece):
+            assert piece.isprintable(), repr(piece)
+            if self._column == self._columns:
+                self._row, self._column = self._row + 1, 0
+            line, at = self._lines[self._row], self._column
+            self._lines[self._row], self._column = line.ljust(at)[:at] + piece + line[at + 1 :], at + 1
 
     def read(self):
         """Returns whether more may come."""
@@ -111,9 +118,7 @@ class Terminal:
         deadline, is_open = time.monotonic() + DEADLINE_SECONDS, True
         while not re.search(pattern, screen := self.screen, re.M):
             assert is_open and time.monotonic() < deadline, screen
-            is_open, seen = True, len(self._bytes)
-            while is_open and len(self._bytes) == seen and time.monotonic() < deadline:
-                is_open = self.read()
+            is_open = self.read()
         return screen
 
     def type(self, keys):

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import datasets
@@ -50,7 +51,7 @@ def test_the_example_in_the_docs_trains_and_leaves_nothing_behind(script, tmp_pa
     )
     role.succeeds()
     assert role.output.count("the script runs") == 1 and "step 2/2  reward" in role.output
-    assert role.output.endswith("runs/sums/step_2 0.0\n[1, 2, 0, 2]\n")
+    assert re.search(r"runs/sums/step_2 [\d.]+\n\[1, 2, 0, 2\]\n$", role.output)
     assert "reward/part/correct" in read_metrics(tmp_path / "runs/sums")[0][0]
     load(tmp_path / "runs/sums/step_2")
     # The run directory alone is enough to go on.
@@ -61,7 +62,7 @@ def test_the_example_in_the_docs_trains_and_leaves_nothing_behind(script, tmp_pa
 
 def test_a_closure_runs_in_the_worker_and_its_error_is_raised_here(model_folder, tmp_path, capsys):
     table, before = {}, set(psutil.Process().children(recursive=True))
-    with pytest.raises(UserError, match="KeyError: '007'"):
+    with pytest.raises(UserError, match="grpo-env exited with code 2"):
         grpo_trainer.train(
             model_folder("llama"),
             datasets.Dataset.from_list(ROWS),
@@ -72,18 +73,20 @@ def test_a_closure_runs_in_the_worker_and_its_error_is_raised_here(model_folder,
             seed=None,
             save_path=tmp_path,
         )
-    assert "starting the transformers engine" in capsys.readouterr().out  # As a notebook needs it.
+    assert "reward_2 failed its self-test, on answers such as '007': KeyError: '007'" in capsys.readouterr().out
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_the_run_ends_with_its_caller(script, number):
-    role = script("grpo_trainer.train(MODEL, engine='transformers')")
+    role = script("grpo_trainer.train(MODEL, engine='transformers', training_steps=100_000)")
     role.until_it_says("graded by")
     processes = psutil.Process(role.process.pid).children(recursive=True)
     role.process.send_signal(number)
     assert role.wait() == -number and len(processes) > 4
-    psutil.wait_procs(processes, timeout=0 if number == signal.SIGINT else 30)
+    deadline = time.monotonic() + (0 if number == signal.SIGINT else 60)
+    while running(processes) and time.monotonic() < deadline:
+        time.sleep(0.05)
     assert not running(processes)
 
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 import grpo_trainer
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.cli.help import help_text
+from grpo_trainer.cli.signals import exit_on_signals
 from grpo_trainer.config import roles
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError
@@ -56,14 +57,11 @@ class Command:
         log_to_stderr(self.name)
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
-        # As an exit, a signal unwinds the stack, so that a role lets go of what it holds.
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # Under nohup, stay.
-                signal.signal(number, lambda received, _frame: sys.exit(128 + received))
-        config: object = parse(self.config_type, self.name, argv)
-        if getattr(config, "trust_remote_code", False):
-            os.environ[REMOTE_CODE_VARIABLE] = "1"
-        importlib.import_module(f"grpo_trainer.{self.module}").main(config)
+        with exit_on_signals():
+            config: object = parse(self.config_type, self.name, argv)
+            if getattr(config, "trust_remote_code", False):
+                os.environ[REMOTE_CODE_VARIABLE] = "1"
+            importlib.import_module(f"grpo_trainer.{self.module}").main(config)
 
 
 def _print_and_exit(text: str) -> NoReturn:

@@ -6,7 +6,7 @@ import io
 import logging
 import re
 from contextlib import redirect_stderr
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,9 +92,9 @@ def _filled(words: list[str]) -> list[str]:
 
 def _first_paragraph(box: str) -> str:
     """tyro draws its complaint in a box, with a title above and the flag's help below."""
-    lines = re.sub(r"\x1b\[[\d;]*m", "", box).splitlines()[1:]
-    text = " ".join(takewhile(lambda line: any(map(str.isalnum, line)), (line.strip("│| ") for line in lines)))
-    return " ".join(text.split()).rstrip(".")
+    lines = [line.strip("│ ") for line in re.sub(r"\x1b\[[\d;]*m", "", box).splitlines()[1:]]
+    paragraphs = groupby(lines, lambda line: any(map(str.isalnum, line)))
+    return next((" ".join(each) for has_words, each in paragraphs if has_words), box).rstrip(".")
 
 
 def _refuse_unless_for_vllm(config: Any, command: str, others: list[str]) -> None:
