@@ -3,13 +3,14 @@
 : "${ENGINE:=auto}" "${ENVIRONMENT:=arithmetic}" "${VLLM_PORT:=9001}" "${API_PORT:=8000}"
 : "${SAVE_PATH:=runs/$(basename "$0" .sh)-$(date +%Y%m%d-%H%M%S)}"
 PEERS=(--vllm-port "$VLLM_PORT" --atropos-url "http://127.0.0.1:$API_PORT")
+LAUNCHER=()
 declare -A PIDS=()
 
-# start ROLE FLAG...: runs grpo-ROLE, which logs to the run directory.
+# start ROLE FLAG...: runs grpo-ROLE, or for serve-2 grpo-serve, which logs to the run directory.
 start() {
     (umask 077 && mkdir -p "$SAVE_PATH/logs")
     echo "Starting grpo-$1; it logs to $SAVE_PATH/logs/$1.log"
-    "grpo-$1" "${@:2}" >>"$SAVE_PATH/logs/$1.log" 2>&1 &
+    "grpo-${1%%-*}" "${@:2}" >>"$SAVE_PATH/logs/$1.log" 2>&1 &
     PIDS[$1]=$!
 }
 
@@ -28,7 +29,7 @@ start_healthy() {
 
 # train FLAG...: runs the trainer to its end, on this terminal.
 train() {
-    grpo-train "${PEERS[@]}" --save-path "$SAVE_PATH" "$@" &
+    "${LAUNCHER[@]}" grpo-train "${PEERS[@]}" --save-path "$SAVE_PATH" "$@" &
     PIDS[train]=$!
     while kill -0 "${PIDS[train]}" 2>/dev/null; do
         require_no_failure

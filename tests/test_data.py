@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs import Problem
-from grpo_trainer.envs.order import Order
+from grpo_trainer.envs.order import OwnOrder
+import asyncio
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 
@@ -172,8 +173,8 @@ def test_gsm8k_asks_the_hub_for_its_main_subset(tmp_path, monkeypatch):
 
 def test_each_epoch_has_every_problem_once_in_an_order_that_the_seed_fixes():
     def drawn(seed):
-        order = Order(list(range(30)), seed)
-        return [[order.draw()[1] for _ in range(30)] for _ in range(2)]
+        order = OwnOrder(list(range(30)), seed)
+        return [[asyncio.run(order.draw())[1] for _ in range(30)] for _ in range(2)]
 
     first, second = drawn(1)
     assert sorted(first) == sorted(second) == list(range(30)) and first != second

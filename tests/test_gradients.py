@@ -114,7 +114,8 @@ def test_a_groups_own_advantages_overrides_and_masks_are_honoured():
         group_overrides={"temperature": 2.0},
     )
     assert [
-        (each.tokens, each.positions, each.advantages, each.temperature) for each in samples_of(group, config_of())
+        (each.tokens.tolist(), each.positions.tolist(), each.advantages.tolist(), each.temperature)
+        for each in samples_of(group, config_of())
     ] == [
         ([1, 2, 3, 4], [1, 3], [0.5, -0.5], 0.5),
         ([1, 2, 3], [1, 2], [0, 0], 2.0),
@@ -161,4 +162,4 @@ def test_advantages_and_overrides_change_the_gradient_as_specified(case):
 
 def test_a_mask_that_trains_on_the_first_token_is_tolerated():
     [sample] = samples_of(Group([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True}), config_of())
-    assert (sample.positions, sample.advantages) == ([1, 2], [1.0, 1.0])
+    assert (sample.positions.tolist(), sample.advantages.tolist()) == ([1, 2], [1.0, 1.0])

@@ -40,7 +40,8 @@ def plain(model, samples):
     scores = []
     for each in samples:
         logits = (
-            model(torch.tensor([each.tokens]), use_cache=False).logits[0, each.positions[0] - 1 : -1] / each.temperature
+            model(torch.tensor(each.tokens[None]), use_cache=False).logits[0, each.positions[0] - 1 : -1]
+            / each.temperature
         )
         tokens = torch.distributions.Categorical(logits=logits)
         scores.append(torch.stack([tokens.log_prob(torch.tensor(each.tokens[each.positions[0] :])), tokens.entropy()]))

@@ -158,7 +158,7 @@ def test_an_environment_takes_nothing_from_a_server_that_the_trainer_does_not_up
     trainer = start_trainer(start, embedded_server, api.url)
     trainer.until_it_says("waiting for an environment")
     env = start_env(start, other, api.url)
-    env.until_it_says("both must have the same --vllm-port")
+    env.until_it_says("both must name the same servers")
     env.stop()
     assert [api.get("/status")[key] for key in ("accepted", "environments")] == [0, []]
 

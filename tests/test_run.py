@@ -7,6 +7,7 @@ import pytest
 
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.launcher.layout import lay_out
 from grpo_trainer.launcher.plan import role_configs
 from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.net.ports import free_ports
@@ -159,7 +160,7 @@ def test_a_group_size_that_does_not_divide_the_batch_is_refused_before_anything_
 def test_on_a_gpu_vllm_is_left_only_a_share_of_the_memory():
     def flags(*arguments):
         config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *arguments])
-        return server_flags(role_configs(config)["serve"], on_cpu=False)
+        return server_flags(role_configs(config, lay_out(config, ["0"]))["serve"], on_cpu=False)
 
     assert {"--gpu-memory-utilization=0.35", "--dtype=bfloat16"} <= set(flags())
     lora = flags("--weight-bridge-mode", "lora_only", "--lora-r", "20")

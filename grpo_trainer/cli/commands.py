@@ -17,6 +17,7 @@ from grpo_trainer.errors import GraderBroken, Refused, UserError
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.model_files import REMOTE_CODE_VARIABLE
 from grpo_trainer.monitoring.printable import printable
+from grpo_trainer.net.token import demand_token_on
 
 COMMANDS: dict[str, "Command"] = {}
 """By role. A command enters itself."""
@@ -61,6 +62,7 @@ class Command:
             config: object = parse(self.config_type, self.name, argv)
             if getattr(config, "trust_remote_code", False):
                 os.environ[REMOTE_CODE_VARIABLE] = "1"
+            demand_token_on(getattr(config, "host", None), getattr(config, "trusted_network", False))
             importlib.import_module(f"grpo_trainer.{self.module}").main(config)
 
 
@@ -79,6 +81,8 @@ env = Command("env", roles.EnvConfig, "envs.main", f"{_TASK} --group-size 8")
 train = Command("train", roles.TrainConfig, "trainer.main", f"{_MODEL} --weight-bridge-mode shared_vllm")
 run = Command("run", roles.RunConfig, "launcher.main", f"{_MODEL} {_TASK} --training-steps 20 --save-path runs/first")
 reward = Command("reward", roles.RewardConfig, "grading.main", "--reward reward.py:reward --port 8002")
+data = Command("data", roles.DataConfig, "data.main", "--data questions.csv --port 8001")
+router = Command("router", roles.RouterConfig, "routing.main", "--vllm-urls http://node1:9001 http://node2:9001")
 evaluate = Command("eval", roles.EvalConfig, "evaluation", f"--model runs/first/step_20 {_TASK}")
 doctor = Command("doctor", roles.DoctorConfig, "doctor.main", "--bridges single-copy lora")
 merge = Command("merge", roles.MergeConfig, "merge", "--adapter runs/first/adapter_step_20 --output merged")

@@ -24,10 +24,13 @@ def main(config: RewardConfig) -> None:
 
 async def _serve(config: RewardConfig) -> None:
     async with open_rubric(config.weighted_rewards, config) as rubric:
-        routes = [Route("GET", "/health", _health), Route("POST", "/score", partial(_score, rubric), ScoreRequest)]
         listener = listen(config.host, config.port)
         log.info("listening on http://%s:%d", config.host, config.port)
-        await serve_until_signalled(build_app(routes), listener)
+        await serve_until_signalled(build_app(routes(rubric)), listener)
+
+
+def routes(rubric: Rubric) -> list[Route]:
+    return [Route("GET", "/health", _health), Route("POST", "/score", partial(_score, rubric), ScoreRequest)]
 
 
 async def _health() -> dict[str, str]:

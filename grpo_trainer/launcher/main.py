@@ -16,6 +16,7 @@ from grpo_trainer.launcher.supervisor import Supervisor
 from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.ports import free_ports
+from grpo_trainer.report.main import write_report
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,11 @@ def main(config: RunConfig) -> None:
         engine, port = choose_engine(config), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
         log.info("%s", layout)
-        Supervisor(config, roles, role_variables(config, layout), run_dir).run(checkpoint)
+        try:
+            Supervisor(config, roles, role_variables(config, layout), run_dir).run(checkpoint)
+        finally:
+            if run_dir.metrics_path.exists():
+                write_report(run_dir.path)
     log.info("done; the model is in %s", run_dir.checkpoint(config.training_steps))
 
 

@@ -27,6 +27,8 @@ class Backend:
     info: ServerInfo | None = None
     """None unless it is healthy."""
     trouble: str = "it has not answered yet"
+    answered: int = 0
+    """Requests for tokens."""
     requests: set[asyncio.Task[Reply]] = field(default_factory=set)
 
 

@@ -91,6 +91,7 @@ class Balancer:
         ticket.reply = await self._backends.send(backend, "POST", ticket.path, ticket.body)
         if ticket.reply[0] >= 500:
             raise Refused(503, "Another server may do better.")
+        backend.answered += 1
 
     async def _start(self, workers: list[str], timeout_seconds: float) -> asyncio.subprocess.Process:
         port, metrics_port = free_ports(2)

@@ -53,7 +53,10 @@ async def one_url(urls: list[str], timeout_seconds: float) -> AsyncIterator[str]
 
 def routes(backends: Backends, balancer: Balancer) -> list[Route]:
     async def health() -> Json:
-        return {"servers": [each.url for each in backends.require_fit()]}
+        return {"serving": len(backends.require_fit()), "answered": [each.answered for each in backends.all]}
+
+    async def servers() -> list[str]:
+        return [each.url for each in backends.all]
 
     async def ask_any(method: str, path: str, request: Json | None = None) -> Any:
         backend = min(backends.require_fit(), key=lambda each: len(each.requests))
@@ -67,6 +70,7 @@ def routes(backends: Backends, balancer: Balancer) -> list[Route]:
 
     return [
         Route("GET", "/health", health),
+        Route("GET", "/servers", servers),
         *(Route("GET", path, partial(ask_any, "GET", path), cancellable=True) for path in ("/v1/models", WEIGHTS_PATH)),
         Route("POST", "/tokenize", partial(ask_any, "POST", "/tokenize"), Json, cancellable=True),
         *(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +14,7 @@ from grpo_trainer.trainer.loss import Loss, Tokens
 from grpo_trainer.trainer.objective import kl_estimate
 from grpo_trainer.trainer.packing import Pack
 from grpo_trainer.trainer.samples import Sample
-from grpo_trainer.trainer.shares import share_of
+from grpo_trainer.trainer.packing import share_of
 from grpo_trainer.wire.weights import WeightVersion
 
 Reference = Callable[[Pack], Tensor]
@@ -97,7 +98,7 @@ class Batch:
                 tokens = self._observe(part, logprobs, entropy, stats)
                 if part.teaches:
                     losses, clipped = self._loss.per_token(tokens)
-                    weights = [self._weights[sample] for sample in part.pack.samples for _ in sample.positions]
+                    weights = part.pack.repeated([self._weights[sample] for sample in part.pack.samples])
                     loss = (losses * losses.new_tensor(weights)).sum()
                     (loss * loss_scale).backward()
                     stats.loss += loss.item()
@@ -107,9 +108,9 @@ class Batch:
     def _observe(self, part: _MicroBatch, logprobs: Tensor, entropy: Tensor, stats: PassStats) -> Tokens:
         samples, now = part.pack.samples, logprobs.detach()
         first = part.first_logprobs = now if part.first_logprobs is None else part.first_logprobs
-        sent = now.new_tensor([value for sample in samples for value in sample.sampler_logprobs])
+        sent = now.new_tensor(np.concatenate([sample.sampler_logprobs for sample in samples]))
         unknown = sent.isnan()
-        on_policy = unknown.new_tensor([sample in self._on_policy for sample in samples for _ in sample.positions])
+        on_policy = unknown.new_tensor(part.pack.repeated([sample in self._on_policy for sample in samples]))
         stats.add_gaps((first - sent)[on_policy & ~unknown].abs())
         stats.tokens_without_logprob += int(unknown.sum())
         stats.scored_tokens += len(now)
@@ -117,6 +118,6 @@ class Batch:
         reference = None if part.reference_logprobs is None else part.reference_logprobs.to(now.device)
         if reference is not None:
             stats.kl_sum = (stats.kl_sum or 0.0) + float(kl_estimate(now, reference).sum())
-        advantages = now.new_tensor([value for sample in samples for value in sample.advantages])
+        advantages = now.new_tensor(np.concatenate([sample.advantages for sample in samples]))
         lengths = [len(sample.positions) for sample in samples]
         return Tokens(lengths, logprobs, entropy, advantages, first, torch.where(unknown, first, sent), reference)

@@ -66,7 +66,7 @@ class Learner:
         for _ in range(config.updates_per_batch):
             stats, norm = self._gradient(batch)
             passes.append((stats, norm))
-            tied = norm == 0 and not any(any(sample.advantages) for sample in samples)
+            tied = norm == 0 and not any(sample.advantages.any() for sample in samples)
             if tied or not math.isfinite(norm + stats.loss):
                 break
             before_write()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -39,8 +40,8 @@ class Scorer:
 
     def _score_in_chunks(self, pack: Pack, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
         states = self._states(pack)
-        targets = [sample.tokens[position] for sample in pack.samples for position in sample.positions]
-        temperatures = [sample.temperature for sample in pack.samples for _ in sample.positions]
+        targets = np.concatenate([sample.tokens[sample.positions] for sample in pack.samples])
+        temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
         columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
         chunks = [
@@ -55,9 +56,10 @@ class Scorer:
     def _states(self, pack: Pack) -> Tensor:
         """What predicts each trained token: a hidden state, or without chunks, the logits."""
         tensor = partial(torch.tensor, device=self.model.device)
-        inputs = {"input_ids": tensor([pack.tokens]), "use_cache": False}
+        ids = tensor(pack.tokens[None])
+        inputs = {"input_ids": ids, "use_cache": False}
         if len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
-            inputs |= {"position_ids": tensor([pack.positions]), "attention_mask": tensor([[1] * len(pack.tokens)])}
+            inputs |= {"position_ids": tensor(pack.positions[None]), "attention_mask": torch.ones_like(ids)}
         states = self.model.base_model(**inputs)[0] if self.chunks else self.model.forward(**inputs).logits
         return states[0].index_select(0, tensor(pack.predictors))
 
@@ -85,7 +87,7 @@ class Scorer:
 
     def _head_error(self, sample: Sample) -> float:
         """Both run the same kernels, so any difference at all is a mistake."""
-        ids = torch.tensor([sample.tokens], device=self.model.device)
+        ids = torch.tensor(sample.tokens[None], device=self.model.device)
         ours = final_logits(self.model, self.model.base_model(input_ids=ids, use_cache=False)[0])
         torch.testing.assert_close(ours.float(), self.model.forward(ids, use_cache=False).logits.float())
         return 0.0

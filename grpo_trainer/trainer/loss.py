@@ -38,7 +38,7 @@ class Loss:
         self._needs_advantage = options.objective in OBJECTIVES and not (options.kl_coef or options.entropy_coef)
 
     def learns_from(self, sample: Sample) -> bool:
-        return any(sample.advantages) or not self._needs_advantage
+        return bool(sample.advantages.any()) or not self._needs_advantage
 
     def token_weights(self, samples: list[Sample]) -> list[float]:
         """For each of a whole step's samples, what its tokens' losses are multiplied by."""

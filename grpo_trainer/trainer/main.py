@@ -16,6 +16,8 @@ from grpo_trainer.model_files import require_model
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.waiting import Waiting
+from grpo_trainer.report.main import write_report
+from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
 from grpo_trainer.trainer.rollouts import connect
 
 if TYPE_CHECKING:
@@ -32,6 +34,8 @@ def main(config: TrainConfig) -> None:
     Waiting.limit_seconds = config.stall_timeout
     with open_trainer(config) as trainer:
         trainer.run()
+    if INSTANCE_VARIABLE not in os.environ:  # grpo-run writes its own, however the run ends.
+        write_report(config.save_path)
 
 
 @contextmanager

@@ -2,13 +2,28 @@
 
 import subprocess
 import threading
+import json
+import time
 import zlib
+from pathlib import Path
 
 from grpo_trainer.envs import Environment, MultiTurnEnvironment, Problem, Step
 
 
 def noise(completion):
     return zlib.crc32(completion.encode()) / 2**32
+
+
+def noise_when_let(completion):
+    while Path("hold").exists():
+        time.sleep(0.05)
+    return noise(completion)
+
+
+def noted_noise(prompt, completion):
+    with open("graded.jsonl", "a") as file:
+        file.write(json.dumps([prompt, completion]) + "\n")
+    return noise(completion)
 
 
 def prompt_length(prompt):

@@ -1,0 +1,241 @@
+"""A trainer of several ranks, against one of a single process."""
+
+import logging
+import pickle
+import random
+import shutil
+from pathlib import Path
+
+import msgspec
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_trainer.bridge.parts import corner_of_part
+from grpo_trainer.errors import PeerFailure
+from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.starting import ranks_on
+from grpo_trainer.ranks.stored import own_model
+from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
+from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.trainer.packing import share_of
+from tests.support.learning import VERSION, config_of, distance, sampled_group, step_groups
+from tests.support.models import FAMILIES, gap, load
+from tests.support.ranks import addresses_of, alone, fill_adapter, gradient_of, learner_on, weights_of
+from tests.support.roles import Role, read_metrics, running
+from tests.support.streams import PROMPT
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
+from tests.test_conformance import assert_serves, train_and_check
+
+ROOT = str(Path(__file__).parents[1])
+
+
+@pytest.fixture(autouse=True)
+def followers_find_the_tests(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", ROOT)
+
+
+def learner_for(folder, dtype="float32", **flags):
+    config = config_of(**{"model_name": folder, "seq_len": 40, "max_grad_norm": 1e9, "lr": 1e-3} | flags)
+    return learner_on(team.keep(own_model, folder, dtype), config)
+
+
+def assert_same_gradient(sharded, single, groups):
+    ours, norm, stats = team.everywhere(gradient_of, sharded, groups, VERSION)
+    with alone():
+        expected, _, alone_stats = gradient_of(single, groups, VERSION)
+    print(f"off by {distance(ours, expected):.1e}")
+    assert distance(ours, expected) < 1e-5 and norm == pytest.approx(float(expected.norm()), rel=1e-4)
+    assert vars(stats) == pytest.approx(vars(alone_stats), rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.xdist_group("ranks")
+class TestTwoRanks:
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def ranks(tmp_path_factory):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PYTHONPATH", ROOT)
+            with ranks_on([torch.device("cpu")] * 2, config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60)):
+                yield
+
+    @pytest.mark.parametrize(
+        ("family", "flags"),
+        [
+            ("llama", {}),
+            ("qwen2", {"kl_coef": 0.1, "entropy_coef": 0.01, "objective": "grpo", "gradient_checkpointing": True}),
+            ("qwen2", {"train_layer_indices": "1"}),
+            *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
+        ],
+    )
+    def test_they_give_the_one_process_gradient(self, model_folder, family, flags):
+        folder = model_folder(family)
+        sharded, groups = learner_for(folder, **flags), step_groups(load(folder))
+        with alone():
+            single = learner_for(folder, **flags)
+        assert sharded._policy.packs == single._policy.packs
+        assert_same_gradient(sharded, single, groups)
+
+    def test_also_when_a_rank_has_nothing_to_train_on(self, model_folder):
+        folder = model_folder("qwen2")
+        group = sampled_group(load(folder), random.Random(0), [0.0, 1.0], noise=0.1)
+        group.overrides = [{"set_advantage_to_zero": True}]
+        with alone():
+            single = learner_for(folder)
+        assert_same_gradient(learner_for(folder), single, [group])
+
+    @pytest.mark.parametrize("saved_by", [1, 2])
+    @pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("qwen2", "bfloat16"), ("qwen3_moe", "float32")])
+    def test_a_checkpoint_resumes_on_another_number(self, model_folder, tmp_path, monkeypatch, saved_by, family, dtype):
+        folder, path = model_folder(family), tmp_path / "step_2"
+        config = config_of(model_name=folder, save_path=tmp_path)
+        batches = [step_groups(load(folder), seed=seed) for seed in range(3)]
+
+        def first_part():
+            learner = learner_for(folder, dtype)
+            for step in (1, 2):
+                team.everywhere(learner.learn, step, batches[step - 1])
+            save_checkpoint(learner, msgspec.structs.replace(Progress.at_start(config), step=2), path)
+            return finished(learner)
+
+        def second_part():
+            learner = learner_for(folder, dtype)
+            team.everywhere(restore, learner, read_checkpoint(path, config))
+            return finished(learner)
+
+        def finished(learner):
+            before = team.everywhere(weights_of, learner.model).float()
+            team.everywhere(learner.learn, 3, batches[2])
+            return before, team.everywhere(weights_of, learner.model).float() - before
+
+        if saved_by == 2:
+            whole = first_part()
+            with alone(), monkeypatch.context() as patch:
+                for name in ("load", "loads"):
+                    patch.setattr(pickle, name, None)
+                resumed = second_part()
+        else:
+            with alone():
+                whole = first_part()
+            resumed = second_part()
+        plain = torch.cat([each.detach().flatten() for each in load(path).parameters()])
+        assert torch.equal(whole[0], resumed[0]) and torch.equal(whole[0], plain)
+        print(f"the next update is off by {distance(resumed[1], whole[1]):.1e}")
+        assert distance(resumed[1], whole[1]) < (1e-3 if dtype == "float32" else 0.2)
+        assert {each.suffix for each in (path / "training_state").iterdir()} == {".safetensors", ".json"}
+        assert len(list(path.glob("training_state/shard-*"))) == saved_by
+
+    def test_a_failure_of_the_leaders_own_leaves_the_ranks_in_step(self, model_folder):
+        def lose_the_server():
+            raise PeerFailure("gone")
+
+        learner, groups = learner_for(model_folder("llama")), step_groups(load(model_folder("llama")))
+        before = team.everywhere(weights_of, learner.model)
+        with pytest.raises(PeerFailure, match="gone"):
+            team.everywhere(learner.learn, 1, groups, None, team.LeadersCall(lose_the_server))
+        assert torch.equal(team.everywhere(weights_of, learner.model), before)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), max_size=40), st.integers(2, 5))
+def test_ranks_get_each_sample_once_and_about_equal_shares(shapes, size):
+    samples = [
+        Sample([prompt] * 10 + [at + 9] * length, 1.0, None, 30, list(range(10, 10 + length)), [], [])
+        for at, (prompt, length) in enumerate(shapes)
+    ]
+    shares = [share_of(samples, rank, size) for rank in range(size)]
+    assert sorted(id(each) for share in shares for each in share) == sorted(map(id, samples))
+    tokens = [sum(len(pack.tokens) for pack in packs_of(share, 10**6)) for share in shares]
+    assert max(tokens) - min(tokens) <= 2 * 40 + 10
+
+
+@pytest.mark.parametrize(
+    ("whole", "parts", "starts"),
+    [
+        (256, [64] * 4, [0, 64, 128, 192]),
+        (64, [32] * 4, [0, 0, 32, 32]),  # Two KV heads for four workers.
+        (300, [80, 80, 80, 60], [0, 80, 160, 240]),  # A vocabulary that is padded to 320.
+        (300, [160, 140], [0, 160]),
+        (128, [128, 128], [0, 0]),
+    ],
+)
+def test_a_workers_part_is_found_from_its_shape(whole, parts, starts):
+    assert [corner_of_part((7, whole), (7, each), rank, len(parts))[1] for rank, each in enumerate(parts)] == starts
+
+
+def test_on_vllm_at_tensor_parallel_2_the_shards_are_the_workers_tensors(faulty_server, start, api, tmp_path):
+    server = faulty_server("vllm")
+    start_env(start, server, api.url)
+    flags = {"training_steps": 3, "max_staleness": 0, "max_grad_norm": 1e9, "seq_len": 60}
+    with training(server, api.url, tmp_path / "run", **flags) as trainer:
+        with alone():
+            single = learner_for(server.model, seq_len=60)
+        assert_same_gradient(trainer._learner, single, step_groups(load(server.model)))
+        trainer.run()
+        shared = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in psutil.Process().memory_maps(False) if "grpo-weights" in each.path]
+        private = {name for name, at in addresses_of(trainer._bridge.model).items() if not any(at in each for each in shared)}
+        assert all("norm" in name or "embed" in name or "lm_head" in name for name in private) and shared
+    assert_serves(server, tmp_path / "run/step_3")
+    steps, _ = read_metrics(tmp_path / "run")
+    assert {each["sync/bytes"] for each in steps} == {0} and max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "flags"), [("qwen2", {}), ("gemma", {}), ("llama", {"weight_bridge_mode": "lora_only"})])
+def test_grpo_run_shares_one_copy_at_tensor_parallel_2(start, model_folder, tmp_path, family, flags):
+    """Gemma's lone KV head is on both workers."""
+    usual = {"model": model_folder(family), "engine": "vllm", "tensor_parallel_size": 2, "single_copy": True}
+    usual |= {"env": f"{ENVIRONMENTS}:Noisy", "training_steps": 4, "max_staleness": 0, "weight_bridge_mode": "shared_vllm"}
+    env = usual.pop("env")
+    start("grpo-run", "--env", env, **usual | SAMPLING | SMALL_STEPS | flags).succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    print("largest gap", largest := max(each["policy/logprob_gap_max"] for each in steps))
+    assert largest < 1e-3 and (flags or {each["sync/bytes"] for each in steps} == {0})
+    trained, base = (load(each)(torch.tensor([PROMPT])).logits for each in (*tmp_path.glob("run/*step_4"), usual["model"]))
+    assert (trained - base).abs().max() > 0.02
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("lora", {"kl_coef": 0.1}), pytest.param("restart", {"engine": "transformers"}, marks=pytest.mark.slow)]
+)
+def test_other_bridges_take_several_ranks(embedded_server, unstarted_server, start, api, tmp_path, kind, flags):
+    server = unstarted_server("transformers", "qwen2") if kind == "restart" else embedded_server
+    train_and_check(server, kind, start, api, tmp_path / "run", trainer_procs=2, **flags)
+
+
+def test_an_adapters_gradient_is_that_of_one_process(embedded_server, tmp_path):
+    groups, gradients = step_groups(load(embedded_server.model)), []
+    for count in (1, 2):
+        with bridge_to(embedded_server, "lora", trainer_procs=count, save_path=tmp_path) as bridge:
+            team.everywhere(fill_adapter, bridge.model)
+            learner = learner_on(bridge.model, config_of(weight_bridge_mode="lora_only", seq_len=40, max_grad_norm=1e9))
+            gradients.append(team.everywhere(gradient_of, learner, groups, VERSION))
+    assert distance(gradients[1][0], gradients[0][0]) < 1e-5 and gradients[1][1] == pytest.approx(gradients[0][1], rel=1e-4)
+
+
+def test_a_signal_saves_and_a_lost_rank_is_named(embedded_server, start, api, tmp_path):
+    def trainer_past(step):
+        trainer = start_trainer(start, embedded_server, api.url, "broadcast", trainer_procs=2, training_steps=9999, resume=True)
+        trainer.until_it_says(f"step {step:>4}/")
+        return trainer, psutil.Process(trainer.process.pid).children(recursive=True)
+
+    start_env(start, embedded_server, api.url)
+    trainer, children = trainer_past(2)
+    listening = [each for one in (psutil.Process(trainer.process.pid), *children) for each in one.net_connections() if each.status == "LISTEN"]
+    assert listening and {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    trainer.process.terminate()
+    assert trainer.wait() == 143
+    [checkpoint] = tmp_path.glob("run/step_*")
+    trainer, more = trainer_past(int(checkpoint.name[5:]) + 1)
+    more[0].kill()
+    assert "grpo-train-rank-1 was ended by a signal" in trainer.refusal() and trainer.wait() == 75
+    psutil.wait_procs(children + more, timeout=15)
+    assert not running(children + more)
+
+
+def test_an_optimizer_that_cannot_be_cut_is_refused(embedded_server, start, api):
+    trainer = start_trainer(start, embedded_server, api.url, "broadcast", trainer_procs=2, optimizer="adafactor")
+    assert "--optimizer adamw, or --trainer-procs 1" in trainer.refusal()

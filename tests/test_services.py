@@ -1,0 +1,72 @@
+"""Prompts and rewards as services."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.chaos import assert_whole, steps_done
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
+
+PROMPTS = [f"Say {number}." for number in range(40)]
+
+
+@pytest.fixture
+def serve_data(start, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer\n" + "".join(f"{each},1\n" for each in PROMPTS))
+    return lambda **flags: start("grpo-data", data="rows.csv", state_dir="state", **{"eval_fraction": 0} | flags)
+
+
+def draw(service, request_id):
+    return service.post("/draw", {"request_id": str(request_id)})["problem"]["prompt"]
+
+
+def test_replicas_share_one_order_through_a_kill(serve_data):
+    service = serve_data().ready()
+    with ThreadPoolExecutor(4) as replicas:
+        first = list(replicas.map(lambda each: draw(service, each), range(25)))
+    service.process.kill()
+    service.wait()
+    service = serve_data().ready()
+    assert draw(service, 24) == first[24]  # As if its reply had been lost.
+    rest = [draw(service, each) for each in range(25, 80)]
+    assert sorted(first + rest[:15]) == sorted(rest[15:]) == sorted(PROMPTS) and first + rest[:15] != rest[15:]
+
+
+def test_only_a_new_trainer_moves_the_order(serve_data):
+    service = serve_data(seed=5).ready()
+    order = [draw(service, each) for each in range(8)]
+    position = {"env_name": "rows", "seed": 5, "next_index": 4, "skipped": [1]}
+    service.post("/start", {"attempt": "a", "position": position})
+    again = [draw(service, "x")]
+    service.post("/start", {"attempt": "a", "position": None})  # A second replica.
+    assert again + [draw(service, each) for each in "yz"] == [order[1], order[4], order[5]]
+
+
+def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):
+    serve_data().ready().stop()
+    stored = (tmp_path / "state/cursor.json").read_text()
+    assert "other data, or another --seed" in serve_data(eval_fraction=0.5).refusal()
+    for text, named in ((stored[:-9], "Cannot use"), (stored.replace('"format_version":1', '"format_version":2'), "format 2")):
+        (tmp_path / "state/cursor.json").write_text(text)
+        assert named in serve_data().refusal() and (tmp_path / "state/cursor.json").read_text() == text
+
+
+def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data, start, model_folder, tmp_path):
+    def serve_reward(**flags):
+        return start("grpo-reward", reward=f"{ENVIRONMENTS}:noted_noise", grader_workers=1, **flags)
+
+    data, reward, folder = serve_data(), serve_reward(), tmp_path / "run"
+    flags = {"model": model_folder("qwen2"), "engine": "transformers", "epochs": 2, "data": data.url, "reward": reward.url}
+    run = start("grpo-run", "--env", "dataset", **flags | SAMPLING | SMALL_STEPS)
+    for step, service, again in ((3, data, serve_data), (15, reward, serve_reward)):
+        run.until(lambda: steps_done(folder) >= step)  # noqa: B023
+        service.process.kill()
+        run.until(lambda: f"{service.port} (" in (folder / "logs/env.log").read_text().partition("registered as")[2])  # noqa: B023
+        again(port=service.port)
+    run.succeeds()
+    assert assert_whole(folder, 40)["dropped"] == {} and "Restarting" not in run.output
+    answers = {tuple(json.loads(line)) for line in (tmp_path / "graded.jsonl").read_text().splitlines()}
+    groups = Counter(prompt for prompt, _ in answers if prompt in PROMPTS)
+    assert set(groups) == set(PROMPTS) and all(6 <= count <= 10 for count in groups.values())  # Twice 4, and the self-test.
