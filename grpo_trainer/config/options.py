@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 from tyro.conf import Suppress, arg
 
 from grpo_trainer.config.checks import in_range
+from grpo_trainer.config.engines import EngineName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +33,7 @@ class ModelOptions(CodeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
-    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    engine: EngineName = "auto"
     """auto takes vLLM where it is installed, and else the embedded transformers engine."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is float32 on a CPU and bfloat16 on a GPU."""

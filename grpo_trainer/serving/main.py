@@ -1,9 +1,10 @@
 """grpo-serve: checks what can be checked in a moment, then starts an engine."""
 
+import importlib
 import logging
 import os
 
-from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.model_files import require_model
 from grpo_trainer.net.ports import listen
@@ -18,8 +19,4 @@ def main(config: ServeConfig) -> None:
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
     if config.vllm_gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = config.vllm_gpu
-    if engine == "vllm":
-        from vllm_patching.launch import serve
-    else:
-        from grpo_trainer.serving.embedded.server import serve
-    serve(config)
+    importlib.import_module(ENGINES[engine].module).serve(config)

@@ -1,11 +1,8 @@
 """Loads the model and serves it."""
 
 import asyncio
-import logging
 
 import torch
-from aiohttp import web
-from aiohttp.typedefs import Handler
 from transformers import AutoTokenizer
 
 from grpo_trainer.architectures import keeps_plain_cache
@@ -14,37 +11,16 @@ from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.model_files import canonical_name, trusts_remote_code
 from grpo_trainer.models import load_model
-from grpo_trainer.net.ports import listen
-from grpo_trainer.net.routes import error_body
-from grpo_trainer.net.server import build_app, json_response, serve_until_signalled
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
-from grpo_trainer.serving.embedded.openai import OpenAiRoutes
-from grpo_trainer.serving.generate import generate_route
-from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
+from grpo_trainer.serving.front import serve_engine
 from grpo_trainer.wire.weights import ModelInfo
 
-log = logging.getLogger(__name__)
 
 FALLBACK_MODEL_LEN = 2048
 
 
 def serve(config: ServeConfig) -> None:
-    engine = load_engine(config)
-    updates = WeightUpdates(engine)
-
-    @web.middleware
-    async def refuse_when_torn(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            return await updates.unless_torn(request.path, lambda: handler(request))
-        except Torn:
-            return json_response(503, error_body(TORN))
-
-    openai = OpenAiRoutes(engine, config.served_model_name or config.model_name)
-    app = build_app([*openai.routes(), generate_route(engine), *updates.routes()])
-    app.middlewares.append(refuse_when_torn)
-    listener = listen(config.host, config.port)
-    log.info("listening on http://%s:%d", config.host, config.port)
-    asyncio.run(serve_until_signalled(app, listener))
+    asyncio.run(serve_engine(load_engine(config), config))
 
 
 def load_engine(config: ServeConfig) -> EmbeddedEngine:

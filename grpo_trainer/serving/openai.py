@@ -1,17 +1,18 @@
-"""The routes of vLLM's OpenAI server that the embedded engine also answers, in vLLM's shapes."""
+"""The routes of vLLM's OpenAI server that the other engines also answer, in vLLM's shapes."""
 
 import asyncio
 import time
 import uuid
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
-from grpo_trainer.serving.embedded.engine import EmbeddedEngine
+from grpo_trainer.serving.engine import Engine
 from grpo_trainer.serving.generate import checked_generation, fitting, refuse_streaming
 from grpo_trainer.wire.generation import Completion, Generation, Sampling, Tokenized, TokenLogprobs
 from grpo_trainer.wire.limits import SAMPLES_A_REQUEST
@@ -22,8 +23,12 @@ Json = dict[str, Any]
 _UNSUPPORTED = ("echo", "suffix", "tools", "response_format", "structured_outputs", "bad_words", "allowed_token_ids")
 
 
+class TokenizingEngine(Engine, Protocol):
+    tokenizer: PreTrainedTokenizerBase
+
+
 class OpenAiRoutes:
-    def __init__(self, engine: EmbeddedEngine, served_name: str) -> None:
+    def __init__(self, engine: TokenizingEngine, served_name: str) -> None:
         self._engine = engine
         self._name = served_name
 
@@ -98,7 +103,7 @@ class OpenAiRoutes:
             raise Refused(404, f"This server holds '{self._name}', not '{request['model']}'.")
         for name in _UNSUPPORTED:
             if request.get(name):
-                raise Refused(400, f"The transformers engine does not support '{name}'; use --engine vllm.")
+                raise Refused(400, f"The {self._engine.info.engine} engine does not support '{name}'; use --engine vllm.")
         return Sampling.from_fields({name: request[name] for name in Sampling.__struct_fields__ if name in request})
 
     def _prompts(self, given: Any) -> list[list[int]]:

@@ -1,0 +1,34 @@
+"""Our own HTTP server, for an engine that runs without one."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.net.ports import listen
+from grpo_trainer.net.routes import error_body
+from grpo_trainer.net.server import build_app, json_response, serve_until_signalled
+from grpo_trainer.serving.generate import generate_route
+from grpo_trainer.serving.openai import OpenAiRoutes, TokenizingEngine
+from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
+
+log = logging.getLogger(__name__)
+
+
+async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
+    updates = WeightUpdates(engine)
+
+    @web.middleware
+    async def refuse_when_torn(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await updates.unless_torn(request.path, lambda: handler(request))
+        except Torn:
+            return json_response(503, error_body(TORN))
+
+    openai = OpenAiRoutes(engine, config.served_model_name or config.model_name)
+    app = build_app([*openai.routes(), generate_route(engine), *updates.routes()])
+    app.middlewares.append(refuse_when_torn)
+    listener = listen(config.host, config.port)
+    log.info("listening on http://%s:%d", config.host, config.port)
+    await serve_until_signalled(app, listener)

@@ -1,0 +1,1 @@
+"""SGLang behind our routes. This is the only code that imports it."""

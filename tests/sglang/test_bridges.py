@@ -1,0 +1,83 @@
+"""Every bridge that SGLang has, on the real engine."""
+
+import pytest
+
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.models import save_model
+from tests.support.models import gap, load
+from tests.support.streams import assert_no_mixed_versions, update_under_load
+from tests.support.training import bridge_to, update
+from tests.test_conformance import PROMPT, assert_serves, train_and_check
+
+
+def test_it_serves_the_checkpoint_after_broadcasts(any_server, start, api, tmp_path):
+    metrics = train_and_check(any_server, "broadcast", start, api, tmp_path / "run")
+    assert [each["weight_version"] for each in metrics] == [1, 2, 3]
+    assert_serves(any_server, tmp_path / "run/step_3")  # Also once the trainer has gone.
+
+
+def test_it_serves_the_adapter(server, start, api, tmp_path):
+    train_and_check(server, "lora", start, api, tmp_path / "run")
+    assert_serves(server, tmp_path / "run/adapter_step_3")
+    server.until(lambda: len(list(server.temporary.glob("grpo-adapters-*/*/*.safetensors"))) == 1)
+
+
+def test_it_serves_the_checkpoint_after_a_restart(unstarted_server, start, api, tmp_path):
+    server = unstarted_server("sglang", "qwen2")
+    metrics = train_and_check(server, "restart", start, api, tmp_path / "run", vllm_restart_interval=3, engine="sglang")
+    assert [each["weight_version"] for each in metrics] == [0, 0, 1]
+    assert not server.listens()
+
+
+def test_two_workers_take_a_broadcast_and_an_adapter(start, model_folder, tmp_path):
+    flags = {"tensor_parallel_size": 2, "enable_lora": True}
+    server = start("grpo-serve", model=model_folder("qwen2"), engine="sglang", **flags).ready()
+    for kind in ("broadcast", "lora"):
+        assert_takes_updates(server, kind, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3", "mistral", "granite", "phi3", "olmo2", "gemma2", "gpt2", "qwen3_moe"])
+def test_broadcast_across_architectures(family, start, model_folder, tmp_path):
+    assert_takes_updates(start("grpo-serve", model=model_folder(family), engine="sglang").ready(), "broadcast", tmp_path)
+
+
+def assert_takes_updates(server, kind, folder, **flags):
+    with bridge_to(server, kind, **flags) as bridge:
+        for _ in range(2):
+            server.generate(PROMPT)
+            update(bridge)
+        save_model(bridge.model, server.model, folder / kind)
+    assert_serves(server, folder / kind)
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "lora"])
+def test_no_token_mixes_versions_under_load(server, kind):
+    with bridge_to(server, kind) as bridge:
+        assert_no_mixed_versions(*update_under_load(server, bridge), spanning=kind == "broadcast")
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("single-copy", "cannot share"), ("lora-single-copy", "cannot share"), ("colocated", "does not sleep")],
+)
+def test_a_bridge_that_it_lacks_is_refused_with_the_reason(server, kind, reason):
+    with pytest.raises((Refused, UserError), match=f"SGLang.*{reason}"), bridge_to(server, kind) as bridge:
+        update(bridge)
+    [(ids, logprobs)], _ = server.generate(PROMPT)
+    assert gap(load(server.model), PROMPT, ids, logprobs) < 1e-4
+
+
+def test_the_default_bridge_falls_back_to_broadcast(server, tmp_path):
+    assert_takes_updates(server, "auto", tmp_path)
+
+
+def test_an_adapter_may_leave_out_parts_of_a_fused_layer(server, tmp_path):
+    assert_takes_updates(server, "lora", tmp_path, lora_target_modules=("q_proj", "v_proj", "gate_proj"))
+
+
+@pytest.mark.parametrize("targets", ["q_proj", "up_proj,down_proj"])
+def test_an_adapter_that_sglang_would_not_apply_is_refused(server, targets):
+    with pytest.raises(Refused, match="--lora-target-modules"), bridge_to(server, "lora", lora_target_modules=(targets,)):
+        pass
+    assert server.generate(PROMPT)[0]
