@@ -72,12 +72,14 @@ def test_the_default_bridge_falls_back_to_broadcast(server, tmp_path):
     assert_takes_updates(server, "auto", tmp_path)
 
 
-def test_an_adapter_may_leave_out_parts_of_a_fused_layer(server, tmp_path):
-    assert_takes_updates(server, "lora", tmp_path, lora_target_modules=("q_proj", "v_proj", "gate_proj"))
+@pytest.mark.parametrize("targets", ["q_proj,gate_proj", "k_proj,v_proj,up_proj"])
+def test_an_adapter_may_leave_out_parts_of_a_fused_layer(server, targets, tmp_path):
+    assert_takes_updates(server, "lora", tmp_path, lora_target_modules=(targets,))
 
 
-@pytest.mark.parametrize("targets", ["q_proj", "up_proj,down_proj"])
-def test_an_adapter_that_sglang_would_not_apply_is_refused(server, targets):
-    with pytest.raises(Refused, match="--lora-target-modules"), bridge_to(server, "lora", lora_target_modules=(targets,)):
+def test_an_adapter_for_layers_that_sglang_does_not_adapt_is_refused(start, model_folder):
+    flags = {"enable_lora": True, "lora_target_modules": "o_proj"}
+    server = start("grpo-serve", model=model_folder("qwen2"), engine="sglang", **flags).ready()
+    with pytest.raises(Refused, match=r"refuses the adapter.*incompatible"), bridge_to(server, "lora"):
         pass
     assert server.generate(PROMPT)[0]

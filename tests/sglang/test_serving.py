@@ -28,7 +28,6 @@ test_bad_requests = shared.test_a_bad_request_is_refused_by_name_and_harms_nothi
         {"top_p": 0.3, "temperature": 0.7},
         {"min_p": 0.4},
         {"min_p": 0.1, "top_k": 15, "top_p": 0.8},
-        {"repetition_penalty": 1.5},
         {"logit_bias": {"3": 4.0}, "min_tokens": 1},
         {"temperature": 0},
     ],

@@ -1,15 +1,18 @@
 """LoRA adapters in one of SGLang's workers."""
 
+import json
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors.torch import load_file
 from sglang.srt.lora.lora_registry import LoRARef
 from torch import Tensor
 
 from grpo_trainer.serving.adapters import ADAPTER_FILE
 from grpo_trainer.serving.sglang.layout import FUSED
 from grpo_trainer.wire.transfers import adapter_key
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 def lora_id(number: int) -> str:
@@ -23,21 +26,22 @@ class WorkerAdapters:
         self._runner = scheduler.tp_worker.model_runner
         self._unwanted: set[str] = set()
 
-    def add(self, number: int, folder: Path) -> dict[str, Tensor]:
+    def add(self, number: int, folder: Path, shapes: Shapes) -> dict[str, Tensor]:
         """Returns the tensors that SGLang will apply, under peft's names."""
         manager, name = self._runner.lora_manager, lora_id(number)
-        result = manager.load_lora_adapter(LoRARef(lora_id=name, lora_name=name, lora_path=str(folder), pinned=False))
-        if not result.success:
+        sent = load_file(folder / ADAPTER_FILE)
+        given = _zeros_for_gaps(sent, shapes) | sent
+        config = json.loads((folder / "adapter_config.json").read_text()) | {"peft_type": "LORA"}
+        reference = LoRARef(lora_id=name, lora_name=name, lora_path=str(folder), pinned=False)
+        if not (result := manager.load_lora_adapter_from_tensors(reference, dict(given), config)).success:
             raise ValueError(result.error_message)
-        with safe_open(folder / ADAPTER_FILE, "pt") as file:
-            rows = {key: file.get_slice(key).get_shape()[0] for key in file.keys()}  # noqa: SIM118 - it is no dict.
         applied: dict[str, Tensor] = {}
         for modules, layer in zip(manager.lora_modules, manager.loras[name].layers, strict=True):
             for module in modules:  # SGLang also keeps what matches no module, and says nothing.
                 for side in "AB":
                     if (held := layer.weights.get(adapter_key(module, side))) is not None:
-                        applied |= _unstacked(held, module, side, rows)
-        return applied
+                        applied |= _unstacked(held, module, side, given)
+        return {key: tensor for key, tensor in applied.items() if key in sent}
 
     def remove(self, number: int) -> None:
         """An aborted request runs for one more step, and would crash the scheduler without its adapter.
@@ -52,12 +56,22 @@ class WorkerAdapters:
         self._unwanted &= in_use
 
 
-def _unstacked(held: Tensor, module: str, side: str, rows: dict[str, int]) -> dict[str, Tensor]:
-    """SGLang stacks the parts of a fused layer, with zeros the size of a neighbour for a k or an up that is not sent."""
-    if (whole := adapter_key(module, side)) in rows:
-        return {whole: held[: rows[whole]]}  # Its A is repeated for each part.
+def _zeros_for_gaps(sent: dict[str, Tensor], shapes: Shapes) -> dict[str, Tensor]:
+    """SGLang adapts a fused layer as a whole, so the parts that the trainer leaves alone get zeros."""
+    zeros = {}
+    for name in shapes:
+        module = name.removesuffix(".weight")
+        parent, _, kind = module.rpartition(".")
+        siblings = (f"{parent}.{part}" for parts in FUSED.values() if kind in parts for part in parts)
+        for a in (sent[key] for each in siblings if module != name and (key := adapter_key(each, "A")) in sent):
+            zeros[adapter_key(module, "A")] = a.new_zeros(a.shape)
+            zeros[adapter_key(module, "B")] = a.new_zeros(shapes[name][0], len(a))
+    return zeros
+
+
+def _unstacked(held: Tensor, module: str, side: str, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    if (whole := adapter_key(module, side)) in given:
+        return {whole: held[: len(given[whole])]}  # If the checkpoint fuses it too, its A is repeated for each part.
     parent, _, kind = module.rpartition(".")
-    keys = [adapter_key(f"{parent}.{part}", side) for part in FUSED.get(kind, ())]
-    sent = [rows[key] for key in keys if key in rows]
-    sizes = [rows.get(key, len(held) - sum(sent)) for key in keys]
-    return {key: part for key, part in zip(keys, held.split(sizes), strict=True) if key in rows}
+    keys = [adapter_key(f"{parent}.{part}", side) for part in FUSED[kind]]
+    return dict(zip(keys, held.split([len(given[key]) for key in keys]), strict=True))

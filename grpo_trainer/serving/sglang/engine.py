@@ -72,7 +72,8 @@ class SglangEngine:
                 for each in samples:  # SGLang aborts a request whose caller is cancelled.
                     each.cancel()
 
-        generation = Generation([_completion(each, sampling) for each in outputs], self._version_of(outputs, adapter))
+        completions = [self._completion(each, sampling) for each in outputs]
+        generation = Generation(completions, self._version_of(outputs, adapter))
         if sampling.prompt_logprobs is not None:
             scored = _logprobs(outputs[0]["meta_info"], "input", sampling.prompt_logprobs, start=1)
             generation.prompt_logprobs = [None, *scored]
@@ -134,13 +135,19 @@ class SglangEngine:
         labels = [each["meta_info"]["weight_versions"][0]["version"] for each in outputs]
         return self._versions[min(labels, key=int)] if all(each in self._versions for each in labels) else None
 
-
-def _completion(output: Json, sampling: Sampling) -> Completion:
-    reason = output["meta_info"]["finish_reason"]["type"]
-    if reason not in ("stop", "length"):
-        raise Refused(503, f"SGLang ended the request early ({reason}); send it again.")
-    logprobs = _logprobs(output["meta_info"], "output", sampling.logprobs)
-    return Completion(list(output["output_ids"]), logprobs, output["text"], reason)
+    def _completion(self, output: Json, sampling: Sampling) -> Completion:
+        ids, end = list(output["output_ids"]), output["meta_info"]["finish_reason"]
+        if end["type"] not in ("stop", "length"):
+            raise Refused(503, f"SGLang ended the request early ({end['type']}); send it again.")
+        # SGLang's own text has token 0 in the place of each id that the tokenizer lacks.
+        stop, keep = end.get("matched"), sampling.include_stop_str_in_output
+        shown = ids[:-1] if isinstance(stop, int) and not keep else ids
+        text = self.tokenizer.decode(shown, skip_special_tokens=sampling.skip_special_tokens)
+        if isinstance(stop, str):
+            before, found, _ = text.partition(stop)
+            text = before + found * keep
+        text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # A character whose last bytes were never sampled.
+        return Completion(ids, _logprobs(output["meta_info"], "output", sampling.logprobs), text, end["type"])
 
 
 def _logprobs(meta: Json, side: str, top_count: int, start: int = 0) -> list[TokenLogprobs]:

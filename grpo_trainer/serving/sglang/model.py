@@ -58,7 +58,7 @@ class SglangModel:
             raise UserError(fault)
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
-        return self._adapters.add(number, folder)
+        return self._adapters.add(number, folder, self._shapes)
 
     def remove_adapter(self, number: int) -> None:
         self._adapters.remove(number)

@@ -30,7 +30,6 @@ def sampling_params(sampling: Sampling, seed: int) -> dict[str, Any]:
         "stop": list(sampling.stop),
         "stop_token_ids": sampling.stop_token_ids,
         "ignore_eos": sampling.ignore_eos,
-        "no_stop_trim": sampling.include_stop_str_in_output,
         "skip_special_tokens": sampling.skip_special_tokens,
     }
 
