@@ -103,7 +103,9 @@ class OpenAiRoutes:
             raise Refused(404, f"This server holds '{self._name}', not '{request['model']}'.")
         for name in _UNSUPPORTED:
             if request.get(name):
-                raise Refused(400, f"The {self._engine.info.engine} engine does not support '{name}'; use --engine vllm.")
+                raise Refused(
+                    400, f"The {self._engine.info.engine} engine does not support '{name}'; use --engine vllm."
+                )
         return Sampling.from_fields({name: request[name] for name in Sampling.__struct_fields__ if name in request})
 
     def _prompts(self, given: Any) -> list[list[int]]:

@@ -4,6 +4,7 @@ import pytest
 
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.models import save_model
+from tests.sglang.test_serving import listening_addresses
 from tests.support.models import gap, load
 from tests.support.streams import assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, update
@@ -34,12 +35,15 @@ def test_two_workers_take_a_broadcast_and_an_adapter(start, model_folder, tmp_pa
     server = start("grpo-serve", model=model_folder("qwen2"), engine="sglang", **flags).ready()
     for kind in ("broadcast", "lora"):
         assert_takes_updates(server, kind, tmp_path)
+    assert listening_addresses(server) == {"127.0.0.1"}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "mistral", "granite", "phi3", "olmo2", "gemma2", "gpt2", "qwen3_moe"])
 def test_broadcast_across_architectures(family, start, model_folder, tmp_path):
-    assert_takes_updates(start("grpo-serve", model=model_folder(family), engine="sglang").ready(), "broadcast", tmp_path)
+    assert_takes_updates(
+        start("grpo-serve", model=model_folder(family), engine="sglang").ready(), "broadcast", tmp_path
+    )
 
 
 def assert_takes_updates(server, kind, folder, **flags):

@@ -65,7 +65,9 @@ def test_tokens_are_drawn_as_often_as_their_logprobs_say(server):
     ids=str,
 )
 def test_an_answer_ends_as_on_the_embedded_engine(server, embedded_server, sampling):
-    ours, theirs = (each.generate(PROMPT, temperature=0, max_tokens=10, **sampling)[1] for each in (server, embedded_server))
+    ours, theirs = (
+        each.generate(PROMPT, temperature=0, max_tokens=10, **sampling)[1] for each in (server, embedded_server)
+    )
     for key in ("token_ids", "text", "finish_reasons"):
         assert ours[key] == theirs[key]
 
@@ -88,7 +90,7 @@ def test_what_only_sglang_cannot_do_is_refused_by_name(server, body, named):
     assert (response.status_code, named in response.text) == (400, True)
 
 
-def test_a_caller_that_hangs_up_frees_its_place(start, model_folder, tmp_path):
+def test_a_caller_that_hangs_up_frees_its_place(start, model_folder):
     flags = {"max_running_requests": 1, "log_level": "info"}
     server = start("grpo-serve", model=model_folder("qwen2"), engine="sglang", **flags).ready()
     with server.generating(PROMPT, n=64, max_tokens=None, ignore_eos=True):
@@ -105,9 +107,13 @@ def test_a_caller_that_hangs_up_frees_its_place(start, model_folder, tmp_path):
 def test_only_our_routes_are_open_and_only_on_loopback(server):
     for path in ("/update_weights_from_disk", "/update_weights_from_tensor", "/load_lora_adapter", "/pause_generation"):
         assert server.request("POST", path, {}).status_code == 404
+    assert listening_addresses(server) == {"127.0.0.1"}
+
+
+def listening_addresses(server):
     front = psutil.Process(server.process.pid)
     sockets = [each for process in (front, *front.children(recursive=True)) for each in process.net_connections()]
-    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
 
 
 @pytest.mark.parametrize(

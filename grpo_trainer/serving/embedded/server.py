@@ -15,7 +15,6 @@ from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.front import serve_engine
 from grpo_trainer.wire.weights import ModelInfo
 
-
 FALLBACK_MODEL_LEN = 2048
 
 

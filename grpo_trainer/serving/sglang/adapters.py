@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from safetensors.torch import load_file
 from sglang.srt.lora.lora_registry import LoRARef
@@ -13,6 +13,8 @@ from grpo_trainer.serving.sglang.layout import FUSED
 from grpo_trainer.wire.transfers import adapter_key
 
 Shapes = dict[str, tuple[int, ...]]
+Side = Literal["A", "B"]
+SIDES: tuple[Side, Side] = ("A", "B")
 
 
 def lora_id(number: int) -> str:
@@ -38,7 +40,7 @@ class WorkerAdapters:
         applied: dict[str, Tensor] = {}
         for modules, layer in zip(manager.lora_modules, manager.loras[name].layers, strict=True):
             for module in modules:  # SGLang also keeps what matches no module, and says nothing.
-                for side in "AB":
+                for side in SIDES:
                     if (held := layer.weights.get(adapter_key(module, side))) is not None:
                         applied |= _unstacked(held, module, side, given)
         return {key: tensor for key, tensor in applied.items() if key in sent}
@@ -69,7 +71,7 @@ def _zeros_for_gaps(sent: dict[str, Tensor], shapes: Shapes) -> dict[str, Tensor
     return zeros
 
 
-def _unstacked(held: Tensor, module: str, side: str, given: dict[str, Tensor]) -> dict[str, Tensor]:
+def _unstacked(held: Tensor, module: str, side: Side, given: dict[str, Tensor]) -> dict[str, Tensor]:
     if (whole := adapter_key(module, side)) in given:
         return {whole: held[: len(given[whole])]}  # If the checkpoint fuses it too, its A is repeated for each part.
     parent, _, kind = module.rpartition(".")

@@ -47,9 +47,10 @@ _FIXED = {
 
 def serve(config: ServeConfig) -> None:
     _check_version(metadata.version("sglang"))
-    flags = _server_flags(config, on_cpu=not torch.cuda.is_available())
+    on_cpu = not torch.cuda.is_available()
+    flags = _server_flags(config, on_cpu)
     with tempfile.TemporaryDirectory(prefix="grpo-sglang-") as folder:
-        _set_environment(config, folder)
+        _set_environment(config, on_cpu, folder)
         runtime = _start(_parse(flags))
         try:
             runtime.loop.run_until_complete(_serve(runtime.tokenizer_manager, config))
@@ -76,14 +77,16 @@ def _check_version(version: str) -> None:
     if minor < TESTED_VERSION:
         raise UserError(f"SGLang {version} is older than {tested}, whose scheduler we extend; {remedy}.")
     if minor > TESTED_VERSION:
-        log.warning("SGLang %s has not been tested with this release, only %s; if it fails, %s", version, tested, remedy)
+        log.warning(
+            "SGLang %s has not been tested with this release, only %s; if it fails, %s", version, tested, remedy
+        )
 
 
 def _server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     """The user's own flags come last, and so override these."""
     if config.enable_sleep_mode:
         raise Unsupported(CANNOT_SLEEP)
-    settings = {
+    settings: dict[str, Any] = {
         "model_path": config.model_name,
         "dtype": config.dtype_on("cpu" if on_cpu else "cuda"),
         "context_length": config.max_model_len,
@@ -104,13 +107,17 @@ def _server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     return [*given, *switches, *config.vllm_args]
 
 
-def _set_environment(config: ServeConfig, folder: str) -> None:
+def _set_environment(config: ServeConfig, on_cpu: bool, folder: str) -> None:
     """SGLang's processes inherit these."""
     # Its workers would otherwise meet at --nccl-port, which listens on every interface whatever its --host.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     defaults = {"SGLANG_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
     if config.host == LOOPBACK:  # Else a trainer may be on another machine.
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
+    if on_cpu and (workers := config.tensor_parallel_size) > 1:  # Else SGLang wants a NUMA node for each.
+        cores = sorted(os.sched_getaffinity(0))
+        shares = (",".join(map(str, cores[rank::workers] or cores)) for rank in range(workers))
+        defaults["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(shares)
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 

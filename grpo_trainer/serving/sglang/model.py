@@ -28,7 +28,9 @@ class SglangModel:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         name, remedy = self._config.model_path, "use --weight-bridge-mode lora_only or none, or --engine vllm"
         if method := self._config.quantization:
-            raise Unsupported(f"The weights of '{name}' are quantised ({method}), so they cannot be replaced; {remedy}.")
+            raise Unsupported(
+                f"The weights of '{name}' are quantised ({method}), so they cannot be replaced; {remedy}."
+            )
         # SGLang's loaders do not say what they have skipped, so only a tensor that we can read back is proved.
         if hidden := sorted(self._shapes.keys() - self.views().keys()):
             raise Unsupported(f"SGLang rearranges {listed(hidden)} of '{name}', so no update can be proved; {remedy}.")

@@ -65,7 +65,9 @@ def _truncated(logits: Tensor, rows: Any) -> Tensor:
     """In vLLM's order: min-p, top-k, then top-p of what is left."""
     ranked, order = logits.sort(descending=True)
     last_kept = ranked.gather(1, rows.top_ks.long().clamp(max=logits.shape[1])[:, None] - 1)
-    ranked = ranked.masked_fill(ranked < torch.maximum(last_kept, ranked[:, :1] + rows.min_ps.log()[:, None]), -torch.inf)
+    ranked = ranked.masked_fill(
+        ranked < torch.maximum(last_kept, ranked[:, :1] + rows.min_ps.log()[:, None]), -torch.inf
+    )
     probs, top_ps = ranked.softmax(-1), rows.top_ps[:, None]
     ranked = ranked.masked_fill((probs.cumsum(-1) - probs >= top_ps) & (top_ps < 1), -torch.inf)
     return logits.scatter(1, order, ranked)
