@@ -118,6 +118,7 @@ def _set_environment(config: ServeConfig, on_cpu: bool, folder: str) -> None:
         cores = sorted(os.sched_getaffinity(0))
         shares = (",".join(map(str, cores[rank::workers] or cores)) for rank in range(workers))
         defaults["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(shares)
+        defaults["SGLANG_NCCL_SO_PATH"] = os.devnull  # Wherever NCCL loads, SGLang would use it, even on a CPU.
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
