@@ -105,7 +105,9 @@ def start(tmp_path):
         if command == "grpo-serve":
             role = Server(tmp_path, flags.pop("model"), flags.pop("engine"), *arguments, **flags)
         else:
-            role = (Service if command in ("grpo-api", "grpo-reward", "grpo-data", "grpo-router") else Role)(tmp_path, command, *arguments, **flags)
+            role = (Service if command in ("grpo-api", "grpo-reward", "grpo-data", "grpo-router") else Role)(
+                tmp_path, command, *arguments, **flags
+            )
         started.append(role)
         return role
 

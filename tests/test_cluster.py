@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import MagicMock
 
 import psutil
 import pytest
@@ -19,6 +18,7 @@ from grpo_trainer.data import main as data
 from grpo_trainer.grading import main as reward
 from grpo_trainer.routing import main as router
 from grpo_trainer.serving.front import routes as server_routes
+from grpo_trainer.serving.updates import WeightUpdates
 from tests.support.chaos import steps_done
 from tests.support.cluster import TOKEN, Cluster
 from tests.support.models import gap, load
@@ -61,7 +61,9 @@ def table(routes):
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
-def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(cluster, engine, model_folder, store, tmp_path):
+def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(
+    cluster, engine, model_folder, store, tmp_path
+):
     header, *tasks = yaml.safe_load_all(JOB_GROUP.read_text())
     rows = [{"prompt": f"Say {number}.", "answer": "1"} for number in range(60)]
     (tmp_path / "rows.json").write_text(json.dumps(rows))
@@ -81,7 +83,10 @@ def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(cluster
         variables = {name: chosen.get(name, usual) for name, usual in task["envs"].items()}
         variables |= {"SKYPILOT_JOBGROUP_NAME": header["name"], "SKYPILOT_NUM_NODES": len(names)}
         variables |= {"SKYPILOT_NUM_GPUS_PER_NODE": 0, "OMP_NUM_THREADS": 1}
-        return [cluster.start(each, task["run"], checkout, SKYPILOT_NODE_RANK=at, **variables) for at, each in enumerate(names)]
+        return [
+            cluster.start(each, task["run"], checkout, SKYPILOT_NODE_RANK=at, **variables)
+            for at, each in enumerate(names)
+        ]
 
     [primary] = [task for task in tasks if task["name"] in header["primary_tasks"]]
     others = {task["name"]: launch(task) for task in tasks if task is not primary}
@@ -90,14 +95,16 @@ def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(cluster
         "http://data-0.grpo:8001": table(data.routes(None, None)),
         "http://reward-0.grpo:8002": table(reward.routes(None)),
         "http://api-0.grpo:8000": table(RolloutService(store, QueueOptions()).routes()),
-        servers[0]: table(server_routes(MagicMock(), "name")[0]),
+        servers[0]: table(server_routes(None, WeightUpdates(None), "name")),
         "http://rollout-0.grpo:9000": table(router.routes(None, None)),
     }
     for url, routes in tables.items():
         others["rollout"][0].until(lambda: cluster.call(here, f"{url}/health")[0] == 200)  # noqa: B023
         if engine == "vllm" and url in servers:  # Its own routes too.
             paths = json.loads(cluster.call(here, f"{url}/openapi.json")[1])["paths"]
-            routes += [(method.upper(), path.replace("{", "").replace("}", "")) for path in paths for method in paths[path]]
+            routes += [
+                (method.upper(), path.replace("{", "").replace("}", "")) for path in paths for method in paths[path]
+            ]
         assert_guarded(cluster, here, url, routes)
     for method, path in set(tables[servers[0]]) - set(tables["http://rollout-0.grpo:9000"]):
         assert cluster.call(here, f"http://rollout-0.grpo:9000{path}", None, method)[0] in (404, 405)
@@ -155,13 +162,27 @@ def test_two_trainer_nodes_and_an_inference_node_that_shares_no_disk(cluster, mo
     for name in ("run", "elsewhere"):
         (tmp_path / name).mkdir()
     model = Path(model_folder("qwen2"))
-    cluster.run("inference", f"cd {tmp_path}; mount -t tmpfs none run; mount -t tmpfs none elsewhere; mount -t tmpfs none /var/tmp")
+    cluster.run(
+        "inference",
+        f"cd {tmp_path}; mount -t tmpfs none run; mount -t tmpfs none elsewhere; mount -t tmpfs none /var/tmp",
+    )
     cluster.run("inference", f"cp -r {model} {tmp_path}/elsewhere")
-    variables = {"MODEL": model, "ENGINE": "vllm", "ENVIRONMENT": f"{ENVIRONMENTS}:Noisy", "SAVE_PATH": "run", "STEPS": 3}
+    variables = {
+        "MODEL": model,
+        "ENGINE": "vllm",
+        "ENVIRONMENT": f"{ENVIRONMENTS}:Noisy",
+        "SAVE_PATH": "run",
+        "STEPS": 3,
+    }
     variables |= {"MAX_LEN": 128, "MAX_NEW_TOKENS": 8, "GPUS": 1, "TENSOR_PARALLEL": 1, "SERVERS_A_NODE": 1}
     variables |= {"SERVER_HOSTS": "inference", "TRAINER_HOSTS": "trainer-0 trainer-1", "OMP_NUM_THREADS": 1}
-    recipe, elsewhere = ROOT / "scripts/multi_node.sh", {"MODEL": tmp_path / "elsewhere" / model.name, "TMPDIR": "/var/tmp"}
-    cluster.start("inference", f"exec {recipe} serve {'--enable-lora' * (bridge == 'lora_only')}", **variables | elsewhere)
+    recipe, elsewhere = (
+        ROOT / "scripts/multi_node.sh",
+        {"MODEL": tmp_path / "elsewhere" / model.name, "TMPDIR": "/var/tmp"},
+    )
+    cluster.start(
+        "inference", f"exec {recipe} serve {'--enable-lora' * (bridge == 'lora_only')}", **variables | elsewhere
+    )
     flags = f"--weight-bridge-mode {bridge} --max-staleness 0 --lr 1e-3 --gradient-accumulation-steps 16"
     for role in [cluster.start(f"trainer-{at}", f"exec {recipe} train {at} {flags}", **variables) for at in (0, 1)]:
         role.succeeds()
@@ -172,11 +193,16 @@ def test_two_trainer_nodes_and_an_inference_node_that_shares_no_disk(cluster, mo
 
 def test_off_loopback_a_role_starts_only_with_a_token_or_a_waiver(cluster, tmp_path):
     cluster.add("node")
-    assert "GRPO_TOKEN or GRPO_TOKEN_FILE, or pass --trusted-network" in cluster.start("node", "grpo-api --host 0.0.0.0", GRPO_TOKEN="").refusal()
+    assert (
+        "GRPO_TOKEN or GRPO_TOKEN_FILE, or pass --trusted-network"
+        in cluster.start("node", "grpo-api --host 0.0.0.0", GRPO_TOKEN="").refusal()
+    )
     assert "16 or more" in cluster.start("node", "grpo-api --host 0.0.0.0", GRPO_TOKEN="short").refusal()
     assert "holds a password" in cluster.start("node", "grpo-env --atropos-url http://a:b@node:8000").refusal()
     (tmp_path / "token").write_text(f"{TOKEN}\n")
-    api = cluster.start("node", "exec grpo-api --host 0.0.0.0 --port 8000", GRPO_TOKEN="", GRPO_TOKEN_FILE=tmp_path / "token")
+    api = cluster.start(
+        "node", "exec grpo-api --host 0.0.0.0 --port 8000", GRPO_TOKEN="", GRPO_TOKEN_FILE=tmp_path / "token"
+    )
     waived = cluster.start("node", "exec grpo-api --host 0.0.0.0 --port 8001 --trusted-network")
     for role in (api, waived):
         role.until_it_says("listening")

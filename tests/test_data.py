@@ -1,5 +1,6 @@
 """A user's file, however it was saved, gives the same problems, or an error with the row and the cause."""
 
+import asyncio
 import csv
 import io
 import json
@@ -12,7 +13,6 @@ from hypothesis import strategies as st
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs import Problem
 from grpo_trainer.envs.order import OwnOrder
-import asyncio
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 

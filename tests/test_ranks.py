@@ -1,9 +1,7 @@
 """A trainer of several ranks, against one of a single process."""
 
-import logging
 import pickle
 import random
-import shutil
 from pathlib import Path
 
 import msgspec
@@ -20,13 +18,12 @@ from grpo_trainer.ranks import team
 from grpo_trainer.ranks.starting import ranks_on
 from grpo_trainer.ranks.stored import own_model
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
-from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.trainer.packing import packs_of, share_of
 from grpo_trainer.trainer.samples import Sample
-from grpo_trainer.trainer.packing import share_of
 from tests.support.learning import VERSION, config_of, distance, sampled_group, step_groups
-from tests.support.models import FAMILIES, gap, load
+from tests.support.models import FAMILIES, load
 from tests.support.ranks import addresses_of, alone, fill_adapter, gradient_of, learner_on, weights_of
-from tests.support.roles import Role, read_metrics, running
+from tests.support.roles import read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
 from tests.test_conformance import assert_serves, train_and_check
@@ -60,7 +57,9 @@ class TestTwoRanks:
     def ranks(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("PYTHONPATH", ROOT)
-            with ranks_on([torch.device("cpu")] * 2, config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60)):
+            with ranks_on(
+                [torch.device("cpu")] * 2, config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60)
+            ):
                 yield
 
     @pytest.mark.parametrize(
@@ -89,7 +88,9 @@ class TestTwoRanks:
         assert_same_gradient(learner_for(folder), single, [group])
 
     @pytest.mark.parametrize("saved_by", [1, 2])
-    @pytest.mark.parametrize(("family", "dtype"), [("llama", "float32"), ("qwen2", "bfloat16"), ("qwen3_moe", "float32")])
+    @pytest.mark.parametrize(
+        ("family", "dtype"), [("llama", "float32"), ("qwen2", "bfloat16"), ("qwen3_moe", "float32")]
+    )
     def test_a_checkpoint_resumes_on_another_number(self, model_folder, tmp_path, monkeypatch, saved_by, family, dtype):
         folder, path = model_folder(family), tmp_path / "step_2"
         config = config_of(model_name=folder, save_path=tmp_path)
@@ -175,31 +176,49 @@ def test_on_vllm_at_tensor_parallel_2_the_shards_are_the_workers_tensors(faulty_
             single = learner_for(server.model, seq_len=60)
         assert_same_gradient(trainer._learner, single, step_groups(load(server.model)))
         trainer.run()
-        shared = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in psutil.Process().memory_maps(False) if "grpo-weights" in each.path]
-        private = {name for name, at in addresses_of(trainer._bridge.model).items() if not any(at in each for each in shared)}
+        shared = [
+            range(*(int(end, 16) for end in each.addr.split("-")))
+            for each in psutil.Process().memory_maps(False)
+            if "grpo-weights" in each.path
+        ]
+        private = {
+            name for name, at in addresses_of(trainer._bridge.model).items() if not any(at in each for each in shared)
+        }
         assert all("norm" in name or "embed" in name or "lm_head" in name for name in private) and shared
     assert_serves(server, tmp_path / "run/step_3")
     steps, _ = read_metrics(tmp_path / "run")
-    assert {each["sync/bytes"] for each in steps} == {0} and max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
+    assert {each["sync/bytes"] for each in steps} == {0} and max(
+        each["policy/logprob_gap_max"] for each in steps
+    ) < 1e-3
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "flags"), [("qwen2", {}), ("gemma", {}), ("llama", {"weight_bridge_mode": "lora_only"})])
+@pytest.mark.parametrize(
+    ("family", "flags"), [("qwen2", {}), ("gemma", {}), ("llama", {"weight_bridge_mode": "lora_only"})]
+)
 def test_grpo_run_shares_one_copy_at_tensor_parallel_2(start, model_folder, tmp_path, family, flags):
     """Gemma's lone KV head is on both workers."""
     usual = {"model": model_folder(family), "engine": "vllm", "tensor_parallel_size": 2, "single_copy": True}
-    usual |= {"env": f"{ENVIRONMENTS}:Noisy", "training_steps": 4, "max_staleness": 0, "weight_bridge_mode": "shared_vllm"}
+    usual |= {
+        "env": f"{ENVIRONMENTS}:Noisy",
+        "training_steps": 4,
+        "max_staleness": 0,
+        "weight_bridge_mode": "shared_vllm",
+    }
     env = usual.pop("env")
     start("grpo-run", "--env", env, **usual | SAMPLING | SMALL_STEPS | flags).succeeds()
     steps, _ = read_metrics(tmp_path / "run")
     print("largest gap", largest := max(each["policy/logprob_gap_max"] for each in steps))
     assert largest < 1e-3 and (flags or {each["sync/bytes"] for each in steps} == {0})
-    trained, base = (load(each)(torch.tensor([PROMPT])).logits for each in (*tmp_path.glob("run/*step_4"), usual["model"]))
+    trained, base = (
+        load(each)(torch.tensor([PROMPT])).logits for each in (*tmp_path.glob("run/*step_4"), usual["model"])
+    )
     assert (trained - base).abs().max() > 0.02
 
 
 @pytest.mark.parametrize(
-    ("kind", "flags"), [("lora", {"kl_coef": 0.1}), pytest.param("restart", {"engine": "transformers"}, marks=pytest.mark.slow)]
+    ("kind", "flags"),
+    [("lora", {"kl_coef": 0.1}), pytest.param("restart", {"engine": "transformers"}, marks=pytest.mark.slow)],
 )
 def test_other_bridges_take_several_ranks(embedded_server, unstarted_server, start, api, tmp_path, kind, flags):
     server = unstarted_server("transformers", "qwen2") if kind == "restart" else embedded_server
@@ -213,18 +232,27 @@ def test_an_adapters_gradient_is_that_of_one_process(embedded_server, tmp_path):
             team.everywhere(fill_adapter, bridge.model)
             learner = learner_on(bridge.model, config_of(weight_bridge_mode="lora_only", seq_len=40, max_grad_norm=1e9))
             gradients.append(team.everywhere(gradient_of, learner, groups, VERSION))
-    assert distance(gradients[1][0], gradients[0][0]) < 1e-5 and gradients[1][1] == pytest.approx(gradients[0][1], rel=1e-4)
+    assert distance(gradients[1][0], gradients[0][0]) < 1e-5 and gradients[1][1] == pytest.approx(
+        gradients[0][1], rel=1e-4
+    )
 
 
 def test_a_signal_saves_and_a_lost_rank_is_named(embedded_server, start, api, tmp_path):
     def trainer_past(step):
-        trainer = start_trainer(start, embedded_server, api.url, "broadcast", trainer_procs=2, training_steps=9999, resume=True)
+        trainer = start_trainer(
+            start, embedded_server, api.url, "broadcast", trainer_procs=2, training_steps=9999, resume=True
+        )
         trainer.until_it_says(f"step {step:>4}/")
         return trainer, psutil.Process(trainer.process.pid).children(recursive=True)
 
     start_env(start, embedded_server, api.url)
     trainer, children = trainer_past(2)
-    listening = [each for one in (psutil.Process(trainer.process.pid), *children) for each in one.net_connections() if each.status == "LISTEN"]
+    listening = [
+        each
+        for one in (psutil.Process(trainer.process.pid), *children)
+        for each in one.net_connections()
+        if each.status == "LISTEN"
+    ]
     assert listening and {each.laddr.ip for each in listening} == {"127.0.0.1"}
     trainer.process.terminate()
     assert trainer.wait() == 143

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
@@ -17,7 +16,7 @@ from grpo_trainer.ranks import team
 from tests.support.chaos import assert_whole, role_of, steps_done
 from tests.support.models import gap, load
 from tests.support.ranks import bytes_held
-from tests.support.roles import Server, Service, read_metrics
+from tests.support.roles import Server, read_metrics
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, training, update
 from tests.test_conformance import assert_serves
@@ -82,7 +81,11 @@ def test_the_router_spreads_load_follows_the_cache_and_outlives_a_hang(pair, sta
 def test_a_server_does_not_answer_from_weights_older_than_asked_for(embedded_server):
     with bridge_to(embedded_server) as bridge:
         update(bridge)
-        for attempt, number, status in ((bridge.version.attempt, 1, 200), (bridge.version.attempt, 2, 503), ("b", 0, 503)):
+        for attempt, number, status in (
+            (bridge.version.attempt, 1, 200),
+            (bridge.version.attempt, 2, 503),
+            ("b", 0, 503),
+        ):
             request = {"prompt": [1], "max_tokens": 1, "oldest_version": {"attempt": attempt, "number": number}}
             assert embedded_server.request("POST", "/generate", request).status_code == status
 
@@ -131,9 +134,18 @@ def test_ranks_and_servers_take_turns(pair, start, api, tmp_path, monkeypatch):
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_run_outlives_the_death_of_one_of_two_servers(start, model_folder, tmp_path, engine):
     """The reward holds the run back until the server has returned."""
-    flags = {"model": model_folder("qwen2"), "engine": engine, "num_servers": 2, "max_staleness": 0, "training_steps": 30}
+    flags = {
+        "model": model_folder("qwen2"),
+        "engine": engine,
+        "num_servers": 2,
+        "max_staleness": 0,
+        "training_steps": 30,
+    }
     flags |= {"reward": f"{ENVIRONMENTS}:noise_when_let", "grader_timeout": 300}
-    run, folder = start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", **flags | SAMPLING | SMALL_STEPS), tmp_path / "run"
+    run, folder = (
+        start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", **flags | SAMPLING | SMALL_STEPS),
+        tmp_path / "run",
+    )
     run.until(lambda: steps_done(folder) >= 3)
     role_of(run, "serve").kill()
     run.until_it_says("and going on with 1")

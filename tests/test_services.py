@@ -48,7 +48,10 @@ def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):
     serve_data().ready().stop()
     stored = (tmp_path / "state/cursor.json").read_text()
     assert "other data, or another --seed" in serve_data(eval_fraction=0.5).refusal()
-    for text, named in ((stored[:-9], "Cannot use"), (stored.replace('"format_version":1', '"format_version":2'), "format 2")):
+    for text, named in (
+        (stored[:-9], "Cannot use"),
+        (stored.replace('"format_version":1', '"format_version":2'), "format 2"),
+    ):
         (tmp_path / "state/cursor.json").write_text(text)
         assert named in serve_data().refusal() and (tmp_path / "state/cursor.json").read_text() == text
 
@@ -58,7 +61,13 @@ def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data,
         return start("grpo-reward", reward=f"{ENVIRONMENTS}:noted_noise", grader_workers=1, **flags)
 
     data, reward, folder = serve_data(), serve_reward(), tmp_path / "run"
-    flags = {"model": model_folder("qwen2"), "engine": "transformers", "epochs": 2, "data": data.url, "reward": reward.url}
+    flags = {
+        "model": model_folder("qwen2"),
+        "engine": "transformers",
+        "epochs": 2,
+        "data": data.url,
+        "reward": reward.url,
+    }
     run = start("grpo-run", "--env", "dataset", **flags | SAMPLING | SMALL_STEPS)
     for step, service, again in ((3, data, serve_data), (15, reward, serve_reward)):
         run.until(lambda: steps_done(folder) >= step)  # noqa: B023
@@ -69,4 +78,6 @@ def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data,
     assert assert_whole(folder, 40)["dropped"] == {} and "Restarting" not in run.output
     answers = {tuple(json.loads(line)) for line in (tmp_path / "graded.jsonl").read_text().splitlines()}
     groups = Counter(prompt for prompt, _ in answers if prompt in PROMPTS)
-    assert set(groups) == set(PROMPTS) and all(6 <= count <= 10 for count in groups.values())  # Twice 4, and the self-test.
+    assert set(groups) == set(PROMPTS) and all(
+        6 <= count <= 10 for count in groups.values()
+    )  # Twice 4, and the self-test.

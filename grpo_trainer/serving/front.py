@@ -7,13 +7,17 @@ from aiohttp.typedefs import Handler
 
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.net.ports import listen
-from grpo_trainer.net.routes import error_body
+from grpo_trainer.net.routes import Route, error_body
 from grpo_trainer.net.server import build_app, json_response, serve_until_signalled
 from grpo_trainer.serving.generate import generate_route
 from grpo_trainer.serving.openai import OpenAiRoutes, TokenizingEngine
 from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
 
 log = logging.getLogger(__name__)
+
+
+def routes(engine: TokenizingEngine, updates: WeightUpdates, served_name: str) -> list[Route]:
+    return [*OpenAiRoutes(engine, served_name).routes(), generate_route(engine), *updates.routes()]
 
 
 async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
@@ -26,8 +30,7 @@ async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
         except Torn:
             return json_response(503, error_body(TORN))
 
-    openai = OpenAiRoutes(engine, config.served_model_name or config.model_name)
-    app = build_app([*openai.routes(), generate_route(engine), *updates.routes()])
+    app = build_app(routes(engine, updates, config.served_model_name or config.model_name))
     app.middlewares.append(refuse_when_torn)
     listener = listen(config.host, config.port)
     log.info("listening on http://%s:%d", config.host, config.port)

@@ -12,9 +12,8 @@ from grpo_trainer.ranks import team
 from grpo_trainer.trainer.logprobs import Scorer
 from grpo_trainer.trainer.loss import Loss, Tokens
 from grpo_trainer.trainer.objective import kl_estimate
-from grpo_trainer.trainer.packing import Pack
+from grpo_trainer.trainer.packing import Pack, share_of
 from grpo_trainer.trainer.samples import Sample
-from grpo_trainer.trainer.packing import share_of
 from grpo_trainer.wire.weights import WeightVersion
 
 Reference = Callable[[Pack], Tensor]

@@ -17,8 +17,8 @@ from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.report.main import write_report
-from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
 from grpo_trainer.trainer.rollouts import connect
+from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
 
 if TYPE_CHECKING:
     from grpo_trainer.trainer.loop import Trainer

@@ -4,8 +4,8 @@ The row is a prefix tree in depth-first order, so token j is in the past of toke
 """
 
 from dataclasses import dataclass, field
-
 from itertools import pairwise
+
 import numpy as np
 
 from grpo_trainer.trainer.samples import Ints, Sample

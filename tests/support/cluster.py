@@ -36,7 +36,9 @@ class Cluster:
         """It sees the token."""
         variables = {"PATH": PATH, "GRPO_TOKEN": TOKEN} | {name: str(each) for name, each in variables.items()}
         _, *enter = _enter(self._nodes[name], "--uts", f"--wd={folder or self.folder}")
-        self.roles.append(Role(self.folder / "logs", shutil.which("nsenter"), *enter, "bash", "-c", script, env=variables))
+        self.roles.append(
+            Role(self.folder / "logs", shutil.which("nsenter"), *enter, "bash", "-c", script, env=variables)
+        )
         return self.roles[-1]
 
     def run(self, name, script, given=None):
@@ -55,7 +57,10 @@ class Cluster:
         networks, found = {Path(f"/proc/{pid}/ns/net").readlink() for pid in self._nodes.values()}, []
         for process in psutil.process_iter():
             with suppress(OSError):
-                if Path(f"/proc/{process.pid}/ns/net").readlink() in networks and process.pid not in self._nodes.values():
+                if (
+                    Path(f"/proc/{process.pid}/ns/net").readlink() in networks
+                    and process.pid not in self._nodes.values()
+                ):
                     found.append(process)
         return running(found)
 

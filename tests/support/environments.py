@@ -1,8 +1,8 @@
 """Environments whose rewards a random model can earn."""
 
+import json
 import subprocess
 import threading
-import json
 import time
 import zlib
 from pathlib import Path
