@@ -4,7 +4,7 @@
 set -euo pipefail
 
 : "${GPU=0}"
-: "${SERVER_SHARE:=0.4}" # Of the GPU's memory, while awake. The trainer keeps its weights and optimizer in the rest.
+: "${SERVER_SHARE:=0.7}" # Of the GPU's memory, while awake. The trainer's state is on the CPU meanwhile.
 : "${MODEL:=Qwen/Qwen2.5-1.5B-Instruct}" "${STEPS:=100}" "${MAX_LEN:=2048}" "${MAX_NEW_TOKENS:=256}"
 source "$(dirname "$0")/roles.sh"
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Servers on some nodes, and the trainer on others, with 8 GPUs of 80 GB each. Every node needs the same GRPO_TOKEN, and
-# the trainer's nodes one disk for SAVE_PATH. MEMORY
+# the trainer's nodes one disk for SAVE_PATH. The default model needs two of those, and 63 GB a rank.
 #
 #   on each of SERVER_HOSTS:     scripts/multi_node.sh serve [flags of grpo-serve]
 #   on TRAINER_HOSTS, from 0:    scripts/multi_node.sh train NUMBER [flags of grpo-train]

@@ -45,9 +45,10 @@ def assert_same_gradient(sharded, single, groups):
     ours, norm, stats = team.everywhere(gradient_of, sharded, groups, VERSION)
     with alone():
         expected, _, alone_stats = gradient_of(single, groups, VERSION)
-    print(f"off by {distance(ours, expected):.1e}")
+    print(f"off by {distance(ours, expected):.1e}, at a norm of {norm:.3g}")
     assert distance(ours, expected) < 1e-5 and norm == pytest.approx(float(expected.norm()), rel=1e-4)
-    assert vars(stats) == pytest.approx(vars(alone_stats), rel=1e-3, abs=1e-5)
+    figures = [{name: value or 0 for name, value in vars(each).items()} for each in (stats, alone_stats)]
+    assert figures[0] == pytest.approx(figures[1], rel=1e-3, abs=1e-5)
 
 
 @pytest.mark.xdist_group("ranks")
@@ -66,7 +67,7 @@ class TestTwoRanks:
         ("family", "flags"),
         [
             ("llama", {}),
-            ("qwen2", {"kl_coef": 0.1, "entropy_coef": 0.01, "objective": "grpo", "gradient_checkpointing": True}),
+            ("qwen2", {"kl_coef": 0.1, "entropy_coef": 0.01, "objective": "grpo", "gradient_checkpointing": True, "seq_len": 25}),
             ("qwen2", {"train_layer_indices": "1"}),
             *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
         ],

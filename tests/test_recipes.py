@@ -1,6 +1,12 @@
 """The shell recipes as they are shipped, on a tiny model."""
 
+import math
 import os
+import torch
+from transformers import Qwen2Config
+from grpo_trainer.memory_estimate import device_bytes, estimate_bytes
+from grpo_trainer.models import weightless_model
+from tests.support.learning import config_of
 import signal
 from pathlib import Path
 
@@ -63,6 +69,34 @@ def test_a_recipe_trains_and_stops_what_it_started(recipe, name, engine, tmp_pat
     assert len(list(tmp_path.glob("run/*step_2"))) == 1
     psutil.wait_procs(processes, timeout=5)  # multiprocessing's tracker leaves just after vLLM.
     assert len(processes) >= 4 and not running(processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "engine"), [("split_node", "transformers"), ("single_copy_14b", "vllm")])
+def test_a_recipe_for_several_gpus_trains(recipe, name, engine, tmp_path):
+    small = ["--gradient-accumulation-steps", "16", "--max-staleness", "0"]
+    recipe(name, *small, ENGINE=engine, SERVERS=2, RANKS=2).succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    assert steps[-1]["weight_version"] == 2 and max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "ranks", "flags"),
+    [
+        ("split_node", (3584, 18944, 28, 28, 4), 4, {}),
+        ("single_copy_14b", (5120, 13824, 48, 40, 8), 2, {"offload_optimizer": True}),
+        ("broadcast_14b", (5120, 13824, 48, 40, 8), 6, {"seq_len": 2048}),
+        ("two_nodes", (5120, 13824, 48, 40, 8), 8, {}),
+        ("multi_node", (5120, 27648, 64, 40, 8), 16, {}),
+        ("multi_node_72b", (8192, 29568, 80, 64, 8), 48, {}),
+    ],
+)
+def test_a_recipe_states_the_estimators_memory(tmp_path, name, sizes, ranks, flags):
+    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+    Qwen2Config(vocab_size=152_064, **dict(zip(names, sizes, strict=True))).save_pretrained(tmp_path)
+    config = config_of(**{"batch_size": 1, "seq_len": 4096, "gradient_checkpointing": True} | flags)
+    parts = estimate_bytes(weightless_model(str(tmp_path), torch.bfloat16), config, "single_copy" in name, ranks)
+    assert f" {math.ceil(device_bytes(parts, config) / 1e9)} GB" in (SCRIPTS / f"{name}.sh").read_text()
 
 
 def test_a_recipe_that_is_told_to_stop_ends_its_roles(recipe):

@@ -33,7 +33,7 @@ def second_server(tmp_path_factory, model_folder):
 
 @pytest.fixture
 def pair(second_server, embedded_server):
-    with bridge_to(second_server.ready()):
+    with bridge_to(second_server.ready()), bridge_to(embedded_server):
         return embedded_server, second_server
 
 

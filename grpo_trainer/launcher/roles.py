@@ -12,6 +12,7 @@ from grpo_trainer.config.files import save_config
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.net.client import Client
 from grpo_trainer.wire.weights import WEIGHTS_PATH
 
@@ -61,6 +62,6 @@ def failure(role: str, code: int, child: Child) -> UserError:
     error = UserError if code == UserError.EXIT_CODE else PeerFailure
     if code == error.EXIT_CODE and explained:
         return error(explained[-1])
-    print("\n".join(lines), file=sys.stderr)
+    print(printable("\n".join(lines)), file=sys.stderr)
     ending = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     return error(f"grpo-{role} {ending}; its last lines are above, and the rest is in {child.log_path}.")

@@ -54,7 +54,7 @@ class Balancer:
         self._backends = backends
         self._tickets: dict[str, _Ticket] = {}
 
-    async def send(self, path: str, body: bytes, prompt: str) -> Reply:
+    async def send(self, path: str, body: bytes, prompt: list[int]) -> Reply:
         self._backends.require_fit()
         ticket = self._tickets[name := uuid.uuid4().hex] = _Ticket(path, body)
         try:

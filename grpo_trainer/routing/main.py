@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
-PREFIX_CHARACTERS = 2**16
+PREFIX_LENGTH = 2**14
 """How much of a prompt its server is chosen by."""
 
 
@@ -92,9 +92,13 @@ async def _routing(urls: list[str], timeout_seconds: float, listener: socket.soc
                 task.cancel()
 
 
-def _prompt_of(request: Json) -> str:
+def _prompt_of(request: Json) -> list[int]:
+    """vllm-router follows prefixes only in ids, so a text goes as its characters' numbers."""
     prompt = request.get("prompt") or request.get("messages")
-    return str(prompt.get("prompt_token_ids") if isinstance(prompt, dict) else prompt)[:PREFIX_CHARACTERS]
+    ids = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else prompt
+    if isinstance(ids, list) and all(type(each) is int and 0 <= each < 2**31 for each in ids[:PREFIX_LENGTH]):
+        return ids[:PREFIX_LENGTH] or [0]
+    return list(map(ord, str(prompt)[:PREFIX_LENGTH])) or [0]
 
 
 def _passed_on(path: str, reply: Reply) -> msgspec.Raw:

@@ -62,7 +62,7 @@ class Learner:
         if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
             self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
 
-        passes, applied = [], 0
+        passes, applied, writing_seconds = [], 0, 0.0
         for _ in range(config.updates_per_batch):
             stats, norm = self._gradient(batch)
             passes.append((stats, norm))
@@ -70,12 +70,14 @@ class Learner:
             if tied or not math.isfinite(norm + stats.loss):
                 break
             before_write()
+            began = time.monotonic()
             self.optimizer.step(lr)
-            applied += 1
+            applied, writing_seconds = applied + 1, writing_seconds + time.monotonic() - began
         self.optimizer.zero_grad()
 
         skipped = None if applied else "not_finite" if not tied else "tied" if samples else "empty"
-        metrics = report.pass_metrics(passes, time.monotonic() - started) | {"train/lr": lr, "train/skipped": skipped}
+        metrics = report.pass_metrics(passes, time.monotonic() - started)
+        metrics |= {"train/lr": lr, "train/skipped": skipped, "time/optimizer": writing_seconds}
         if self._scales_loss:
             metrics["train/loss_scale"] = self.loss_scale
         if team.current.rank == 0:

@@ -95,7 +95,7 @@ class _Slot:
         self.optimizer.param_groups[0]["lr"] = lr
         self.master.grad = self.gradient
         self.optimizer.step()
-        self.master.grad = None
+        self.master.grad = self.gradient = None
         if self._rounds:
             pieces = (each.view(-1).split(ROUNDED_AT_ONCE) for each in (self.parameter.detach(), self.master))
             for narrow, exact in zip(*pieces, strict=True):

@@ -57,3 +57,8 @@ def fill_adapter(model):
     generator = torch.Generator().manual_seed(0)
     for parameter in filter(lambda each: each.requires_grad, model.parameters()):
         parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.02)
+
+
+def change_a_few(model):
+    for part in map(local, model.parameters()):
+        part += (torch.rand_like(part) < 0.01) * 0.1

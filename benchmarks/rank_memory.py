@@ -1,0 +1,49 @@
+"""The peak memory of a trainer's largest rank, through loading, two steps and a save, as ranks are added."""
+
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import tyro
+from measuring import SMOL, random_groups
+
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.monitoring.checkpoints import Progress
+from grpo_trainer.ranks import team
+from grpo_trainer.ranks.starting import ranks_on
+from grpo_trainer.ranks.stored import own_model
+from grpo_trainer.trainer.checkpoint import save_checkpoint
+from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.loss import Loss
+
+
+def peak_bytes() -> int:
+    statuses = team.on_each(Path("/proc/self/status").read_text)
+    return max(int(each.split("VmHWM:")[1].split()[0]) * 1024 for each in statuses)
+
+
+def measure(model: str, ranks: int) -> None:
+    with TemporaryDirectory() as folder:
+        config = TrainConfig(model_name=model, save_path=Path(folder), batch_size=1, seq_len=256)
+        with ranks_on([torch.device("cpu")] * ranks, config):
+            idle = peak_bytes()
+            learner = team.keep(Learner, config, team.keep(own_model, model, "float32"), team.keep(Loss, config), 0)
+            for step in (1, 2):
+                team.everywhere(learner.learn, step, random_groups(2, step, answer_tokens=4))
+            save_checkpoint(learner, Progress.at_start(config), Path(folder, "step_2"))
+            print(peak_bytes(), idle)
+
+
+def main(model: str = SMOL, ranks: tuple[int, ...] = (1, 2, 4)) -> None:
+    first = None
+    for count in ranks:  # Each in a process of its own, as a peak is never forgotten.
+        code = f"from rank_memory import measure; measure({model!r}, {count})"
+        peak, idle = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent).split())
+        first = first or peak
+        print(f"{count} rank(s): {peak / 1e9:.2f} GB, {peak / first:.2f}x; {idle / 1e9:.2f} GB of it before loading")
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
