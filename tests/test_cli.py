@@ -105,7 +105,7 @@ def test_a_mistake_is_told_in_one_line(words, told, capsys):
 
 
 def test_vllms_flags_are_not_taken_for_mistakes():
-    words = ("--max-loras", "4", "--max-num-seqs=8", "--no-enable-prefix-caching", "--pipeline-parallel-size", "1")
+    words = ("--max-loras", "4", "--max-num-seqs=8", "--no-enable-prefix-caching", "--ubatch-size", "1")
     assert parse(RunConfig, "grpo-run", ["--model", "m", *words]).vllm_args == words
 
 

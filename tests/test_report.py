@@ -136,6 +136,7 @@ def test_runs_are_compared_whatever_state_they_are_in(tmp_path, visit, monkeypat
     ]
     assert page.locator("figure").first.locator(".legend span").all_inner_texts() == ["a/run", "b/run"]
     assert page.locator(".settings").first.locator("code, td").all_inner_texts() == ["--lr", "0.5", "1e-05", "1e-05"]
+    assert page.locator(".group[open] summary b").all_inner_texts() == ["Step 20", "Step 3"]
     assert page.inner_text(".calm") == "No warnings." and "hunter2" not in page.content()
 
 

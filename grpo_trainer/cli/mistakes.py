@@ -21,12 +21,14 @@ _ELSEWHERE = {
     "--lora-rank": "--lora-r",
 }
 """What other trainers call our flags."""
+_VLLMS_OWN = ("--ubatch-size",)
+"""Those that only look mistyped."""
 _LIKE, _VERY_LIKE = 0.78, 0.87
 
 
 def refuse_mistyped(config_type: type, command: str, words: Iterable[str], place: str = "") -> None:
     """A flag that is not ours may be vLLM's, so where those are passed on, it has to be very like one of ours."""
-    known = _names(config_type)
+    known = [*_names(config_type), *_VLLMS_OWN]
     for name in (word.partition("=")[0] for word in words if word.startswith("--")):
         if name.replace("_", "-") not in known and (
             meant := closest_flag(config_type, name, may_be_vllms=issubclass(config_type, EngineOptions))

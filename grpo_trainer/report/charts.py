@@ -65,9 +65,9 @@ _PLOTS = (
     Plot("Entropy", "In nats a token. Near 0, the policy has stopped exploring.", "policy/entropy"),
     Plot(
         "Log-prob gap",
-        "Between sampler and trainer, on equal weights. Above staleness 0, few steps have it.",
+        "Between sampler and trainer, on equal weights, which few steps have above staleness 0. An exact 0 is not drawn.",
         "policy/logprob_gap_mean",
-        {"policy/logprob_gap_max": "largest"},
+        {"policy/logprob_gap_max": "largest", "sync/probe_gap": "probe"},
         logarithmic=True,
         always=True,
     ),

@@ -44,11 +44,15 @@ def read_groups(run_path: Path) -> list[ShownGroup]:
     if not (path := run_path / "samples.jsonl").is_file():
         return []
     with open(path, "rb") as file:
-        ends = list(accumulate(len(line) for line in file if line.endswith(b"\n")))
-        records = []
-        for start in _spread([0, *ends][:-1], MOST_GROUPS):
+        starts = [0, *accumulate(map(len, file))][:-1]
+
+        def record_at(start: int) -> Record | None:
             file.seek(start)
-            records.append(decode_record(file.readline(), path))
+            return decode_record(file.readline(), path)
+
+        if starts and record_at(starts[-1]) is None:  # Half a line must not take the newest group's place.
+            starts.pop()
+        records = [record_at(start) for start in _spread(starts, MOST_GROUPS)]
     return [_group(each) for each in records if each and _is_group(each)]
 
 

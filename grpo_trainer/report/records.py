@@ -103,7 +103,8 @@ def _read_metrics(run: Run) -> None:
 
 def _numbered_lines(path: Path) -> Iterator[tuple[int, bytes]]:
     with open(path, "rb") as file:
-        yield from ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        lines = (line for each in file for line in each.splitlines(keepends=True))
+        yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
 def _read_settings(run: Run) -> None:
@@ -121,7 +122,7 @@ def _read_settings(run: Run) -> None:
 
 
 def _require_version(path: Path, record: Record, readable: int) -> None:
-    if (version := record.get("format_version", readable)) != readable:
+    if (version := str(record.get("format_version", readable))) != str(readable):
         raise UserError(
-            f"{path} has format_version {version!r:.20}, and this release reads {readable}; upgrade grpo-trainer."
+            f"{path} has format_version {version:.20}, and this release reads {readable}; upgrade grpo-trainer."
         )
