@@ -194,6 +194,7 @@ def test_logs_go_above_the_view_and_nothing_in_them_is_obeyed(console, api, tmp_
     screen = shown.until(r"2/10\n(.|\n)*^train +● up")
     above, view = screen.split("── [red]m → . ─")
     assert above.count(r"\x07\x9b[/bold]") == 2
+    assert re.search("reward +▁{4,}█{4,} ", view)
     for part in ("0.500 from 0.250", "about 4 min 00 s left", "0 groups queued", "gap 2.0e-05", "2.0 MB in 0.25 s"):
         assert part in view
     assert "1 of the last 2 steps skipped: every group is tied" in view

@@ -4,6 +4,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import fmean
 
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
@@ -21,7 +22,7 @@ from grpo_trainer.monitoring.run_dir import Metrics
 
 RECENT_STEPS = 20
 _MOST_ROLE_ROWS = 8
-_MOST_COLUMNS = 140
+_MOST_COLUMNS = 120
 _FIGURES_COLUMNS = 32
 """What a row with a bar or a trend keeps for its label and its words."""
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -136,11 +137,12 @@ class LiveView:
     def _reward(self, width: int) -> Text:
         if not (rewards := self._history.rewards[:]):
             return Text()
-        count = min(len(rewards), width)
-        means = [fmean(rewards[len(rewards) * at // count : len(rewards) * (at + 1) // count]) for at in range(count)]
+        # It keeps up with the bar, or early in a long run, has a column for each step.
+        count = min(max(len(rewards), width * len(rewards) // self._config.training_steps), width)
+        edges = [len(rewards) * at // count for at in range(count + 1)]
+        means = [fmean(rewards[start : max(end, start + 1)]) for start, end in pairwise(edges)]
         low, span = min(means), (max(means) - min(means)) or 1.0
-        repeats = max(width // max(self._config.training_steps, count), 1)  # A short run fills the width too.
-        trend = "".join(_LEVELS[round((each - low) / span * (len(_LEVELS) - 1))] * repeats for each in means)
+        trend = "".join(_LEVELS[round((each - low) / span * (len(_LEVELS) - 1))] for each in means)
         return Text.assemble(
             (f"{trend:<{width}}  ", "green"), (f"{rewards[-1]:.3f}", "bold"), f" from {rewards[0]:.3f}"
         )

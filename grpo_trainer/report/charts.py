@@ -65,7 +65,7 @@ _PLOTS = (
     Plot("Entropy", "In nats a token. Near 0, the policy has stopped exploring.", "policy/entropy"),
     Plot(
         "Log-prob gap",
-        "Between sampler and trainer, on equal weights, which few steps have above staleness 0. An exact 0 is not drawn.",
+        "Between sampler and trainer, on equal weights. Above staleness 0, few steps have it.",
         "policy/logprob_gap_mean",
         {"policy/logprob_gap_max": "largest", "sync/probe_gap": "probe"},
         logarithmic=True,
@@ -113,7 +113,8 @@ def _curves(plot: Plot, runs: list[Run]) -> Chart:
             axes.plot(steps, means, color=colour(number), marker=marker, markersize=3.5, zorder=first_on_top)
             if len(points) > MOST_POINTS:
                 axes.fill_between(steps, lows, highs, color=colour(number), alpha=0.15, linewidth=0)
-            legend.append((label, colour(number)))
+            unseen = plot.logarithmic and not any(highs)
+            legend.append((label + " (always 0)" * unseen, colour(number)))
     values = [value for _, points in lines for _, value in points]
     if plot.logarithmic and (positive := [each for each in values if each > 0]):
         axes.set_yscale("log", nonpositive="mask")
