@@ -15,7 +15,11 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import rich
 
+from grpo_trainer.config.roles import EnvConfig, RunConfig
+from grpo_trainer.launcher.health import Health
+from grpo_trainer.launcher.live_view import LiveView
 from grpo_trainer.net.ports import free_ports
 from tests.support.roles import BIN, DEADLINE_SECONDS, read_metrics, running, words
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
@@ -224,3 +228,10 @@ def test_a_terminal_that_cannot_draw_gets_plain_lines(console, tmp_path, variabl
     append(tmp_path / "metrics.jsonl", STEP | {"step": 1, "reward/part/a": 1, "reward/part/\x1b": 0})
     shown.until(r"^step  1/10  reward 0.500 \(a 1.000, \\x1b 0.000\)")
     assert r"warning: \x1b[2J" in shown.until("warning") and "\x1b" not in shown.raw
+
+
+def test_of_many_roles_only_those_in_trouble_get_a_row(capsys):
+    health = Health({f"env-{number}": EnvConfig() for number in range(30)})
+    health.update(dict.fromkeys(health.roles, "running") | {"env-7": "ended"}, {}, {}, progressed=True)
+    rich.print(LiveView(RunConfig(model_name="m"), health))
+    assert re.search(r"\nenv-7 +● ended *\n29 roles +● up +env-0, env-1, .*\n$", capsys.readouterr().out)

@@ -193,8 +193,9 @@ def test_what_goes_wrong_late_in_a_run_is_put_in_words(tmp_path, figures, told):
 
 def test_a_fall_is_told_from_noise(tmp_path):
     noise = random.Random(0).random
-    flat = make_run(tmp_path / "flat", 100, lambda _: {"reward/mean": noise()}, accuracies=(0.5, 0.46))
-    assert findings(read_run(flat, "flat")) == []
+    for name in "abcdefgh":
+        flat = make_run(tmp_path / name, 50, lambda _: {"reward/mean": noise()}, accuracies=(0.5, 0.46))
+        assert findings(read_run(flat, name)) == []
     [found] = findings(read_run(make_run(tmp_path / "worse", accuracies=(0.5, 0.3)), "worse"))
     assert "accuracy fell from 0.5 to 0.3" in found
 
