@@ -15,7 +15,11 @@ from contextlib import suppress
 
 import psutil
 import pytest
+import rich
 
+from grpo_trainer.config.roles import EnvConfig, RunConfig
+from grpo_trainer.launcher.health import Health
+from grpo_trainer.launcher.live_view import LiveView
 from grpo_trainer.net.ports import free_ports
 from tests.support.roles import BIN, DEADLINE_SECONDS, read_metrics, running, words
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
@@ -194,6 +198,7 @@ def test_logs_go_above_the_view_and_nothing_in_them_is_obeyed(console, api, tmp_
     screen = shown.until(r"2/10\n(.|\n)*^train +● up")
     above, view = screen.split("── [red]m → . ─")
     assert above.count(r"\x07\x9b[/bold]") == 2
+    assert re.search("reward +▁{4,}█{4,} ", view)
     for part in ("0.500 from 0.250", "about 4 min 00 s left", "0 groups queued", "gap 2.0e-05", "2.0 MB in 0.25 s"):
         assert part in view
     assert "1 of the last 2 steps skipped: every group is tied" in view
@@ -223,3 +228,10 @@ def test_a_terminal_that_cannot_draw_gets_plain_lines(console, tmp_path, variabl
     append(tmp_path / "metrics.jsonl", STEP | {"step": 1, "reward/part/a": 1, "reward/part/\x1b": 0})
     shown.until(r"^step  1/10  reward 0.500 \(a 1.000, \\x1b 0.000\)")
     assert r"warning: \x1b[2J" in shown.until("warning") and "\x1b" not in shown.raw
+
+
+def test_of_many_roles_only_those_in_trouble_get_a_row(capsys):
+    health = Health({f"env-{number}": EnvConfig() for number in range(30)})
+    health.update(dict.fromkeys(health.roles, "running") | {"env-7": "ended"}, {}, {}, progressed=True)
+    rich.print(LiveView(RunConfig(model_name="m"), health))
+    assert re.search(r"\nenv-7 +● ended *\n29 roles +● up +env-0, env-1, .*\n$", capsys.readouterr().out)
