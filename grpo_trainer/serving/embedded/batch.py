@@ -1,84 +1,116 @@
-"""The running sequences and their KV cache. Rows are padded on the left, so all end at the same column."""
+"""The running sequences, and their rows in the KV cache. Sequences share a row for as long as their tokens are equal."""
+
+from os.path import commonprefix
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
+from grpo_trainer.architectures import can_be_packed
+from grpo_trainer.serving.embedded.cache import Buffers, Window, next_logits
+from grpo_trainer.serving.embedded.graphs import graphs_for
 from grpo_trainer.serving.embedded.model import adapted
 from grpo_trainer.serving.embedded.sequence import Sequence
 
+MIN_SAVED_TOKENS = 32
+"""A forward pass of its own for a common prefix costs about as much as these."""
+
 
 class Batch:
-    """After `admit` or `advance` the cache covers every token of the rows concerned; they then sample one more."""
+    """After `admit` or `advance` the cache covers every token of the sequences concerned; they then sample one more."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, max_cached_tokens: int) -> None:
         self._model = model
-        self.clear()
+        self._buffers = Buffers(max_cached_tokens)
+        self._graphs = graphs_for(model, self._buffers)
+        self._shares_prefixes = can_be_packed(model)
+        self._row_of: dict[Sequence, int] = {}
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self._row_of)
 
     def clear(self) -> None:
-        self.sequences: list[Sequence] = []
-        self._cache = DynamicCache()
-        self._mask = torch.zeros(0, 0, dtype=torch.long, device=self._model.device)
+        self._row_of = {}
+        if not self._graphs:  # They are worth keeping, and hold the buffers' addresses.
+            self._buffers.release()
+
+    def release(self) -> None:
+        """Give an empty batch's memory back. It must be called before the weights move."""
+        self._buffers.release()
+        if self._graphs:
+            self._graphs.forget()
 
     def admit(self, newcomers: list[Sequence]) -> Tensor:
-        """Add rows, and return their next-token logits. Equal prompts, as in a group, are computed once."""
-        keys = [(id(each.adapter), *each.all_ids) for each in newcomers]
-        distinct = dict(zip(keys, newcomers, strict=True))
-        row_of = {key: row for row, key in enumerate(distinct)}
-        rows = self._tensor([row_of[key] for key in keys])
-        prompts = [each.all_ids for each in distinct.values()]
-        width = max(map(len, prompts))
-        ids = self._tensor([[0] * (width - len(each)) + each for each in prompts])
-        mask = self._tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
-        cache = DynamicCache()  # Made without a config, it keeps whole rows; the mask applies any sliding window.
-        logits = self._forward(list(distinct.values()), ids, mask, cache)
-        cache.batch_select_indices(rows)
-
-        if self.sequences:
-            for layer, running in zip(cache.layers, self._cache.layers, strict=True):
-                layer.keys = _stack_rows(running.keys, layer.keys, time_axis=-2)
-                layer.values = _stack_rows(running.values, layer.values, time_axis=-2)
-        self._cache, self._mask = cache, _stack_rows(self._mask, mask[rows], time_axis=-1)
-        self.sequences = self.sequences + newcomers
-        return logits[rows]
+        """Add sequences, and return their next-token logits. Equal prompts, as in a group, are computed once."""
+        if not self._row_of:
+            self._buffers.wipe()
+        everyone = [*self._row_of, *newcomers]
+        self._buffers.make_room(len(everyone), max(each.length for each in everyone))
+        keys = {each: (id(each.adapter), *each.all_ids) for each in newcomers}
+        distinct = {keys[each]: each for each in sorted(newcomers, key=lambda each: -each.length)}
+        first_row = max(self._row_of.values(), default=-1) + 1
+        logits = self._prefill(list(distinct.values()), first_row)
+        places = {key: place for place, key in enumerate(distinct)}
+        self._row_of |= {each: first_row + places[keys[each]] for each in newcomers}
+        return logits[[places[keys[each]] for each in newcomers]]
 
     def advance(self) -> Tensor:
-        """Feed each row the token that it sampled last, and return the next-token logits."""
-        self._mask = pad(self._mask, (0, 1), value=1)
-        ids = self._tensor([each.token_ids[-1:] for each in self.sequences])
-        return self._forward(self.sequences, ids, self._mask, self._cache)
+        """Feed each sequence the token that it sampled last, and return the next-token logits."""
+        past = max(each.length for each in self._row_of) - 1
+        rows = self._branch(past)
+        self._buffers.make_room(len(self._row_of), past)
+        self._buffers.end += 1
+        logits = None
+        if self._graphs and not any(each.adapter for each in rows):
+            logits = self._graphs.decode([each.token_ids[-1] for each in rows], [each.length for each in rows])
+        if logits is None:
+            logits = self._forward(rows, 0, [each.token_ids[-1:] for each in rows])
+        return logits.index_select(0, self._tensor(list(self._row_of.values())))
 
     def drop_finished(self) -> None:
-        kept = [row for row, each in enumerate(self.sequences) if each.finish_reason is None]
-        if not kept:
+        self._row_of = {each: row for each, row in self._row_of.items() if each.finish_reason is None}
+        if not self._row_of:
             self.clear()
-        elif len(kept) < len(self.sequences):
-            self.sequences = [self.sequences[row] for row in kept]
-            rows = self._tensor(kept)
-            start = int(self._mask[rows].argmax(dim=1).min())  # Columns that are now all padding go too.
-            self._mask = self._mask[rows, start:]
-            for layer in self._cache.layers:
-                layer.keys, layer.values = layer.keys[rows, :, start:], layer.values[rows, :, start:]
 
-    def _forward(self, rows: list[Sequence], ids: Tensor, mask: Tensor, cache: DynamicCache) -> Tensor:
-        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+    def _branch(self, past: int) -> list[Sequence]:
+        """Part sequences that have just come to differ, and fill the rows that were left. Returns one for each row."""
+        keys = {each: (row, each.token_ids[-1]) for each, row in self._row_of.items()}
+        branches = {key: each for each, key in keys.items()}
+        staying = {row: (row, token) for row, token in branches if row < len(branches)}
+        free = [row for row in range(len(branches)) if row not in staying]
+        moving = dict(zip(free, (key for key in branches if staying.get(key[0]) != key), strict=True))
+        if moving:
+            start = self._buffers.end - past
+            self._buffers.copy(self._tensor([row for row, _ in moving.values()]), self._tensor(free), past, start, start)
+        new_rows = {key: row for row, key in sorted((staying | moving).items())}
+        self._row_of = {each: new_rows[key] for each, key in keys.items()}
+        return [branches[key] for key in new_rows]
+
+    def _prefill(self, rows: list[Sequence], first_row: int) -> Tensor:
+        """The longest comes first. What all begin with is computed in its row, and copied to the others."""
+        prompts, end = [each.all_ids for each in rows], self._buffers.end
+        common = min(len(commonprefix(prompts)), len(prompts[-1]) - 1)
+        one_adapter = all(each.adapter is rows[0].adapter for each in rows)
+        if not (self._shares_prefixes and one_adapter and common * (len(rows) - 1) >= MIN_SAVED_TOKENS):
+            common = 0
+        width = len(prompts[0]) - common
+        if common:
+            self._forward(rows[:1], first_row, [prompts[0][:common]], unfed=width)
+            source = self._tensor([first_row])
+            for place, prompt in enumerate(prompts[1:], 1):
+                if (known := len(prompt) - width) > 0:  # A shorter row computes some of the prefix again.
+                    self._buffers.copy(source, source + place, known, end - len(prompts[0]), end - len(prompt))
+        return self._forward(rows, first_row, [([0] * width + each)[-width:] for each in prompts])
+
+    def _forward(self, rows: list[Sequence], first_row: int, ids: list[list[int]], unfed: int = 0) -> Tensor:
+        """`ids` are the rows' last tokens, but for `unfed` more."""
+        longest, end = max(each.length for each in rows), self._buffers.end
+        columns = slice(end - longest, end - unfed)
+        window = Window(self._buffers, slice(first_row, first_row + len(rows)), columns, longest - unfed - len(ids[0]))
+        padding = self._tensor([[longest - each.length] for each in rows])
         with adapted([each.adapter for each in rows]):
-            output = self._model(
-                ids,
-                attention_mask=mask,
-                position_ids=positions,
-                past_key_values=cache,
-                use_cache=True,
-                logits_to_keep=1,
-            )
-        return output.logits[:, -1]
+            return next_logits(self._model, window, self._tensor(ids), padding)
 
     def _tensor(self, values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._model.device)
-
-
-def _stack_rows(upper: Tensor, lower: Tensor, time_axis: int) -> Tensor:
-    width = max(upper.shape[time_axis], lower.shape[time_axis])
-    inner = (0, 0) * (-time_axis - 1)
-    return torch.cat([pad(part, (*inner, width - part.shape[time_axis], 0)) for part in (upper, lower)])

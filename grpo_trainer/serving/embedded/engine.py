@@ -7,14 +7,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.errors import Refused
 from grpo_trainer.serving.adapters import Adapters
-from grpo_trainer.serving.embedded.model import EmbeddedModel, LowRank, adapted
-from grpo_trainer.serving.embedded.sampler import report_logprobs
+from grpo_trainer.serving.embedded.model import EmbeddedModel, LowRank
+from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
 from grpo_trainer.serving.embedded.scheduler import Scheduler
 from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.serving.worker import Worker
@@ -26,12 +25,16 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+ARRIVAL_GAP_SECONDS = 0.003
+MAX_ARRIVAL_GAPS = 10
+
 
 class EmbeddedEngine:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, info: ModelInfo) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self._model = model
+        use_decoding_kernels(model)
         self._scheduler = Scheduler(model, tokenizer)
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._unpaused = asyncio.Event()
@@ -64,15 +67,16 @@ class EmbeddedEngine:
         return generation
 
     async def _generate(self, prompt: list[int], sampling: Sampling, adapter: LowRank | None) -> Generation:
-        prompt_logprobs = None
-        if sampling.prompt_logprobs is not None:
-            prompt_logprobs = await self._forward(self._score, prompt, sampling.prompt_logprobs, adapter)
         stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos_ids)
         seeds = random.Random(sampling.seed)
         sequences = [
             Sequence(prompt, sampling, stop_ids, random.Random(seeds.random()), adapter) for _ in range(sampling.n)
         ]
-        await self._complete(sequences)
+        prompt_logprobs = None
+        if sampling.prompt_logprobs is not None:
+            prompt_logprobs = await self._forward(lambda: self._scheduler.score(sequences, self._version))
+        if not sequences[0].finish_reason:
+            await self._complete(sequences)
         completions = [
             Completion(each.token_ids, each.logprobs, self._scheduler.text(each)[0], each.finish_reason or "length")
             for each in sequences
@@ -94,6 +98,7 @@ class EmbeddedEngine:
 
     async def sleep(self, level: int) -> None:
         await self.pause()
+        await self._on_thread(self._scheduler.release_memory)
         await self._on_thread(self._held.sleep, level)
 
     async def wake_weights(self) -> None:
@@ -116,6 +121,7 @@ class EmbeddedEngine:
                 sequence.finish_reason = sequence.finish_reason or "length"
 
     async def _step_while_busy(self) -> None:
+        await self._gather_arrivals()
         while self._requests or self._scheduler.has_work:
             try:
                 await self._forward(lambda: self._scheduler.step(self._version))
@@ -126,6 +132,14 @@ class EmbeddedEngine:
             for done, sequences in self._requests.items():
                 if not done.done() and all(each.finish_reason for each in sequences):
                     done.set_result(None)
+
+    async def _gather_arrivals(self) -> None:
+        """A step's requests come moments apart. Starting on the first alone would cost the rest a prefill more."""
+        for _ in range(MAX_ARRIVAL_GAPS):
+            count = len(self._requests)
+            await asyncio.sleep(ARRIVAL_GAP_SECONDS)
+            if len(self._requests) == count:
+                return
 
     def _fail_all(self, error: Exception) -> None:
         for done, sequences in self._requests.items():
@@ -142,10 +156,3 @@ class EmbeddedEngine:
 
     async def _on_thread(self, work: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-
-    @torch.no_grad()
-    def _score(self, prompt: list[int], top_count: int, adapter: LowRank | None) -> list[TokenLogprobs | None]:
-        ids = torch.tensor([prompt], device=self._model.device)
-        with adapted([adapter]):
-            logprobs = self._model(ids, use_cache=False).logits[0, :-1].float().log_softmax(-1)
-        return [None, *report_logprobs(logprobs, ids[0, 1:], [top_count] * len(logprobs))]

@@ -2,30 +2,57 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, MIN_TEMPERATURE, Sampling, TokenLogprobs
 
+BLOCK_TOKENS = 256
+
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[TokenLogprobs]:
     """Draw a token for each row of `logits` [sequence, vocabulary], which is overwritten."""
-    logits = logits.float()
-    for row, sequence in zip(logits, sequences, strict=True):
-        _penalise(row, sequence)
-        if sequence.sampling.temperature > 0:
-            _temper_and_truncate(row, sequence.sampling)
+    logits, samplings = logits.float(), [sequence.sampling for sequence in sequences]
+    for row, sequence in enumerate(sequences):
+        if _is_penalised(sequence):
+            _penalise(logits[row], sequence)
+    temperatures = [max(each.temperature, MIN_TEMPERATURE) if each.temperature else 1.0 for each in samplings]
+    if set(temperatures) != {1.0}:
+        logits /= logits.new_tensor(temperatures)[:, None]
+    for row, each in enumerate(samplings):
+        if each.temperature and (each.min_p > 0 or each.top_k > 0 or each.top_p < 1):
+            _truncate(logits[row], each)
     logprobs = logits.log_softmax(-1)
 
-    # Inverting the distribution lets each sequence bring its own random numbers, whatever shares its batch.
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    totals = cumulative[:, -1:]
-    if not totals.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite")
-    draws = cumulative.new_tensor([[sequence.rng.random()] for sequence in sequences])
-    tokens = torch.searchsorted(cumulative, draws * totals, right=True).squeeze(1)
-    if any(greedy := [sequence.sampling.temperature == 0 for sequence in sequences]):
+    tokens = draw(torch.exp(logprobs, out=logits), [sequence.rng.random() for sequence in sequences])
+    if any(greedy := [each.temperature == 0 for each in samplings]):
         tokens = torch.where(torch.tensor(greedy, device=tokens.device), logprobs.argmax(-1), tokens)
-    return report_logprobs(logprobs, tokens, [sequence.sampling.logprobs for sequence in sequences])
+    return report_logprobs(logprobs, tokens, [each.logprobs for each in samplings])
+
+
+def draw(probs: Tensor, uniforms: list[float]) -> Tensor:
+    """Inverting the distribution lets each row bring its own random number, whatever shares its batch.
+
+    A running sum in float32 would lose the rare tokens. So that few sums need float64, a block is found first.
+    """
+    if missing := -probs.shape[1] % BLOCK_TOKENS:
+        probs = pad(probs, (0, missing))
+    blocks = probs.view(len(probs), -1, BLOCK_TOKENS)
+    masses = blocks.sum(-1)
+    if not masses.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    block, rest = _invert(masses, probs.new_tensor(uniforms, dtype=torch.float64)[:, None])
+    within, _ = _invert(blocks[torch.arange(len(blocks), device=block.device), block[:, 0]], rest)
+    return (block * BLOCK_TOKENS + within)[:, 0]
+
+
+def _invert(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row: the entry in which that share of its mass is passed, and at what share of the entry."""
+    edges = pad(masses.cumsum(-1, dtype=torch.float64), (1, 0))
+    points = shares.clamp(max=1 - 1e-15) * edges[:, -1:]  # Rounding must not carry one past the last entry with mass.
+    entries = torch.searchsorted(edges, points, right=True) - 1
+    low, high = edges.gather(1, entries), edges.gather(1, entries + 1)
+    return entries, (points - low) / (high - low)
 
 
 def report_logprobs(logprobs: Tensor, tokens: Tensor, top_counts: list[int]) -> list[TokenLogprobs]:
@@ -38,6 +65,12 @@ def report_logprobs(logprobs: Tensor, tokens: Tensor, top_counts: list[int]) -> 
         dict(zip(row_ids[: count + 1], row_values, strict=False))
         for row_ids, row_values, count in zip(ids.tolist(), values.tolist(), top_counts, strict=True)
     ]
+
+
+def _is_penalised(sequence: Sequence) -> bool:
+    sampling = sequence.sampling
+    repeats = sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
+    return bool(repeats or sampling.logit_bias) or len(sequence.token_ids) < sampling.min_tokens
 
 
 def _penalise(row: Tensor, sequence: Sequence) -> None:
@@ -54,9 +87,7 @@ def _penalise(row: Tensor, sequence: Sequence) -> None:
         row[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
 
 
-def _temper_and_truncate(row: Tensor, sampling: Sampling) -> None:
-    if sampling.temperature != 1:
-        row /= max(sampling.temperature, MIN_TEMPERATURE)
+def _truncate(row: Tensor, sampling: Sampling) -> None:
     if sampling.min_p > 0:
         probs = row.softmax(-1)
         row[probs < sampling.min_p * probs.max()] = -torch.inf

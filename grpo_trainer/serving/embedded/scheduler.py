@@ -8,8 +8,10 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.serving.embedded.batch import Batch
-from grpo_trainer.serving.embedded.sampler import sample
+from grpo_trainer.serving.embedded.model import adapted
+from grpo_trainer.serving.embedded.sampler import report_logprobs, sample
 from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.wire.generation import TokenLogprobs
 from grpo_trainer.wire.weights import WeightVersion
 
 MAX_ROWS = 256
@@ -22,27 +24,46 @@ class Scheduler:
 
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
         self.waiting: deque[Sequence] = deque()
-        self._batch = Batch(model)
+        self._model = model
         self._tokenizer = tokenizer
         self._max_cached_tokens = _cache_budget(model)
+        self._batch = Batch(model, self._max_cached_tokens)
 
     @property
     def has_work(self) -> bool:
         return bool(self.waiting or self._batch.sequences)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def step(self, version: WeightVersion | None) -> None:
         """Give every running sequence one more token."""
-        if self._batch.sequences:
-            self._extend(self._batch.sequences, self._batch.advance(), version)
+        if running := self._batch.sequences:
+            self._extend(running, self._batch.advance(), version)
         if newcomers := self._admissible():
             self._extend(newcomers, self._batch.admit(newcomers), version)
         self._batch.drop_finished()
+
+    @torch.inference_mode()
+    def score(self, group: list[Sequence], version: WeightVersion | None) -> list[TokenLogprobs | None]:
+        """The log-probs of the group's prompt. The same pass gives the first tokens, which are all a probe asks for."""
+        first = group[0]
+        ids = torch.tensor([first.prompt], device=self._model.device)
+        with adapted([first.adapter]):
+            logits = self._model(ids, use_cache=False).logits[0]
+        if first.sampling.max_tokens == 1:
+            for start in range(0, len(group), MAX_ROWS):
+                some = group[start : start + MAX_ROWS]
+                self._extend(some, logits[-1].repeat(len(some), 1), version)
+        top_counts = [first.sampling.prompt_logprobs or 0] * (len(logits) - 1)
+        return [None, *report_logprobs(logits[:-1].float().log_softmax(-1), ids[0, 1:], top_counts)]
 
     def forget_cache(self) -> None:
         """Running sequences keep their tokens, and go to the head of the line to be computed again."""
         self.waiting.extendleft(reversed(self._batch.sequences))
         self._batch.clear()
+
+    def release_memory(self) -> None:
+        """Call after `forget_cache`, and before the weights move."""
+        self._batch.release()
 
     def text(self, sequence: Sequence) -> tuple[str, bool]:
         """The answer's text, cut at its first stop string, and whether it has one."""
@@ -71,7 +92,7 @@ class Scheduler:
                 self.waiting.popleft()
                 continue
             prompts.add((id(candidate.adapter), *candidate.all_ids))
-            longest, widest = max(longest, candidate.longest), max(widest, len(candidate.all_ids))
+            longest, widest = max(longest, candidate.longest), max(widest, candidate.length)
             cache_full = rows and (rows + 1) * longest > self._max_cached_tokens
             prefill_full = len(prompts) > 1 and len(prompts) * widest > MAX_PREFILL_TOKENS
             if cache_full or prefill_full:

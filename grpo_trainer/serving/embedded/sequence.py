@@ -26,6 +26,10 @@ class Sequence:
         return self.prompt + self.token_ids
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.token_ids)
+
+    @property
     def longest(self) -> int:
         """The length that it may reach."""
         return len(self.prompt) + (self.sampling.max_tokens or 0)

@@ -1,0 +1,49 @@
+"""Faster ways to do a model's sums for one token a row. They read the model's own weights, and keep no copy."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+FEW_ROWS = range(5, 49)
+_NAME = "grpo_decoding"
+
+
+def use_decoding_kernels(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config()
+    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
+        config._attn_implementation = _NAME
+    if model.device.type == "cpu" and model.dtype == torch.float32:
+        for layer in model.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
+
+
+def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """With few rows, a CPU's BLAS is faster when the weights are the left factor."""
+    if inputs.numel() // layer.in_features not in FEW_ROWS:
+        return linear(inputs, layer.weight, layer.bias)
+    outputs = torch.mm(layer.weight, inputs.reshape(-1, layer.in_features).T).T.contiguous()
+    return (outputs if layer.bias is None else outputs.add_(layer.bias)).view(*inputs.shape[:-1], -1)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Heads that share their keys go as one head's queries. transformers would copy the cache for each of them."""
+    rows, heads, tokens, channels = query.shape
+    by_head = options.get("position_bias") is not None or (attention_mask is not None and attention_mask.shape[1] > 1)
+    if tokens > 1 or by_head:
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    grouped = query.reshape(rows, key.shape[1], -1, channels)
+    output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
+    return output.reshape(rows, 1, heads, -1), None
+
+
+AttentionInterface.register(_NAME, _attend)
+AttentionMaskInterface.register(_NAME, sdpa_mask)
