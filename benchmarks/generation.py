@@ -80,7 +80,9 @@ def main(
                 seconds[name].append(clock() - started)
 
     for name in sides:
-        print(f"{name:<22} {statistics.median(seconds[name][1:]):6.2f} s  {statistics.mean(tokens[name][1:]):.0f} tokens")
+        print(
+            f"{name:<22} {statistics.median(seconds[name][1:]):6.2f} s  {statistics.mean(tokens[name][1:]):.0f} tokens"
+        )
     ratios = [theirs / ours for theirs, ours in zip(*seconds.values(), strict=True)][1:]
     print(f"{'speed-up':<22} {statistics.median(ratios):6.2f}    from {min(ratios):.2f} to {max(ratios):.2f}")
 

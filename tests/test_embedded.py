@@ -10,7 +10,6 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
-from grpo_trainer.serving.embedded.cache import Buffers
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.embedded.graphs import Graphs
 from grpo_trainer.serving.embedded.kernels import use_decoding_kernels

@@ -1,13 +1,17 @@
 """The fast path, against the model's own forward pass over one sequence at a time."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import BlockMask, create_mask, flex_attention
+from transformers.masking_utils import sliding_window_causal_mask_function
 
 from grpo_trainer.models import load_model
+from grpo_trainer.trainer import flex
 from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
 from grpo_trainer.trainer.packing import packs_of
 from grpo_trainer.trainer.samples import Sample
@@ -147,3 +151,90 @@ def test_in_a_pack_each_token_sees_its_own_past_and_nothing_else(sequences, budg
         for past, at in zip(pasts, pack.predictors, strict=True):
             seen = [key for key in range(at + 1) if at < pack.ends[key]]
             assert [(pack.positions[key], pack.tokens[key]) for key in seen] == list(enumerate(past))
+
+
+def test_layers_can_be_computed_again_on_another_thread_as_on_cuda():
+    scorer, [pack] = Scorer(model := random_model("gemma3")), packs_of(tree(), 10_000)
+    recompute_layers(model)
+    with scorer.scoring(pack) as (logprobs, _), ThreadPoolExecutor(1) as thread:
+        thread.submit(logprobs.sum().backward).result()
+    ours = gradient(model)
+    plain(model, pack.samples)[0].sum().backward()
+    assert distance(ours, gradient(model)) < 1e-5
+
+
+def flex_mask(pack, window):
+    positions = torch.tensor(pack.positions)
+    oldest = flex.oldest_seen(sliding_window_causal_mask_function(window), positions)
+    return flex.block_mask(torch.tensor(pack.ends), positions, oldest)
+
+
+def tiles(counts, indices):
+    return BlockMask.from_kv_blocks(counts, indices).to_dense()[0, 0].bool()
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=2, max_size=20), min_size=1, max_size=8), st.integers(1, 24))
+def test_the_sparse_kernels_tiles_show_each_token_its_window_and_nothing_else(sequences, window):
+    [pack] = packs_of([sample(each) for each in sequences], 10_000)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(flex, "TILE_TOKENS", 3)
+        mask = flex_mask(pack, window)
+    length, at = len(pack.tokens), pack.positions
+    partial, full = (
+        tiles(*each).repeat_interleave(3, 0).repeat_interleave(3, 1)[:length, :length]
+        for each in ((mask.kv_num_blocks, mask.kv_indices), (mask.full_kv_num_blocks, mask.full_kv_indices))
+    )
+    seen = full | (partial & create_mask(mask.mask_mod, 1, 1, length, length, "cpu")[0, 0])
+    assert not (partial & full).any()
+    assert seen.tolist() == [
+        [key <= query < pack.ends[key] and at[query] - at[key] < window for key in range(length)]
+        for query in range(length)
+    ]
+
+
+def test_the_sparse_kernel_skips_other_answers_and_what_is_out_of_the_window():
+    [pack] = packs_of([sample([0] * 512 + [answer] * 129) for answer in range(1, 9)], 10_000)
+    whole, windowed = flex_mask(pack, 10_000), flex_mask(pack, 128)
+    assert whole.kv_num_blocks.flatten().tolist() == [1] * 12
+    assert whole.full_kv_num_blocks.flatten().tolist() == [0, 1, 2, 3] + [4] * 8
+    assert windowed.to_dense().sum(-1).flatten().tolist() == [1] + [2] * 11
+
+
+@torch.no_grad()
+def assert_flex_forward_equals_plain(family, monkeypatch, kernel):
+    """A CPU has no backward pass for it."""
+    scorer, [pack] = Scorer(model := random_model(family)), packs_of(tree(), 10_000)
+    calls = []
+    monkeypatch.setattr(flex, "suits", lambda _: True)
+    monkeypatch.setattr(flex, "_kernel", lambda: calls.append(1) or kernel)
+    expected = plain(model, pack.samples)
+    with scorer.scoring(pack) as scores:
+        torch.testing.assert_close(torch.stack(scores), expected, rtol=0, atol=2e-5)
+    assert len(calls) == 2
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize("family", ["gemma3", "granite"])  # Two kinds of layer; a scale of its own.
+def test_the_sparse_kernels_scores_are_the_plain_ones(family, monkeypatch):
+    assert_flex_forward_equals_plain(family, monkeypatch, flex_attention)
+
+
+@pytest.mark.slow
+def test_so_are_the_compiled_kernels_which_alone_skips_tiles(monkeypatch):
+    assert_flex_forward_equals_plain("gemma3", monkeypatch, flex._kernel())
+
+
+def test_a_sparse_kernel_that_fails_its_trial_is_not_used_and_says_so(monkeypatch, caplog):
+    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
+    assert not flex.passes_trial.__wrapped__(torch.device("cpu"), torch.float32, 4, 2, 32)
+    assert "FlexAttention does not work here" in caplog.text
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_the_trial_tells_a_right_kernel_from_a_wrong_one(monkeypatch, masked):
+    def dense(query, key, value, block_mask, enable_gqa):
+        mask = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, "cpu") if masked else None
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=enable_gqa)
+
+    monkeypatch.setattr(flex, "_kernel", lambda: dense)
+    assert flex.passes_trial.__wrapped__(torch.device("cpu"), torch.float32, 4, 2, 32) == masked

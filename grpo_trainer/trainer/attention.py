@@ -1,6 +1,6 @@
-"""Attention over a pack, with the model's own kernel and its own mask, such as a sliding window.
+"""Attention over a pack, with the model's own mask, such as a sliding window. It does not cost the row's square.
 
-Queries go a block at a time, against only the keys in their past, so the cost is not the square of the row.
+A GPU uses a block-sparse kernel if it can. Else the model's own takes a block of queries at a time, against their past.
 """
 
 import sys
@@ -12,15 +12,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from grpo_trainer.trainer import flex
 from grpo_trainer.trainer.packing import Pack
 
 BLOCK_TOKENS = 256
 _NAME = "grpo_packed"
-_current: ContextVar[tuple[Pack, bool]] = ContextVar("pack")
+_current: ContextVar[tuple[Pack, str]] = ContextVar("pack and kernel")
+"""Only for making masks. On CUDA, layers are computed again on autograd's thread, which does not see it."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ def packed_attention(model: PreTrainedModel, pack: Pack) -> Iterator[None]:
     """For the backward pass too, which may compute layers again."""
     config = model.config.get_text_config()
     own = config._attn_implementation
-    token = _current.set((pack, own == "eager"))
+    token = _current.set((pack, "flex" if len(pack.tokens) > BLOCK_TOKENS and flex.suits(model) else own))
     config._attn_implementation = _NAME
     try:
         yield
@@ -46,10 +49,12 @@ def packed_attention(model: PreTrainedModel, pack: Pack) -> Iterator[None]:
         _current.reset(token)
 
 
-def _blocks(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> Blocks:
-    pack, eager = _current.get()
+def _mask(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> Blocks | BlockMask:
+    pack, kernel = _current.get()
     ends, positions = torch.tensor(pack.ends, device=device), torch.tensor(pack.positions, device=device)
-    blocks, zero = Blocks([], [], eager), ends.new_zeros(())
+    if kernel == "flex":
+        return flex.block_mask(ends, positions, flex.oldest_seen(mask_function, positions))
+    blocks, zero = Blocks([], [], kernel == "eager"), ends.new_zeros(())
     for start in range(0, len(ends), BLOCK_TOKENS):
         stop = min(start + BLOCK_TOKENS, len(ends))
         queries = torch.arange(start, stop, device=device)[:, None]
@@ -61,8 +66,10 @@ def _blocks(mask_function: Callable[..., Tensor], device: torch.device, **_: Any
 
 
 def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Blocks, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Blocks | BlockMask, **options: Any
 ) -> tuple[Tensor, None]:
+    if isinstance(attention_mask, BlockMask):
+        return flex.attend(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
     blocks = attention_mask
     kernel = sys.modules[type(module).__module__].eager_attention_forward if blocks.eager else sdpa_attention_forward
 
@@ -81,4 +88,4 @@ def _attend(
 
 
 AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, _blocks)
+AttentionMaskInterface.register(_NAME, _mask)

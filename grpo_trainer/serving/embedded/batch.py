@@ -1,6 +1,4 @@
-"""The running sequences, and their rows in the KV cache. Sequences share a row for as long as their tokens are equal."""
-
-from os.path import commonprefix
+"""The running sequences, and their rows in the KV cache. Sequences share a row while their tokens are equal."""
 
 import torch
 from torch import Tensor
@@ -82,7 +80,9 @@ class Batch:
         moving = dict(zip(free, (key for key in branches if staying.get(key[0]) != key), strict=True))
         if moving:
             start = self._buffers.end - past
-            self._buffers.copy(self._tensor([row for row, _ in moving.values()]), self._tensor(free), past, start, start)
+            self._buffers.copy(
+                self._tensor([row for row, _ in moving.values()]), self._tensor(free), past, start, start
+            )
         new_rows = {key: row for row, key in sorted((staying | moving).items())}
         self._row_of = {each: new_rows[key] for each, key in keys.items()}
         return [branches[key] for key in new_rows]
@@ -90,7 +90,8 @@ class Batch:
     def _prefill(self, rows: list[Sequence], first_row: int) -> Tensor:
         """The longest comes first. What all begin with is computed in its row, and copied to the others."""
         prompts, end = [each.all_ids for each in rows], self._buffers.end
-        common = min(len(commonprefix(prompts)), len(prompts[-1]) - 1)
+        last = len(prompts[-1]) - 1  # Each row must have a token left to feed.
+        common = next((at for at in range(last) if any(each[at] != prompts[0][at] for each in prompts)), last)
         one_adapter = all(each.adapter is rows[0].adapter for each in rows)
         if not (self._shares_prefixes and one_adapter and common * (len(rows) - 1) >= MIN_SAVED_TOKENS):
             common = 0

@@ -12,13 +12,13 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.errors import Refused
 from grpo_trainer.serving.adapters import Adapters
-from grpo_trainer.serving.embedded.model import EmbeddedModel, LowRank
 from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
+from grpo_trainer.serving.embedded.model import EmbeddedModel, LowRank
 from grpo_trainer.serving.embedded.scheduler import Scheduler
 from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.serving.worker import Worker
 from grpo_trainer.serving.workers import Workers
-from grpo_trainer.wire.generation import Completion, Generation, Sampling, TokenLogprobs
+from grpo_trainer.wire.generation import Completion, Generation, Sampling
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 
 log = logging.getLogger(__name__)

@@ -1,0 +1,181 @@
+"""The trainer's speed and memory, and each bridge's pause, on a random model of Qwen3-0.6B's shape.
+
+It downloads nothing. The figure to beat on an H100 is prime-rl's 11,900 tokens a second, at 16k tokens a sequence.
+"""
+
+import dataclasses
+import gc
+import logging
+import random
+import resource
+import statistics
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+import tyro
+from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
+
+from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory, synchronize
+from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.doctor.main import BRIDGES
+from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
+from grpo_trainer.launcher.plan import server_for
+from grpo_trainer.launcher.roles import serving
+from grpo_trainer.models import linear_layers, load_model
+from grpo_trainer.net.ports import free_ports
+from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.loss import Loss
+from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.trainer.samples import samples_of
+from grpo_trainer.wire.rollouts import Group
+
+SHAPE = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "head_dim": 128,
+}
+TINY_SHAPE = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
+GROUP_SIZE = 8
+
+
+def save_random_model(folder: Path, shape: dict[str, int], length: int) -> str:
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "max_position_embeddings": max(length, 512)}
+    config = Qwen3Config(**shape, **heads, tie_word_embeddings=True, bos_token_id=BOS, eos_token_id=EOS)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: int, seed: int) -> Group:
+    rng, vocabulary = random.Random(seed), range(model.config.vocab_size)
+    prompt = rng.choices(vocabulary, k=prompt_tokens)
+    answers = [rng.choices(vocabulary, k=answer_tokens) for _ in range(GROUP_SIZE)]
+    masks = [[-100] * prompt_tokens + each for each in answers]
+    return Group(tokens=[prompt + each for each in answers], masks=masks, scores=[0.0, 1.0] * (GROUP_SIZE // 2))
+
+
+def work_of(model: PreTrainedModel, group: Group, config: TrainConfig) -> tuple[int, int]:
+    """The tokens that go through the model, and their FLOPs. What is masked, or computed again, does not count."""
+    packs, shape = packs_of(samples_of(group, config), config.micro_batch_tokens), model.config
+    tokens = sum(len(each.tokens) for each in packs)
+    layers = tokens * sum(each.weight.numel() for each in linear_layers(model).values())
+    head = sum(len(each.predictors) for each in packs) * shape.vocab_size * shape.hidden_size
+    pairs = sum(position + 1 for each in packs for position in each.positions)
+    attention = 2 * pairs * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    return tokens, 6 * (layers + head + attention)
+
+
+def matrix_product_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    side, seconds = 8192 if device.type == "cuda" else 1024, []
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    for _ in range(10):
+        synchronize(device)
+        started = time.perf_counter()
+        matrix @ matrix
+        synchronize(device)
+        seconds.append(time.perf_counter() - started)
+    return 2 * side**3 / min(seconds) / 1e12
+
+
+def peak_bytes(device: torch.device) -> int:
+    """On a GPU, of tensors since the last call. On a CPU, of the process since it began."""
+    if device.type != "cuda":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak
+
+
+def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> None:
+    """Whole steps, the optimizer's included. The first of each kind warms up."""
+    device, length = default_device(), config.seq_len
+    model = load_model(config.model_name, getattr(torch, config.dtype_on(device.type)), device)
+    peak = peak_tflops or matrix_product_tflops(device, model.dtype)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(f"{name}, {model.dtype}; peak {peak:.3g} TFLOP/s, {'as given' if peak_tflops else 'by a matrix product'}")
+    learner = Learner(config, model, Loss(config), seed=0)
+    kinds = {
+        f"sequences of {length} tokens": (1, length - 1),
+        f"a group packed into {length}": (length // 2, length // 2 // GROUP_SIZE),
+    }
+    for kind, (prompt_tokens, answer_tokens) in kinds.items():
+        seconds = []
+        for step in range(1, steps + 2):
+            group = random_group(model, prompt_tokens, answer_tokens, step)
+            started = time.perf_counter()
+            if skipped := learner.learn(step, [group])["train/skipped"]:
+                raise SystemExit(f"A step was skipped ({skipped}), so its time means nothing.")
+            synchronize(device)
+            seconds.append(time.perf_counter() - started)
+        (tokens, flops), took = work_of(model, group, config), statistics.median(seconds[1:])
+        share, gigabytes = flops / took / peak / 1e12, peak_bytes(device) / 1e9
+        print(f"{kind:<28} {tokens / took:8.0f} tokens/s  {share:6.1%} of peak  {gigabytes:5.1f} GB at most")
+
+
+def time_bridge(name: str, config: TrainConfig, steps: int) -> None:
+    """On an idle server, after real steps on short sequences. The first warms up."""
+    reports = []
+    with open_bridge(config) as bridge:
+        learner = Learner(config, bridge.model, Loss(config), seed=0)
+        for step in range(1, steps + 2):
+            bridge.before_step()
+            learner.learn(step, [random_group(bridge.model, 8, 8, step)], before_write=bridge.before_write)
+            reports.append(bridge.publish())
+    pause = statistics.median(each.pause_seconds for each in reports[1:])
+    sync = statistics.median(each.sync_seconds for each in reports[1:])
+    print(f"{name:<28} pause {pause:7.3f} s  sync {sync:7.3f} s  {reports[-1].sent_bytes / 1e6:7.1f} MB sent")
+
+
+def free_memory() -> None:
+    gc.collect()
+    release_cached_gpu_memory()
+
+
+def main(
+    tiny: bool = False,
+    seq_len: int | None = None,
+    steps: int = 3,
+    gradient_checkpointing: bool = False,
+    peak_tflops: float | None = None,
+    bridges: tuple[str, ...] = tuple(BRIDGES),
+) -> None:
+    """
+    Args:
+        tiny: A shape that a CPU can run, to see that the benchmark works.
+        seq_len: By default 16,384, and 512 with --tiny.
+        peak_tflops: The data sheet's figure, such as 989 for an H100 SXM. By default a matrix product is timed.
+    """
+    if unknown := set(bridges) - set(BRIDGES):
+        raise SystemExit(f"There is no bridge '{min(unknown)}'; choose from {', '.join(BRIDGES)}.")
+    logging.getLogger("grpo_trainer.trainer.symptoms").setLevel(logging.ERROR)  # The groups are made up.
+    length = seq_len or (512 if tiny else 16_384)
+    with TemporaryDirectory(prefix="grpo-benchmark-") as temporary:
+        folder = Path(temporary)
+        config = TrainConfig(
+            model_name=save_random_model(folder / "model", TINY_SHAPE if tiny else SHAPE, length),
+            engine="transformers",
+            vllm_port=free_ports(1)[0],
+            save_path=folder,
+            batch_size=1,
+            seq_len=length,
+            training_steps=steps + 1,
+            gradient_checkpointing=gradient_checkpointing,
+        )
+        time_trainer(config, steps, peak_tflops)
+        if served := [each for each in bridges if each != "restart"]:
+            with serving(server_for(config, config.vllm_port), folder / "logs"):
+                for name in served:
+                    free_memory()
+                    time_bridge(name, dataclasses.replace(config, **BRIDGES[name]), steps)
+                free_memory()
+        if "restart" in bridges:  # It starts a server of its own.
+            time_bridge("restart", config, steps)
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)

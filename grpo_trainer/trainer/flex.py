@@ -1,0 +1,108 @@
+"""Attention over a pack by FlexAttention, which skips each tile of queries and keys that holds nothing.
+
+It has not run on a GPU. So that a failure costs only speed, it is tried on the model's shapes before it is used.
+"""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import PreTrainedModel
+
+log = logging.getLogger(__name__)
+
+TILE_TOKENS = 128
+
+
+def suits(model: PreTrainedModel) -> bool:
+    """A CPU has no backward pass for it. A model on its eager kernel does more than plain attention."""
+    config = model.config.get_text_config()
+    on_one_gpu = model.device.type == "cuda" and all(each.device == model.device for each in model.parameters())
+    if not (on_one_gpu and model._supports_flex_attn and config._attn_implementation == "sdpa"):
+        return False
+    heads = config.num_attention_heads
+    channels = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return passes_trial(model.device, model.dtype, heads, getattr(config, "num_key_value_heads", heads), channels)
+
+
+def oldest_seen(mask_function: Callable[..., Tensor], positions: Tensor) -> Tensor:
+    """The first position that the model's own mask shows each token. One kernel then serves every window."""
+    every, zero = torch.arange(int(positions.max()) + 1, device=positions.device), positions.new_zeros(())
+    firsts = [mask_function(zero, zero, some[:, None], every[None]).byte().argmax(1) for some in every.split(2048)]
+    return torch.cat(firsts)[positions]
+
+
+def block_mask(ends: Tensor, positions: Tensor, oldest: Tensor) -> BlockMask:
+    """Tiles are judged by their extremes, so no mask of the row's square is ever built."""
+    length, device = len(ends), ends.device
+    # The kernel reads whole tiles. Repeating the last token changes no extreme.
+    tokens = torch.arange(length + -length % TILE_TOKENS, device=device).clamp(max=length - 1)
+    ends, positions, oldest = (each[tokens].int() for each in (ends, positions, oldest))
+
+    def sees(_batch: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (query < ends[key]) & (positions[key] >= oldest[query])
+
+    (first, last), (least_end, most_end), (least_position, most_position), (least_oldest, most_oldest) = (
+        each.view(-1, TILE_TOKENS).aminmax(dim=1) for each in (tokens, ends, positions, oldest)
+    )
+    some = (first <= last[:, None]) & (first[:, None] < most_end) & (most_position >= least_oldest[:, None])
+    full = (last < first[:, None]) & (last[:, None] < least_end) & (least_position >= most_oldest[:, None])
+    return BlockMask.from_kv_blocks(
+        *_listed(some & ~full), *_listed(full), BLOCK_SIZE=TILE_TOKENS, mask_mod=sees, seq_lengths=(length, length)
+    )
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scaling: float | None = None) -> Tensor:
+    """All are [1, head, token, channel]. One scale and one layout keep it to the kernels that the trial compiled."""
+    if scaling is not None and not math.isclose(factor := scaling * math.sqrt(query.shape[-1]), 1):
+        query = query * factor
+    return _kernel()(query.contiguous(), key.contiguous(), value.contiguous(), block_mask=mask, enable_gqa=True)
+
+
+@functools.cache
+def passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, channels: int) -> bool:
+    """At the second length, torch compiles the kernel that serves all others."""
+    try:
+        for length in (3 * TILE_TOKENS + 5, 5 * TILE_TOKENS + 9):
+            shapes = [(1, count, length, channels) for count in (heads, key_heads, key_heads)]
+            if not (error := _error(shapes, device, dtype)) <= (1e-2 if dtype == torch.float32 else 0.05):
+                raise ArithmeticError(f"it is off by {error:.1g}")
+    except Exception as failure:  # It needs Triton and a C compiler, and tiles that fit this GPU.
+        cause = str(failure).strip().partition("\n")[0][:100] or repr(failure)
+        log.warning("FlexAttention does not work here (%s), so packs are attended to in slower blocks", cause)
+        return False
+    return True
+
+
+@torch.enable_grad()
+def _error(shapes: list[tuple[int, int, int, int]], device: torch.device, dtype: torch.dtype) -> float:
+    """Of the output and its gradients, on two sequences in a row."""
+    rng, length = torch.Generator(device).manual_seed(0), shapes[0][2]
+    inputs = [torch.randn(each, generator=rng, device=device, dtype=dtype, requires_grad=True) for each in shapes]
+    tokens, cut = torch.arange(length, device=device), 2 * length // 3
+    ends = torch.where(tokens < cut, cut, length)
+    dense = (tokens <= tokens[:, None]) & (tokens[:, None] < ends)
+    outputs = (
+        attend(inputs[0], inputs[1], inputs[2], block_mask(ends, tokens % cut, torch.zeros_like(tokens))),
+        scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], dense, enable_gqa=True),
+    )
+    found = [(each.detach(), *torch.autograd.grad(each, inputs, inputs[0].detach())) for each in outputs]
+    errors = [(ours - plain).float().norm() / plain.float().norm() for ours, plain in zip(*found, strict=True)]
+    return float(torch.stack(errors).max())
+
+
+@functools.cache
+def _kernel() -> Callable[..., Tensor]:
+    """Uncompiled it would hold the row's square in memory, so torch may not fall back on that."""
+    return torch.compile(flex_attention, fullgraph=True)
+
+
+def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """For each tile of queries: how many tiles of keys are marked, and all of them, with those first."""
+    marks = tiles[None, None].int()
+    return marks.sum(-1).int(), marks.argsort(dim=-1, descending=True, stable=True).int()

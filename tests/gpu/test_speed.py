@@ -1,0 +1,59 @@
+"""The fast paths that only a GPU takes, against the plain ones."""
+
+import pytest
+import torch
+
+from grpo_trainer.trainer import flex
+from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
+from grpo_trainer.trainer.packing import packs_of
+from tests.support.learning import distance, gradient
+from tests.support.models import FAMILIES, plain_logprobs, random_model
+from tests.test_embedded import SYSTEM, group, largest_gap, passes_of, run, served, traffic
+from tests.test_packing import sample
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_decoding_has_the_plain_logprobs_with_graphs_or_without(family):
+    model = random_model(family).cuda()
+    assert largest_gap(model, run(served(model)[0], traffic())) < 2e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
+def test_graphs_run_no_python_and_see_new_weights(family, caplog):
+    scheduler, own = served(model := random_model(family).cuda())
+    run(scheduler, {0: group(SYSTEM, [12])})
+    scheduler.forget_cache()
+    for each in (model, own):
+        each.model.layers[0].self_attn.v_proj.weight.data.neg_()
+    passes = passes_of(own)
+    assert largest_gap(model, run(scheduler, {0: group(SYSTEM, [12])})) < 2e-4
+    assert "CUDA graphs" not in caplog.text
+    assert passes == [(1, len(SYSTEM))]
+
+
+def test_decoding_goes_on_after_a_failed_capture(caplog):
+    scheduler, own = served(model := random_model("qwen2").cuda())
+    own.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
+    assert largest_gap(model, run(scheduler, traffic())) < 2e-4
+    assert caplog.text.count("CUDA graphs do not suit this model") == 1
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("family", ["qwen3", "gemma3", "granite"])
+def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(family, dtype, tolerance, recomputed):
+    torch.compiler.reset()  # A run has one model. These many would pass torch's limit on a function's kernels.
+    scorer = Scorer(model := random_model(family).to("cuda", dtype))
+    assert scorer.packs and flex.suits(model)
+    if recomputed:
+        recompute_layers(model)
+    for length in (140, 200, 300):  # The third must take the kernel that the second compiled.
+        prompt, *answers = torch.randint(250, (6, length)).tolist()
+        [pack] = packs_of([sample(prompt + each[:150], length) for each in answers], 10_000)
+        with scorer.scoring(pack) as (logprobs, _):
+            logprobs.sum().backward()
+        ours = gradient(model).float()
+        expected = torch.cat([plain_logprobs(model, prompt, each.tokens[length:]) for each in pack.samples])
+        expected.sum().backward()
+        assert (logprobs.cpu() - expected).abs().mean() < tolerance
+        assert distance(ours, gradient(model).float()) < tolerance
