@@ -10,6 +10,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
+from grpo_trainer.errors import Refused
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.embedded.graphs import Graphs
 from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
@@ -180,6 +181,14 @@ async def test_a_probe_takes_one_forward_pass_and_samples_as_any_request_does():
     assert probe.prompt_logprobs == longer.prompt_logprobs
     for short, long in zip(probe.completions, longer.completions, strict=True):
         assert short.logprobs == [pytest.approx(long.logprobs[0], abs=1e-5)]
+
+
+@pytest.mark.anyio
+async def test_a_probe_of_broken_weights_is_refused_with_the_cause():
+    engine = engine_on(model := random_model("qwen2"))
+    model.model.norm.weight.fill_(torch.nan)
+    with pytest.raises(Refused, match="not finite"):
+        await engine.generate(SYSTEM, Sampling(max_tokens=1, prompt_logprobs=0))
 
 
 @pytest.fixture

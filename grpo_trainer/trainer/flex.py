@@ -27,7 +27,8 @@ def suits(model: PreTrainedModel) -> bool:
         return False
     heads = config.num_attention_heads
     channels = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return passes_trial(model.device, model.dtype, heads, getattr(config, "num_key_value_heads", heads), channels)
+    key_heads = getattr(config, "num_key_value_heads", None) or heads
+    return passes_trial(model.device, model.dtype, heads, key_heads, channels)
 
 
 def oldest_seen(mask_function: Callable[..., Tensor], positions: Tensor) -> Tensor:

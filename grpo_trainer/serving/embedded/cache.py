@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-ROWS_AT_A_TIME = 8
 SPARE_COLUMNS = 16
 
 
@@ -37,7 +36,7 @@ class Buffers:
         """For `past` columns before `end`, and one more. What has to move gets room in proportion, so seldom does."""
         if rows <= self.rows and past <= self.end < self.columns:
             return
-        rows, columns = rows + -rows % ROWS_AT_A_TIME, past + max(past // 4, SPARE_COLUMNS)
+        rows, columns = rows + rows // 8, past + max(past // 4, SPARE_COLUMNS)
         if max(rows, self.rows) * max(columns, self.columns) <= self._max_tokens:  # One size then serves all loads.
             rows, columns = max(rows, self.rows), max(columns, self.columns)
         kept = min(past, self.end)

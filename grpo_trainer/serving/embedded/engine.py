@@ -74,7 +74,10 @@ class EmbeddedEngine:
         ]
         prompt_logprobs = None
         if sampling.prompt_logprobs is not None:
-            prompt_logprobs = await self._forward(lambda: self._scheduler.score(sequences, self._version))
+            try:
+                prompt_logprobs = await self._forward(lambda: self._scheduler.score(sequences, self._version))
+            except FloatingPointError as error:
+                raise Refused(500, f"Generation failed ({error}).") from error
         if not sequences[0].finish_reason:
             await self._complete(sequences)
         completions = [

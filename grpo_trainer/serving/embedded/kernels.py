@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-FEW_ROWS = range(5, 49)
+FEW_ROWS = range(8, 49)
 _NAME = "grpo_decoding"
 
 
