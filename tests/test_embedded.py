@@ -32,7 +32,8 @@ LONG_ROPE = {
 }
 UNUSUAL = {
     "gemma2": {"attn_logit_softcapping": 0.5, "attn_implementation": "eager"},
-    "gptj": {"rotary_dim": 16},
+    "gemma4_text": {"vocab_size_per_layer_input": VOCAB_SIZE, "sliding_window": 16},  # Its layers differ in shape.
+    "gptj": {"rotary_dim": 16},  # Like Bloom, it has no attention interface.
 }
 
 
@@ -89,7 +90,7 @@ def engine_on(model):
     return EmbeddedEngine(model.requires_grad_(False), byte_tokenizer(), info)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "bloom", "gptj"])  # The last two have no attention interface.
+@pytest.mark.parametrize("family", [*FAMILIES, "gemma4_text", "bloom", "gptj"])
 def test_sequences_that_come_part_and_go_have_the_plain_logprobs(family):
     model = random_model(family, **UNUSUAL.get(family, {}))
     assert largest_gap(model, run(served(model)[0], traffic())) < 2e-5

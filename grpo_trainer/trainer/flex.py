@@ -25,6 +25,8 @@ def suits(model: PreTrainedModel) -> bool:
     on_one_gpu = model.device.type == "cuda" and all(each.device == model.device for each in model.parameters())
     if not (on_one_gpu and model._supports_flex_attn and config._attn_implementation == "sdpa"):
         return False
+    if getattr(config, "is_heterogeneous", False):  # Its layers differ in shape, and the trial is of one.
+        return False
     heads = config.num_attention_heads
     channels = getattr(config, "head_dim", None) or config.hidden_size // heads
     key_heads = getattr(config, "num_key_value_heads", None) or heads

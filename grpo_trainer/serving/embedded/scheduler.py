@@ -117,9 +117,12 @@ class Scheduler:
 def _cache_budget(model: PreTrainedModel) -> int:
     """How many tokens the cache may hold, padding included."""
     config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    token_bytes = 2 * config.num_hidden_layers * heads * head_size * model.dtype.itemsize
+    token_bytes = 0
+    for number in range(config.num_hidden_layers):
+        layer = config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
+        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
+        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
+        token_bytes += 2 * heads * head_size * model.dtype.itemsize
     on_gpu = model.device.type == "cuda"
     memory = torch.cuda.mem_get_info(model.device)[1] if on_gpu else psutil.virtual_memory().total
     return int(memory * CACHE_SHARE_OF_MEMORY / token_bytes)
