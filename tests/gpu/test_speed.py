@@ -43,7 +43,7 @@ def test_decoding_goes_on_after_a_failed_capture(caplog):
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "granite"])
 def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(family, dtype, tolerance, recomputed):
     torch.compiler.reset()  # A run has one model. These many would pass torch's limit on a function's kernels.
-    scorer = Scorer(model := random_model(family).to("cuda", dtype))
+    scorer = Scorer(model := random_model(family, use_cache=False).to("cuda", dtype))
     assert scorer.packs and flex.suits(model)
     if recomputed:
         recompute_layers(model)
