@@ -27,9 +27,7 @@ def main(engine: str = "transformers", steps: int = 20) -> None:
         max(size for at, size in long.pss_by_step.items() if end - steps < at < end) for end in (steps, 10 * steps)
     )
     print(f"10x the batch: {wide.mean('time/step') / step:.2f}x the time ({step:.3f} s a step at 32 sequences)")
-    print(
-        f"10x the steps: a late one takes {last / first:.2f}x the time, in {late / early:.3f}x the memory"
-    )
+    print(f"10x the steps: a late one takes {last / first:.2f}x the time, in {late / early:.3f}x the memory")
     print(f"staleness 1: {step / stale.mean('time/step'):.2f}x the steps a second of staleness 0")
 
 

@@ -38,6 +38,17 @@ def test_twenty_steps_raise_accuracy_by_a_quarter(start, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_servers_and_two_ranks_agree_at_every_step(start, tmp_path):
+    flags = FLAGS.replace("--single-copy", "--use-shared-memory").split()
+    several = {"num_servers": 2, "trainer_procs": 2, "training_steps": 4, "eval_limit": 8}
+    start("grpo-run", *flags, model_name=BASE, save_path="run", **several).succeeds(seconds=1800)
+    gaps = [each["policy/logprob_gap_max"] for each in read_metrics(tmp_path / "run")[0]]
+    answered = [int(each) for each in re.findall(r"(\d+) by http", (tmp_path / "run/logs/router.log").read_text())]
+    print(f"gaps {gaps}; answered by each server: {answered}")
+    assert len(gaps) == 4 and max(gaps) < 1e-3 and len(answered) == 2 and min(answered) > 0
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_raises_the_reward(start, tmp_path, objective):
     flags = {"engine": "transformers", "objective": objective, "training_steps": 10, "seed": 0}

@@ -67,7 +67,16 @@ class TestTwoRanks:
         ("family", "flags"),
         [
             ("llama", {}),
-            ("qwen2", {"kl_coef": 0.1, "entropy_coef": 0.01, "objective": "grpo", "gradient_checkpointing": True, "seq_len": 25}),
+            (
+                "qwen2",
+                {
+                    "kl_coef": 0.1,
+                    "entropy_coef": 0.01,
+                    "objective": "grpo",
+                    "gradient_checkpointing": True,
+                    "seq_len": 25,
+                },
+            ),
             ("qwen2", {"train_layer_indices": "1"}),
             *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
         ],

@@ -2,18 +2,18 @@
 
 import math
 import os
-import torch
-from transformers import Qwen2Config
-from grpo_trainer.memory_estimate import device_bytes, estimate_bytes
-from grpo_trainer.models import weightless_model
-from tests.support.learning import config_of
 import signal
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
+from transformers import Qwen2Config
 
+from grpo_trainer.memory_estimate import device_bytes, estimate_bytes
+from grpo_trainer.models import weightless_model
 from grpo_trainer.net.ports import free_ports
+from tests.support.learning import config_of
 from tests.support.roles import BIN, Role, read_metrics, running
 from tests.support.training import ENVIRONMENTS
 

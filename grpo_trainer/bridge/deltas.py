@@ -50,10 +50,10 @@ class SparseSender:
         def apply_on(link: ServerLink) -> ServerLink | None:
             if link not in self._staged:
                 return link
-            cause = link.post(f"{WEIGHTS_PATH}/delta", Update(link.attempt, checksums), str | None)
-            if cause:
+            for cause in link.post(f"{WEIGHTS_PATH}/delta", Update(link.attempt, checksums), list[str]):
                 self._say(f"{link.peer} says: {cause}")
-            return link if cause else None
+                return link
+            return None
 
         return list(filter(None, self._servers.each(apply_on)))
 

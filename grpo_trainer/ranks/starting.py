@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import torch
@@ -21,7 +22,7 @@ from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.launcher.processes import Child, follow_parent, stop
 from grpo_trainer.launcher.roles import failure, torchrun_size
 from grpo_trainer.logs import log_to_stderr
-from grpo_trainer.net.ports import LOOPBACK, address_towards, listen
+from grpo_trainer.net.ports import LOOPBACK, address_towards, is_loopback, listen
 from grpo_trainer.ranks import team
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 IDLE_TIMEOUT = timedelta(days=20)
 """A follower waits for as long as its leader lives."""
 LAST_WORDS_SECONDS = 15.0
+_INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
 @contextmanager
@@ -37,9 +39,15 @@ def ranks_on(devices: list[torch.device], config: TrainConfig) -> Iterator[None]
     with ExitStack() as held:
         held.callback(vars(team.current).update, vars(team.Team()))
         if len(devices) > 1:
+            if _INTERFACE_VARIABLE not in os.environ:
+                held.callback(os.environ.pop, _INTERFACE_VARIABLE, None)
             if torchrun_size() > 1:
                 _join()
             else:
+                if devices[0].type == "cuda" and all(
+                    is_loopback(urlsplit(url).hostname or "") for url in config.server_urls
+                ):
+                    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 _start_followers(len(devices), config.save_path / "logs", held)
             held.callback(_part)
             log.info("the model is sharded over %d ranks", len(devices))
@@ -77,7 +85,7 @@ def _choose_interface(leader: str) -> None:
     own = address_towards(leader)
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == own for each in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            os.environ.setdefault(_INTERFACE_VARIABLE, name)
 
 
 def _settle(devices: list[torch.device], timeout_seconds: float) -> None:

@@ -90,6 +90,7 @@ async def _routing(urls: list[str], timeout_seconds: float, listener: socket.soc
                 yield
             for task in watching:
                 task.cancel()
+        log.info("answered: %s", ", ".join(f"{each.answered} by {each.url}" for each in backends.all))
 
 
 def _prompt_of(request: Json) -> list[int]:

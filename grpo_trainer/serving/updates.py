@@ -177,7 +177,7 @@ class WeightUpdates:
                 )
             self._state.whole = True
 
-    async def delta(self, update: Update) -> str | None:
+    async def delta(self, update: Update) -> list[str]:
         """Apply the file that was sent. Returns why a full update must follow, if one must."""
         async with self._switching:
             await self._begin_copy(update)
@@ -185,12 +185,12 @@ class WeightUpdates:
             try:
                 held = await workers.ask("apply_delta", str(path), self._worker_count, reply_type=Checksums)
             except UserError as error:
-                return str(error).rpartition("; ")[0] or str(error)
+                return [str(error).rpartition("; ")[0] or str(error)]
             finally:
                 path.unlink(missing_ok=True)
             wrong = mismatches(update.checksums, held)
             self._state.whole = not wrong
-            return f"the checksum of {listed(wrong)} is not the trainer's" if wrong else None
+            return [f"the checksum of {listed(wrong)} is not the trainer's"] if wrong else []
 
     async def part(self, part: FilePart) -> None:
         self._state.heard_from(part.attempt)
