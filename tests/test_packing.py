@@ -122,10 +122,11 @@ def test_editing_one_packed_sequence_leaves_its_neighbour_unchanged():
     assert torch.equal(last_scores([5, 6, 7]), last_scores([8, 9, 10]))
 
 
-def test_saved_activations_do_not_grow_with_tokens_times_vocabulary():
+def test_saved_activations_do_not_grow_with_tokens_times_vocabulary(monkeypatch):
     def growth(vocab_size, chunks):
         scorer = Scorer(random_model("qwen2", vocab_size=vocab_size))
         scorer.chunks = chunks
+        monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", 10 * vocab_size)  # One is kept.
         [short], [long] = (packs_of([sample([first] * length) for first in (1, 2)], 999) for length in (20, 120))
         return saved_bytes(scorer, long) - saved_bytes(scorer, short)
 

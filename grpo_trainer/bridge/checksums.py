@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,12 @@ _MODULUS = 2**64
 
 def checksum(tensor: Tensor) -> tuple[int, int]:
     """The sum of the squares of the elements' float32 bit patterns. In a plain sum, small updates could cancel."""
-    chunks = tensor.detach().reshape(-1).split(2**24 if tensor.is_cuda else 2**17)
-    sums = [chunk.float().view(torch.int32).long().square_().sum() for chunk in chunks]
-    return tensor.numel(), int(torch.stack(sums).sum()) % _MODULUS
+    chunks = tensor.detach().reshape(-1).split(2**24 if tensor.is_cuda else 2**16)
+    patterns = (chunk.float().view(torch.int32) for chunk in chunks)
+    if tensor.is_cuda:
+        return tensor.numel(), int(torch.stack([each.long().square_().sum() for each in patterns]).sum()) % _MODULUS
+    wide = (each.numpy().astype(np.int64) for each in patterns)  # On a CPU, einsum is several times as fast.
+    return tensor.numel(), sum(int(np.einsum("i,i", each, each)) for each in wide) % _MODULUS
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> Checksums:

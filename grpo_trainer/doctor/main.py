@@ -67,7 +67,7 @@ def _by_server(legacy: TrainConfig, names: tuple[str, ...]) -> dict[ServeConfig 
             groups[None] = {name: legacy}
             continue
         config = dataclasses.replace(legacy, vllm_args=(), **BRIDGES[name])
-        serve = server_for(config if choose_engine(legacy) == "vllm" else legacy, config.vllm_port)
+        serve = server_for(config if choose_engine(legacy) != "transformers" else legacy, config.vllm_port)
         groups.setdefault(dataclasses.replace(serve, vllm_args=legacy.vllm_args), {})[name] = config
     return groups
 

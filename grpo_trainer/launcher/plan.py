@@ -21,6 +21,8 @@ from grpo_trainer.routing.balancer import require_router
 VLLM_SHARE_OF_GPU = 0.35
 """The trainer needs the rest, for gradients, optimizer state and activations."""
 VLLM_SHARE_OF_OWN_GPU = 0.8
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+"""Else glibc hands gradients and activations back after each step, and faulting them in takes a tenth of the next."""
 
 
 def role_configs(config: RunConfig, layout: Layout) -> dict[str, Any]:
@@ -53,8 +55,9 @@ def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str
     """For each kind of role. What the user has set stands, apart from the GPUs."""
     if layout.trainer:
         return {"train": {"CUDA_VISIBLE_DEVICES": ",".join(layout.trainer)}}
-    threads = dict(zip(("serve", "train"), cpu_threads(config), strict=True))
-    return {role: {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(count))} for role, count in threads.items()}
+    serving, training = ({"OMP_NUM_THREADS": str(count)} for count in cpu_threads(config))
+    chosen = {"serve": serving, "train": training | _KEEP_FREED_MEMORY}
+    return {role: {name: os.environ.get(name, value) for name, value in each.items()} for role, each in chosen.items()}
 
 
 def _placed(config: RunConfig, layout: Layout, number: int, port: int) -> ServeConfig:

@@ -44,10 +44,9 @@ class Scorer:
         temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
         columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
-        chunks = [
-            checkpoint(self._score, *chunk, entropy_gradient, use_reentrant=False)
-            for chunk in zip(*(each.split(rows) for each in columns), strict=True)
-        ]
+        *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
+        chunks = [checkpoint(self._score, *each, entropy_gradient, use_reentrant=False) for each in earlier]
+        chunks.append(self._score(last[0], last[1], last[2], entropy_gradient))  # The backward pass begins with it, so keeping it is free.
         return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
 
     def _attention(self, pack: Pack) -> AbstractContextManager[None]:
@@ -67,10 +66,13 @@ class Scorer:
         self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
     ) -> tuple[Tensor, ...]:
         logits = final_logits(self.model, states) if self.chunks else states
-        logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
+        tempered = logits.float() if (temperatures == 1).all() else logits.float() / temperatures[:, None]
+        logprobs = tempered.log_softmax(-1)
         chosen = logprobs.gather(1, targets[:, None]).squeeze(1)
-        weighed = (logprobs if entropy_gradient else logprobs.detach()).clamp(min=-1e4)  # Some models ban tokens.
-        return chosen, -torch.linalg.vecdot(weighed.exp(), weighed)
+        # Some models ban tokens, and 0 x -inf is NaN.
+        if entropy_gradient:
+            return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
+        return chosen, -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
 
     @torch.no_grad()
     def _holds(self, shortcut: str, relative_error: Callable[[], float]) -> bool:
