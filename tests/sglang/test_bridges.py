@@ -5,10 +5,16 @@ import pytest
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.models import save_model
 from tests.sglang.test_serving import listening_addresses
-from tests.support.models import gap, load
+from tests.support.models import gap, load, save_random_model
 from tests.support.streams import assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, update
 from tests.test_conformance import PROMPT, assert_serves, train_and_check
+
+CHANGES = {
+    "mistral": {"sliding_window": None},  # SGLang ignores it.
+    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},  # SGLang reads this old key, which released models have.
+    "gpt2": {"num_key_value_heads": 4},  # SGLang sizes its cache by it.
+}
 
 
 def test_it_serves_the_checkpoint_after_broadcasts(any_server, start, api, tmp_path):
@@ -39,11 +45,10 @@ def test_two_workers_take_a_broadcast_and_an_adapter(start, model_folder, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3", "mistral", "granite", "phi3", "olmo2", "gemma2", "gpt2", "qwen3_moe"])
-def test_broadcast_across_architectures(family, start, model_folder, tmp_path):
-    assert_takes_updates(
-        start("grpo-serve", model=model_folder(family), engine="sglang").ready(), "broadcast", tmp_path
-    )
+@pytest.mark.parametrize("family", ["qwen3", "granite", "phi3", "olmo2", "qwen3_moe", *CHANGES])
+def test_broadcast_across_architectures(family, start, tmp_path):
+    model = save_random_model(tmp_path / "model", family, **CHANGES.get(family, {}))
+    assert_takes_updates(start("grpo-serve", model=model, engine="sglang").ready(), "broadcast", tmp_path)
 
 
 def assert_takes_updates(server, kind, folder, **flags):
