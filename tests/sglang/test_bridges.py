@@ -12,7 +12,6 @@ from tests.test_conformance import PROMPT, assert_serves, train_and_check
 
 CHANGES = {
     "mistral": {"sliding_window": None},  # SGLang ignores it.
-    "gemma2": {"hidden_act": "gelu_pytorch_tanh"},  # SGLang reads this old key, which released models have.
     "gpt2": {"num_key_value_heads": 4},  # SGLang sizes its cache by it.
 }
 
