@@ -65,7 +65,7 @@ def make_run(folder, steps=20, figures=lambda step: {}, accuracies=(0.25, 0.75),
 def visit():
     """Opens a file. It must load nothing else, and leave the console empty."""
     path = shutil.which("chromium")
-    assert path, "These tests need chromium on PATH."
+    require(path, "chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
 

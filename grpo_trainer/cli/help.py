@@ -32,6 +32,8 @@ _TITLES = {
     "Bridge": "Weight updates and LoRA",
     "Listen": "Address",
     "Peer": "Other roles",
+    "Server": "Other roles",
+    "Routing": "Other roles",
     "Engine": "Inference engine",
 }
 """In the order shown. Any other class follows, under its own name."""
@@ -52,11 +54,11 @@ def help_text(config_type: type, command: str, example: str = "") -> str:
         add_help=False,
         formatter_class=functools.partial(_Formatter, max_help_position=32, width=width),
     )
-    titles = {each.field: _title(config_type, each.field) for each in flags}
+    titles = {each.field: section_of(config_type, each.field) for each in flags}
     for title in dict.fromkeys([*_TITLES.values(), *titles.values()]):
         section = parser.add_argument_group(title)  # An empty one is not shown.
         for each in sorted((each for each in flags if titles[each.field] == title), key=lambda each: not each.required):
-            _describe(section, each, _docstring(config_type, each.field))
+            _describe(section, each, description_of(config_type, each))
     general = parser.add_argument_group("General")
     if all(each.names for each in flags):
         in_file = "A YAML file with one 'flag: value' a line. The command line overrides it; --no-FLAG undoes a switch."
@@ -72,11 +74,16 @@ class _Formatter(argparse.RawDescriptionHelpFormatter):
         return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)
 
 
-def _describe(section: Any, flag: Flag, text: str) -> None:
+def description_of(config_type: type, flag: Flag) -> str:
+    text = _docstring(config_type, flag.field)
     if flag.required:
         text += " (required)"
     elif flag.default is not None and flag.default is not False and flag.default != ():
         text += f" (default: {' '.join(map(str, flag.default)) if isinstance(flag.default, tuple) else flag.default})"
+    return text
+
+
+def _describe(section: Any, flag: Flag, text: str) -> None:
     form = {"action": "store_true"} if flag.type is bool else {"metavar": _placeholder(flag)}
     section.add_argument(*flag.names or [flag.field], help=text.replace("%", "%%"), **form)
 
@@ -105,7 +112,7 @@ def _shell_lines(flags: list[str], width: int) -> str:
     return " \\\n      ".join(lines)
 
 
-def _title(config_type: type, field: str) -> str:
+def section_of(config_type: type, field: str) -> str:
     """That of the class which brought the field in, even if a command gives it another default."""
     owner = next(each for each in reversed(config_type.__mro__) if field in inspect.get_annotations(each))
     name = _OWN if owner is config_type else owner.__name__.removesuffix("Options").removesuffix("Config")

@@ -40,17 +40,17 @@ class EngineOptions(Options):
     max_model_len: int | None = None
     """The longest prompt plus answer. By default the model's own length, or as much as fits vLLM's cache."""
     tensor_parallel_size: int = 1
-    """How many vLLM workers split the model."""
+    """How many workers split the model."""
     gpu_memory_utilization: Annotated[float | None, arg(aliases=["--vllm-gpu-memory-utilization"])] = None
-    """vLLM's share of a GPU's memory. Beside a trainer that starts it, or under grpo-run, it defaults to 0.35."""
+    """The engine's share of a GPU's memory. A server that is started for you takes 0.35, or 0.8 of its own GPUs."""
     vllm_gpu: str | None = None
-    """The server's GPUs, as CUDA_VISIBLE_DEVICES would list them."""
+    """The servers' GPUs, as CUDA_VISIBLE_DEVICES would list them."""
     served_model_name: str | None = None
     """What requests call the model. By default, --model."""
     enable_lora: bool = False
-    """Have vLLM take adapters. The embedded engine always does."""
+    """Have vLLM or SGLang take adapters. The embedded engine always does."""
     max_lora_rank: int | None = None
-    """The largest adapter that vLLM makes room for. By default 64, and under grpo-run --lora-r."""
+    """The largest adapter that the engine makes room for. By default 64, and under grpo-run --lora-r."""
     enable_sleep_mode: bool = False
     """Let vLLM sleep, as --colocate needs. The embedded engine always can."""
     vllm_args: Suppress[tuple[str, ...]] = ()

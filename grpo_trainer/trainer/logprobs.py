@@ -46,7 +46,9 @@ class Scorer:
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
         *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
         chunks = [checkpoint(self._score, *each, entropy_gradient, use_reentrant=False) for each in earlier]
-        chunks.append(self._score(last[0], last[1], last[2], entropy_gradient))  # The backward pass begins with it, so keeping it is free.
+        chunks.append(
+            self._score(last[0], last[1], last[2], entropy_gradient)
+        )  # The backward pass begins with it, so keeping it is free.
         return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
 
     def _attention(self, pack: Pack) -> AbstractContextManager[None]:
