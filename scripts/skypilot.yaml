@@ -16,7 +16,7 @@ workdir: .
 volumes: {/runs: grpo-runs}
 secrets: {GRPO_TOKEN: null}
 envs: {DATA: "openai/gsm8k:main", ENVIRONMENT: gsm8k, RUN: /runs/grpo}
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
 run: |
   export PATH=~/grpo/bin:$PATH
   exec grpo-data --host 0.0.0.0 --port 8001 --data "$DATA" --env "$ENVIRONMENT" --state-dir "$RUN/data"
@@ -28,7 +28,7 @@ resources: {infra: kubernetes, accelerators: "H100:1", job_recovery: {max_restar
 workdir: .
 secrets: {GRPO_TOKEN: null}
 envs: {MODEL: Qwen/Qwen2.5-0.5B-Instruct, ENGINE: vllm, MAX_LEN: 2048} # ENGINE may be sglang.
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE,vllm-router]"
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE,vllm-router]"
 run: |
   export PATH=~/grpo/bin:$PATH
   trap 'kill $(jobs -pr) 2>/dev/null; wait' EXIT
@@ -46,7 +46,7 @@ resources: {infra: kubernetes, cpus: 4+, job_recovery: {max_restarts_on_errors: 
 workdir: .
 secrets: {GRPO_TOKEN: null}
 envs: {REWARD: gsm8k}
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
 run: |
   export PATH=~/grpo/bin:$PATH
   exec grpo-reward --host 0.0.0.0 --port 8002 --reward $REWARD
@@ -55,12 +55,13 @@ run: |
 name: api
 resources: {infra: kubernetes, cpus: 2+, job_recovery: {max_restarts_on_errors: 5}}
 workdir: .
+volumes: {/runs: grpo-runs}
 secrets: {GRPO_TOKEN: null}
-envs: {REPLAY_FRACTION: 0.25}
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
+envs: {REPLAY_FRACTION: 0.25, RUN: /runs/grpo}
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
 run: |
   export PATH=~/grpo/bin:$PATH
-  exec grpo-api --host 0.0.0.0 --port 8000 --replay-fraction "$REPLAY_FRACTION"
+  exec grpo-api --host 0.0.0.0 --port 8000 --replay-fraction "$REPLAY_FRACTION" --state-dir "$RUN/queue"
 
 ---
 name: environment
@@ -69,14 +70,15 @@ resources: {infra: kubernetes, cpus: 2+, job_recovery: {max_restarts_on_errors: 
 workdir: .
 secrets: {GRPO_TOKEN: null}
 envs: {GROUP_SIZE: 8, MAX_NEW_TOKENS: 512}
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo .
 run: |
   set -eo pipefail
   export PATH=~/grpo/bin:$PATH
   source scripts/cluster.sh
   at() { echo "http://$1-0.$SKYPILOT_JOBGROUP_NAME:$2"; }
   wait_healthy "$(at data 8001)" "$(at reward 8002)" "$(at api 8000)"
-  # Every replica would answer the same held-out prompts, so only the first does.
+  # Every replica would answer the same held-out prompts, so only the first does, and it registers first.
+  until [ "$SKYPILOT_NODE_RANK" = 0 ] || [[ $(ask "$(at api 8000)/status") = *'"environments":["'* ]]; do sleep 1; done
   exec grpo-env --data "$(at data 8001)" --reward "$(at reward 8002)" --atropos-url "$(at api 8000)" \
     --vllm-urls "$(at rollout 9000)" --group-size "$GROUP_SIZE" --max-new-tokens "$MAX_NEW_TOKENS" \
     $([ "$SKYPILOT_NODE_RANK" = 0 ] || echo --eval-limit 0)
@@ -97,7 +99,7 @@ envs:
   GROUP_SIZE: 8
   MAX_LEN: 2048
   LR: "1e-6"
-setup: uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE]"
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE]"
 run: |
   set -eo pipefail
   export PATH=~/grpo/bin:$PATH

@@ -92,7 +92,7 @@ def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(
     others = {task["name"]: launch(task) for task in tasks if task is not primary}
     here, servers = "trainer-0.grpo", [f"http://{each}:9001" for each in hosts["rollout"]]
     tables = {
-        "http://data-0.grpo:8001": table(data.routes(None, None)),
+        "http://data-0.grpo:8001": table(data.routes(None, None, "dataset")),
         "http://reward-0.grpo:8002": table(reward.routes(None)),
         "http://api-0.grpo:8000": table(RolloutService(store, QueueOptions()).routes()),
         servers[0]: table(server_routes(None, WeightUpdates(None), "name")),

@@ -18,6 +18,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.report.findings import findings
 from grpo_trainer.report.main import main, write_report
 from grpo_trainer.report.records import read_run
+from tests.support.roles import require
 
 SCRIPT = "</div></details><script>document.title = 'ran'</script><img src='http://127.0.0.1:9/x'>"
 SOUND_STEP = {

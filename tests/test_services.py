@@ -6,6 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from grpo_trainer.api.producers import Producers
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.task import load_task
+from grpo_trainer.errors import UserError
+from grpo_trainer.grading.rubric import open_rubric
+from grpo_trainer.wire.draws import DataPosition
+from grpo_trainer.wire.rollouts import EnvRegistration
 from tests.support.chaos import assert_whole, steps_done
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
 
@@ -42,6 +49,44 @@ def test_only_a_new_trainer_moves_the_order(serve_data):
     again = [draw(service, "x")]
     service.post("/start", {"attempt": "a", "position": None})  # A second replica.
     assert again + [draw(service, each) for each in "yz"] == [order[1], order[4], order[5]]
+
+
+def test_a_draw_is_refused_unless_the_order_is_at_its_trainers_place(serve_data):
+    service = serve_data(seed=7).ready()
+    for attempt in "ab":
+        service.post("/start", {"attempt": attempt, "position": {"env_name": "rows", "seed": 99}})
+    service.stop()
+    service = serve_data(seed=7).ready()
+    statuses = [service.request("POST", "/draw", {"request_id": "1", "attempt": each}).status_code for each in "abc"]
+    assert statuses == [503, 200, 409]
+
+
+def test_every_replica_of_a_shared_order_is_told_the_checkpoints_place(store):
+    producers, positions = Producers(store), [DataPosition("rows", 99, 1000)]
+    replicas = [producers.register(EnvRegistration(4, desired_name="rows")) for _ in range(2)]
+    assert [producers.claim_position(each, 555, True, positions) for each in replicas] == positions * 2
+
+
+def test_a_service_does_not_get_round_the_checks_of_data(serve_data, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,gold\nSay 1.,1\n")
+    url = serve_data().ready().url
+    for flags, named in (
+        ({"reward": ("exact",)}, "no column is a usual answer"),
+        ({}, "pass --reward"),
+        ({"env": "gsm8k"}, "poses"),
+    ):
+        with pytest.raises(UserError, match=named):
+            load_task(TaskOptions(data=url, **flags))
+
+
+@pytest.mark.anyio
+async def test_a_grader_does_not_see_the_token(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRPO_TOKEN", "x" * 20)
+    (path := tmp_path / "spy.py").write_text(
+        "import os\ndef spy(completion): return len(os.environ.get('GRPO_TOKEN', ''))"
+    )
+    async with open_rubric({f"{path}:spy": 1.0}, TaskOptions()) as rubric:
+        assert (await rubric.score([{"prompt": "", "completion": "", "answer": ""}])).totals == [0]
 
 
 def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):

@@ -107,7 +107,9 @@ class ForEnvironments:
             state.producers.disconnect(producer.env_id)
             raise state.note_refusal(Refused(422, problem))
         if request.seed is not None and request.attempt != attempt:  # It drops its work in hand, and asks again.
-            work.data_position = state.producers.claim_position(producer, request.seed, ledger.data_positions)
+            work.data_position = state.producers.claim_position(
+                producer, request.seed, request.shares_order, ledger.data_positions
+            )
             return work
         producer.seed = request.seed
         if state.evaluation.is_owed_by(producer):

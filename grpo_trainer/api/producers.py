@@ -86,9 +86,11 @@ class Producers:
         producer.last_heard = self._clock()
         return producer
 
-    def claim_position(self, producer: Producer, seed: int, positions: list[DataPosition]) -> DataPosition | None:
+    def claim_position(
+        self, producer: Producer, seed: int, shared: bool, positions: list[DataPosition]
+    ) -> DataPosition | None:
         """Its own from before the resume; or if it has started afresh too, one of its name that nobody else holds."""
-        taken = {each.seed for each in self.alive() if each is not producer} - {seed}
+        taken = {each.seed for each in self.alive() if each is not producer and not shared} - {seed}
         free = [
             each for each in positions if each.env_name == producer.settings.desired_name and each.seed not in taken
         ]

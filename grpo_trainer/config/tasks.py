@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from grpo_trainer.config.checks import flag, in_range, is_url, require
 from grpo_trainer.config.options import CodeOptions, Options
@@ -57,6 +58,10 @@ class DataOptions(Options):
         in_range(self, "eval_fraction", low=0, high=0.9)
         if self.data_url:
             is_url("data", self.data_url)
+            require(
+                urlsplit(self.data_url).path in ("", "/"),
+                "A URL in --data names a grpo-data service, and has no path; download the file, and give that.",
+            )
             for name in ("eval_data", "eval_fraction", "prompt_column", "answer_column"):
                 require(getattr(self, name) is None, f"--data is a service, so give {flag(name)} to grpo-data.")
 
@@ -76,7 +81,8 @@ class SamplingOptions(Options):
     top_k: int = 0
     """Above 0, likewise."""
     seed: int | None = None
-    """Fixes the order of the prompts, and the random numbers. By default they differ from run to run."""
+    """Fixes the order of the prompts, and the random numbers. By default they differ from run to run. grpo-data
+    has a seed of its own."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 from itertools import islice
 from pathlib import Path
 
@@ -19,6 +20,8 @@ class Stored(msgspec.Struct):
     format_version: int
     fingerprint: str
     """Of the problems, without which an index means nothing."""
+    given_seed: int | None
+    """That of --seed. A resumed trainer may have brought another."""
     position: DataPosition
     attempts: list[str] = []
     recent: dict[str, int] = {}
@@ -26,9 +29,10 @@ class Stored(msgspec.Struct):
 
 
 class Cursor:
-    def __init__(self, folder: Path, fingerprint: str, seed: int, fixed_seed: bool) -> None:
+    def __init__(self, folder: Path, fingerprint: str, given_seed: int | None) -> None:
         self._path = folder / FILE_NAME
-        self._stored = Stored(FORMAT_VERSION, fingerprint, DataPosition("", seed))
+        seed = secrets.randbits(48) if given_seed is None else given_seed
+        self._stored = Stored(FORMAT_VERSION, fingerprint, given_seed, DataPosition("", seed))
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._lock = open(folder / ".lock", "a")  # noqa: SIM115 - held until the process ends.
@@ -41,7 +45,7 @@ class Cursor:
             raise UserError(
                 f"Cannot use {self._path} ({error}); move it away, or choose another --state-dir."
             ) from None
-        if self._stored.fingerprint != fingerprint or (fixed_seed and self.seed != seed):
+        if self._stored.fingerprint != fingerprint or given_seed not in (None, self._stored.given_seed):
             raise UserError(f"{self._path} belongs to other data, or another --seed; choose another --state-dir.")
         self._write(self._stored)
 
@@ -54,10 +58,16 @@ class Cursor:
         if attempt not in self._stored.attempts:
             begun = position or DataPosition("", self.seed)
             attempts = [*self._stored.attempts[-99:], attempt]
-            self._write(Stored(FORMAT_VERSION, self._stored.fingerprint, begun, attempts))
+            self._write(msgspec.structs.replace(self._stored, position=begun, attempts=attempts, recent={}))
 
-    def draw(self, request_id: str) -> int:
+    def draw(self, request_id: str, attempt: str | None) -> int:
         stored = self._stored
+        if attempt in stored.attempts[:-1]:
+            raise Refused(503, "grpo-data serves a newer trainer; give each run its own.")
+        if attempt not in (None, *stored.attempts):
+            raise Refused(
+                409, "grpo-data has lost its place; start grpo-env again, which gets it from the rollout API."
+            )
         if request_id not in stored.recent:
             position = msgspec.structs.replace(stored.position, skipped=list(stored.position.skipped))
             position.mark_trained(index := next(position.remaining()))
@@ -68,7 +78,9 @@ class Cursor:
     def _read(self) -> Stored:
         fields = msgspec.json.decode(self._path.read_bytes(), type=dict)
         if (version := fields.get("format_version")) != FORMAT_VERSION:
-            raise UserError(f"{self._path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+            raise UserError(
+                f"{self._path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade it."
+            )
         return msgspec.convert(fields, Stored)
 
     def _write(self, stored: Stored) -> None:

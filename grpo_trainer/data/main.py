@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import secrets
 from pathlib import Path
 
 import msgspec
@@ -27,28 +26,27 @@ def main(config: DataConfig) -> None:
     listen(config.host, config.port).close()
     task = load_task(part(TaskOptions, config), graded=False)
     fingerprint = hashlib.sha256(msgspec.json.encode(task.train)).hexdigest()
-    seed = secrets.randbits(48) if config.seed is None else config.seed
     folder = config.state_dir or Path("grpo_data_state", str(config.port))
-    cursor = Cursor(folder, fingerprint, seed, fixed_seed=config.seed is not None)
+    cursor = Cursor(folder, fingerprint, config.seed)
     listener = listen(config.host, config.port)
     log.info("listening on http://%s:%d, with %d problems to train on", config.host, config.port, len(task.train))
-    asyncio.run(serve_until_signalled(build_app(routes(task, cursor)), listener))
+    asyncio.run(serve_until_signalled(build_app(routes(task, cursor, config.env)), listener))
 
 
-def routes(task: Task, cursor: Cursor) -> list[Route]:
+def routes(task: Task, cursor: Cursor, env: str) -> list[Route]:
     async def health() -> dict[str, str]:
         return {}
 
     async def catalogue() -> Catalogue:
         held_out = list(map(_posed, task.held_out))
-        return Catalogue(task.name, len(task.train), cursor.seed, _posed(task.train[0]), held_out, task.graders)
+        return Catalogue(task.name, env, len(task.train), cursor.seed, _posed(task.train[0]), held_out, task.graders)
 
     async def start(request: Start) -> int:
         cursor.start(request.attempt, request.position)
         return cursor.seed
 
     async def draw(request: DrawRequest) -> Drawn:
-        index = cursor.draw(request.request_id)
+        index = cursor.draw(request.request_id, request.attempt)
         return Drawn(cursor.seed, index, _posed(problem_at(task.train, cursor.seed, index)))
 
     return [

@@ -21,18 +21,7 @@ class Dataset(Environment):
         self._train, self._held_out = load_problems(options.data, options)
         placed = self._train + self._held_out
         self.graders = self.graders or options.reward or (_usual_grader(placed),)
-        graders = {*self.graders, *options.reward}
-        for row, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
-            if not problem.answer:
-                raise UserError(
-                    f"{row.place}: no column is a usual answer; "
-                    "name it with --answer-column, or give --reward a function."
-                )
-            if graders & set(NUMERIC) and gold_number(problem.answer) is None:
-                raise UserError(
-                    f"{row.place}: the answer {problem.answer!r:.60} is no number; "
-                    "write it as 1234.5, or choose another --reward."
-                )
+        require_answers([(row.place, problem) for row, problem in placed], {*self.graders, *options.reward})
 
     def train_problems(self) -> list[Problem]:
         return [self._posed(problem) for _, problem in self._train]
@@ -56,6 +45,19 @@ class Gsm8k(Dataset):
         """A chat, as verl prepares it, has an instruction of its own."""
         prompt = f"{problem.prompt}\n{GSM8K_INSTRUCTION}" if isinstance(problem.prompt, str) else problem.prompt
         return Problem(prompt, str(gold_number(problem.answer)), {"solution": problem.answer} | problem.columns)
+
+
+def require_answers(placed: list[tuple[str, Problem]], graders: set[str]) -> None:
+    for place, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
+        if not problem.answer:
+            raise UserError(
+                f"{place}: no column is a usual answer; name it with --answer-column, or give --reward a function."
+            )
+        if graders & set(NUMERIC) and gold_number(problem.answer) is None:
+            raise UserError(
+                f"{place}: the answer {problem.answer!r:.60} is no number; "
+                "write it as 1234.5, or choose another --reward."
+            )
 
 
 def _usual_grader(placed: Placed) -> str:

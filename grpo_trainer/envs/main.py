@@ -67,7 +67,7 @@ class Runner:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 limit, seed = MAX_REQUESTS_IN_FLIGHT - len(self._producing), self._supply.order.seed
-                state = list(self._producing), limit, self._evaluating, self._attempt, seed
+                state = list(self._producing), limit, self._evaluating, self._attempt, seed, bool(self._task.service)
                 work = await queue.reserve(wire.ReserveRequest(queue.env_id, *state))
                 if work.finished:
                     break

@@ -41,13 +41,15 @@ class SharedOrder:
 
     def __init__(self, service: AsyncClient, seed: int) -> None:
         self._service = service
+        self._attempt: str | None = None
         self.seed = seed
 
     async def start_at(self, attempt: str, position: DataPosition | None) -> None:
         self.seed = await self._service.call("POST", "/start", Start(attempt, position), int)
+        self._attempt = attempt
 
     async def draw(self) -> tuple[int, Problem]:
-        drawn: Drawn = await self._service.call("POST", "/draw", DrawRequest(uuid.uuid4().hex), Drawn)
+        drawn: Drawn = await self._service.call("POST", "/draw", DrawRequest(uuid.uuid4().hex, self._attempt), Drawn)
         self.seed = drawn.seed
         return drawn.index, Problem(drawn.problem.prompt, drawn.problem.answer, drawn.problem.columns)
 

@@ -13,7 +13,7 @@ from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment, Problem
 from grpo_trainer.envs.calculator import Calculator
-from grpo_trainer.envs.dataset import Dataset, Gsm8k
+from grpo_trainer.envs.dataset import Dataset, Gsm8k, require_answers
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.specs import ENVIRONMENT
@@ -73,11 +73,14 @@ def _served_task(options: TaskOptions, url: str) -> Task:
     if options.environment not in ("dataset", "gsm8k"):
         raise UserError(f"{options.environment} has problems of its own; for --data, pass --env dataset.")
     found: Catalogue = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=Catalogue)
+    if options.environment not in ("dataset", found.env):
+        raise UserError(f"grpo-data at {url} poses its problems as {found.env}; give it --env {options.env}.")
     # A service may choose among our graders, and never a file to run.
     graders = options.weighted_rewards or {name: weight for name, weight in found.graders.items() if name in GRADERS}
     if not graders:
         raise UserError(f"No built-in grader suits the answers of grpo-data at {url}; pass --reward.")
     example, *held_out = (Problem(each.prompt, each.answer, each.columns) for each in (found.example, *found.held_out))
+    require_answers([(f"a problem of {url}", each) for each in (example, *held_out)], set(graders))
     return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
 
 

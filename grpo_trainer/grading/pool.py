@@ -8,6 +8,7 @@ from contextlib import suppress
 import msgspec
 
 from grpo_trainer.errors import GraderBroken, UserError
+from grpo_trainer.net.token import without_token
 from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.wire.grading import Failure, Grade, Item
 
@@ -57,7 +58,7 @@ class Pool:
         command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.grading.worker", *self._specs]
         self._running.add(
             worker := await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, limit=2**30, process_group=0
+                *command, stdin=PIPE, stdout=PIPE, limit=2**30, process_group=0, env=without_token()
             )
         )
         assert worker.stdout

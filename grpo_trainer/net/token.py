@@ -46,6 +46,11 @@ def demand_token_on(host: str | None, trusted_network: bool) -> None:
     os.environ[_DEMANDED_VARIABLE] = "1"
 
 
+def without_token() -> dict[str, str]:
+    """The environment for a child that calls no role, and may run code that a model wrote."""
+    return {name: value for name, value in os.environ.items() if name not in (VARIABLE, FILE_VARIABLE)}
+
+
 def demands_token() -> bool:
     return _DEMANDED_VARIABLE in os.environ
 

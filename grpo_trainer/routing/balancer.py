@@ -6,7 +6,6 @@ ticket. Its workers are loopback ports of ours, one for each server, where the t
 
 import asyncio
 import math
-import os
 import signal
 import sys
 import uuid
@@ -24,6 +23,7 @@ from grpo_trainer.launcher.processes import signal_when_parent_dies
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, serving
+from grpo_trainer.net.token import without_token
 from grpo_trainer.routing.backends import Backend, Backends, Reply
 
 _PATH = "/v1/completions"
@@ -102,7 +102,7 @@ class Balancer:
         flags = [f"--{name}={value}" for name, value in settings.items()]
         return await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "vllm_router.launch_router", *flags, "--worker-urls", *workers),
-            env={name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")},
+            env={name: value for name, value in without_token().items() if not name.lower().endswith("_proxy")},
             stdout=asyncio.subprocess.DEVNULL,
             preexec_fn=partial(signal_when_parent_dies, signal.SIGKILL),
         )

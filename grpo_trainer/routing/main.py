@@ -53,7 +53,9 @@ async def one_url(urls: list[str], timeout_seconds: float) -> AsyncIterator[str]
 
 def routes(backends: Backends, balancer: Balancer) -> list[Route]:
     async def health() -> Json:
-        return {"serving": len(backends.require_fit()), "answered": [each.answered for each in backends.all]}
+        if not backends.fit():  # It needs no token, so it names no server.
+            raise Refused(503, "No server can answer.")
+        return {"serving": len(backends.fit()), "answered": [each.answered for each in backends.all]}
 
     async def servers() -> list[str]:
         return [each.url for each in backends.all]

@@ -15,6 +15,7 @@ class Posed(Struct):
 
 class Catalogue(Struct):
     name: str
+    env: str
     count: Annotated[int, Meta(ge=1)]
     """Of the problems to train on."""
     seed: int
@@ -34,6 +35,8 @@ class Start(Struct):
 class DrawRequest(Struct):
     request_id: Annotated[str, Meta(max_length=200)]
     """A retry gives the same, and gets the same problem."""
+    attempt: str | None = None
+    """Where given, the order must be at this trainer's place."""
 
 
 class Drawn(Struct):

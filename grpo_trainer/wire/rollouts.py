@@ -224,6 +224,8 @@ class ReserveRequest(Struct):
     """The trainer that it last worked for."""
     seed: int | None = None
     """Of its order of problems."""
+    shares_order: bool = False
+    """Whether all of its name draw from that one order."""
 
 
 class Reservation(Struct):

@@ -1,14 +1,18 @@
 """Every bridge that SGLang has, on the real engine."""
 
+import re
+
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.models import save_model
+from grpo_trainer.ranks.saving import save_model
 from tests.sglang.test_serving import listening_addresses
 from tests.support.models import gap, load, save_random_model
+from tests.support.roles import read_metrics
 from tests.support.streams import assert_no_mixed_versions, update_under_load
-from tests.support.training import bridge_to, update
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, update
 from tests.test_conformance import PROMPT, assert_serves, train_and_check
+from tests.test_sparse_sync import sparse_update
 
 CHANGES = {
     "mistral": {"sliding_window": None},  # SGLang ignores it.
@@ -91,3 +95,30 @@ def test_an_adapter_for_layers_that_sglang_does_not_adapt_is_refused(start, mode
     with pytest.raises(Refused, match=r"refuses the adapter.*incompatible"), bridge_to(server, "lora"):
         pass
     assert server.generate(PROMPT)[0]
+
+
+def test_a_run_goes_through_the_router_to_two_servers(start, model_folder, tmp_path):
+    flags = {
+        "model": model_folder("qwen2"),
+        "engine": "sglang",
+        "num_servers": 2,
+        "training_steps": 4,
+        "max_staleness": 0,
+    }
+    run = start(
+        "grpo-run",
+        "--env",
+        f"{ENVIRONMENTS}:Noisy",
+        **flags | SAMPLING | SMALL_STEPS | {"gradient_accumulation_steps": 8},
+    )
+    run.succeeds()
+    gaps = [each["policy/logprob_gap_max"] for each in read_metrics(tmp_path / "run")[0]]
+    answered = [int(each) for each in re.findall(r"(\d+) by http", (tmp_path / "run/logs/router.log").read_text())]
+    print(f"gaps {gaps}; answered by each server: {answered}")
+    assert len(gaps) == 4 and max(gaps) < 1e-3 and len(answered) == 2 and min(answered) > 0
+
+
+def test_sparse_sync_falls_back_to_a_full_one(server, caplog):
+    with bridge_to(server, "broadcast", sparse_sync=True) as bridge:
+        report = sparse_update(bridge)
+    assert report.probe_gap < 1e-4 and "fell back to a full sync" in caplog.text

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.roles import BIN, Role, running
+from tests.support.roles import BIN, Role, require, running
 
 PATH = f"{BIN}:/usr/sbin:/usr/bin:/sbin:/bin"
 TOKEN = "0123456789abcdef-for-tests"
@@ -18,6 +18,11 @@ TOKEN = "0123456789abcdef-for-tests"
 class Cluster:
     def __init__(self, folder):
         self.folder, self.roles, self._holders, self._nodes = folder, [], [], {}
+        trial = "unshare --map-root-user --net ip link add sw type bridge && command -v curl"
+        require(
+            subprocess.run(trial, shell=True, env={"PATH": PATH}, capture_output=True).returncode == 0,
+            "user namespaces, ip and curl",
+        )
         self._switch = self._hold(["unshare", "--map-root-user", "--mount", "--net"])
         (hosts := folder / "hosts").write_text("127.0.0.1 localhost\n")
         self._shell(self._switch, f"mount --bind {hosts} /etc/hosts; ip link add sw type bridge; ip link set sw up")
@@ -76,7 +81,7 @@ class Cluster:
     def _hold(self, command):
         self._holders.append(holder := subprocess.Popen([*command, "sleep", "3600"]))
         while psutil.Process(holder.pid).name() != "sleep":
-            assert holder.poll() is None, "this machine allows no user namespaces"
+            assert holder.poll() is None
             time.sleep(0.01)
         return holder.pid
 

@@ -14,12 +14,18 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
+import pytest
 import requests
 
 from grpo_trainer.net.ports import free_ports
 
 BIN = Path(sys.executable).parent
 DEADLINE_SECONDS = 300  # Only a hang reaches it.
+
+
+def require(found, what):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"This test needs {what}.")
 
 
 def words(**flags):
