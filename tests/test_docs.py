@@ -29,7 +29,9 @@ def commands(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda each: each.name)
 def test_every_command_parses_and_every_link_leads_somewhere(page):
     for name, *words in commands(page):
-        config = parse(COMMANDS[name.removeprefix("grpo-")].config_type, name, words)
+        config = parse(
+            COMMANDS[name.removeprefix("grpo-")].config_type, name, words + ["--model=m"] * ("--resume" in words)
+        )
         assert page.name == "sglang.md" or not getattr(config, "vllm_args", ()), words
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page

@@ -22,7 +22,15 @@ from grpo_trainer.trainer.packing import packs_of, share_of
 from grpo_trainer.trainer.samples import Sample
 from tests.support.learning import VERSION, config_of, distance, sampled_group, step_groups
 from tests.support.models import FAMILIES, load
-from tests.support.ranks import addresses_of, alone, fill_adapter, gradient_of, learner_on, weights_of
+from tests.support.ranks import (
+    addresses_of,
+    alone,
+    fill_adapter,
+    gradient_of,
+    learner_on,
+    take_no_shortcuts,
+    weights_of,
+)
 from tests.support.roles import read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
@@ -87,6 +95,13 @@ class TestTwoRanks:
         with alone():
             single = learner_for(folder, **flags)
         assert sharded._policy.packs == single._policy.packs
+        assert_same_gradient(sharded, single, groups)
+
+    def test_also_on_the_plain_path(self, model_folder):
+        sharded, groups = learner_for(folder := model_folder("llama")), step_groups(load(folder))
+        team.everywhere(take_no_shortcuts, sharded)
+        with alone():
+            single = learner_for(folder)
         assert_same_gradient(sharded, single, groups)
 
     def test_also_when_a_rank_has_nothing_to_train_on(self, model_folder):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo_trainer.architectures import base_of
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.errors import UserError
 from grpo_trainer.ranks import team
@@ -78,6 +77,6 @@ class Probe:
 @torch.no_grad()
 def _own_logprobs(model: PreTrainedModel, prompt: list[int]) -> Tensor:
     ids = torch.tensor([prompt], device=model.device)
-    with gathering(model) as call:
-        logits = call(lambda: base_of(model).forward(ids, use_cache=False).logits)[0, :-1].float()
+    with gathering(model):
+        logits = model(ids, use_cache=False).logits[0, :-1].float()
     return -torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="none").cpu()

@@ -61,7 +61,7 @@ class Scorer:
         inputs = {"input_ids": ids, "use_cache": False}
         if len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
             inputs |= {"position_ids": tensor(pack.positions[None]), "attention_mask": torch.ones_like(ids)}
-        states = self.model.base_model(**inputs)[0] if self.chunks else self.model.forward(**inputs).logits
+        states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
         return states[0].index_select(0, tensor(pack.predictors))
 
     def _score(
@@ -93,7 +93,7 @@ class Scorer:
         """Both run the same kernels, so any difference at all is a mistake."""
         ids = torch.tensor(sample.tokens[None], device=self.model.device)
         ours = final_logits(self.model, self.model.base_model(input_ids=ids, use_cache=False)[0])
-        torch.testing.assert_close(ours.float(), self.model.forward(ids, use_cache=False).logits.float())
+        torch.testing.assert_close(ours.float(), self.model(ids, use_cache=False).logits.float())
         return 0.0
 
     def _packing_error(self, samples: list[Sample]) -> float:

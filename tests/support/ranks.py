@@ -62,3 +62,7 @@ def fill_adapter(model):
 def change_a_few(model):
     for part in map(local, model.parameters()):
         part += (torch.rand_like(part) < 0.01) * 0.1
+
+
+def take_no_shortcuts(learner):
+    learner._policy.chunks = learner._policy.packs = False
