@@ -25,8 +25,8 @@ from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.report import rollout_metrics
 from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.wire.rollouts import MASKED, NO_LOGPROB, BatchReply, Group, Registration
 from grpo_trainer.wire.weights import WeightVersion

@@ -14,8 +14,9 @@ import tyro
 from transformers import AutoModelForCausalLM
 
 from grpo_trainer.bridge.opening import open_bridge
-from grpo_trainer.config.roles import SERVER_PORT, TrainConfig
-from grpo_trainer.models import weightless_model
+from grpo_trainer.config.network import SERVER_PORT
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.models.loading import weightless_model
 
 
 def private_bytes() -> int:

@@ -11,7 +11,7 @@ import tyro
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.models import load_model
+from grpo_trainer.models.loading import load_model
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.embedded.server import load_engine
 from grpo_trainer.wire.generation import Sampling

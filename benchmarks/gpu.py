@@ -24,7 +24,7 @@ from grpo_trainer.doctor.main import BRIDGES
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
 from grpo_trainer.launcher.plan import server_for
 from grpo_trainer.launcher.roles import serving
-from grpo_trainer.models import linear_layers, load_model
+from grpo_trainer.models.loading import linear_layers, load_model
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loss import Loss

@@ -10,7 +10,7 @@ import tyro
 
 from grpo_trainer.bridge.memory import default_device, synchronize
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models import load_model
+from grpo_trainer.models.loading import load_model
 from grpo_trainer.trainer.gradients import Batch
 from grpo_trainer.trainer.logprobs import Scorer
 from grpo_trainer.trainer.loss import Loss

@@ -17,7 +17,7 @@ from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.launcher.plan import part
 from grpo_trainer.launcher.roles import serving
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports

@@ -6,7 +6,7 @@ import shutil
 
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def main(config: MergeConfig) -> None:
     import torch
     from safetensors import SafetensorError
 
-    from grpo_trainer.models import load_model
+    from grpo_trainer.models.loading import load_model
     from grpo_trainer.ranks.saving import save_model
 
     try:

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.trainer.objective import group_advantages
 from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.report import rollout_metrics
 from grpo_trainer.trainer.samples import Sample, samples_of
 from grpo_trainer.wire.rollouts import MASKED, Group, values_at
 from grpo_trainer.wire.weights import WeightVersion

@@ -23,8 +23,8 @@ from grpo_trainer.bridge.memory import open_block
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.models import distinct_tensors, load_model, weightless_model
-from grpo_trainer.trainer.report import rollout_metrics
+from grpo_trainer.models.loading import distinct_tensors, load_model, weightless_model
+from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.rollouts import Group

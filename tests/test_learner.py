@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import get_scheduler
 
-from grpo_trainer.memory_estimate import announce_estimate, estimate_bytes
-from grpo_trainer.models import weightless_model
+from grpo_trainer.models.loading import weightless_model
+from grpo_trainer.models.memory_estimate import announce_estimate, estimate_bytes
 from grpo_trainer.trainer.logprobs import Scorer
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, round_stochastically
 from grpo_trainer.trainer.packing import packs_of
@@ -221,7 +221,7 @@ def test_a_run_that_cannot_learn_is_told_so_once(caplog, change, steps, said):
     ],
 )
 def test_the_memory_estimate_is_near_what_training_holds(model_folder, dtype, flags, monkeypatch):
-    monkeypatch.setattr("grpo_trainer.memory_estimate.LOGITS_PER_CHUNK", 0)  # They pass, and are not kept.
+    monkeypatch.setattr("grpo_trainer.models.memory_estimate.LOGITS_PER_CHUNK", 0)  # They pass, and are not kept.
     flags |= {"batch_size": 4, "seq_len": 100}
     parts = estimate_bytes(weightless_model(model_folder("qwen2"), dtype), config_of(**flags), shared=False)
     learner = learner_of(model := load(model_folder("qwen2")).to(dtype), **flags)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, create_mask, flex_attention
 from transformers.masking_utils import sliding_window_causal_mask_function
 
-from grpo_trainer.models import load_model
+from grpo_trainer.models.loading import load_model
 from grpo_trainer.trainer import flex
 from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
 from grpo_trainer.trainer.packing import packs_of

@@ -15,7 +15,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from grpo_trainer.bridge.memory import dtype_name
 from grpo_trainer.errors import Refused, Unsupported, UserError
-from grpo_trainer.model_files import canonical_name
+from grpo_trainer.models.files import canonical_name
 from grpo_trainer.serving.adapters import Adapter, Adapters
 from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, Sampling, TokenLogprobs

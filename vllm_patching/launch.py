@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
-from grpo_trainer.model_files import find_file, trusts_remote_code
+from grpo_trainer.models.files import find_file, trusts_remote_code
 from grpo_trainer.net.ports import LOOPBACK
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.models import distinct_tensors, weightless_model
+from grpo_trainer.models.loading import distinct_tensors, weightless_model
 from grpo_trainer.wire.transfers import adapter_key
 from vllm_patching.layout import checkpoint_views
 

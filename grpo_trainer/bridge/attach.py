@@ -7,7 +7,7 @@ from grpo_trainer.bridge.export import read_sentinels, sentinel_cells
 from grpo_trainer.bridge.manifest import mapped_views
 from grpo_trainer.bridge.memory import synchronize
 from grpo_trainer.bridge.parts import Shape, corner_of_part, cut_axis
-from grpo_trainer.models import distinct_tensors, weightless_model
+from grpo_trainer.models.loading import distinct_tensors, weightless_model
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import shard, whole
 from grpo_trainer.ranks.stored import StoredWeights, shards_of, window

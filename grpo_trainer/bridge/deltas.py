@@ -10,7 +10,7 @@ from torch import nn
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.patching import bits_of
 from grpo_trainer.bridge.servers import Servers
-from grpo_trainer.models import distinct_tensors
+from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import corner, is_sharded, local
 from grpo_trainer.wire.transfers import Checksums, Update

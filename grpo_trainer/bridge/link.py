@@ -11,7 +11,7 @@ from typing import Any, Self
 from urllib.parse import urlsplit
 
 from grpo_trainer.errors import PeerFailure, Refused, UserError
-from grpo_trainer.model_files import canonical_name
+from grpo_trainer.models.files import canonical_name
 from grpo_trainer.net.client import PATIENT_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Client
 from grpo_trainer.net.ports import is_loopback
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting

@@ -11,7 +11,6 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from grpo_trainer.architectures import layer_number
 from grpo_trainer.bridge.base import ProbedBridge
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.link import ServerLink
@@ -22,8 +21,9 @@ from grpo_trainer.bridge.single_copy import SharedModel
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import canonical_name
-from grpo_trainer.models import linear_layers, weightless_model
+from grpo_trainer.models.architectures import layer_number
+from grpo_trainer.models.files import canonical_name
+from grpo_trainer.models.loading import linear_layers, weightless_model
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.stored import own_model
 from grpo_trainer.wire.transfers import StageAdapter

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from grpo_trainer.bridge.buckets import Bucket
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.memory import Block, device_id, share, synchronize
-from grpo_trainer.models import distinct_tensors
+from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import is_sharded, local, whole
 from grpo_trainer.wire.transfers import Checksums

@@ -10,8 +10,8 @@ from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.roles import torchrun_size
-from grpo_trainer.memory_estimate import announce_estimate
-from grpo_trainer.models import weightless_model
+from grpo_trainer.models.loading import weightless_model
+from grpo_trainer.models.memory_estimate import announce_estimate
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.starting import ranks_on
 from grpo_trainer.wire.weights import WorkerInfo

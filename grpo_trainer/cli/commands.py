@@ -15,7 +15,7 @@ from grpo_trainer.config import roles
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError
 from grpo_trainer.logs import log_to_stderr
-from grpo_trainer.model_files import REMOTE_CODE_VARIABLE
+from grpo_trainer.models.files import REMOTE_CODE_VARIABLE
 from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.net.token import demand_token_on
 

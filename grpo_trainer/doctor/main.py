@@ -17,7 +17,7 @@ from grpo_trainer.doctor.trial import run_trial
 from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.launcher.plan import part, server_for
 from grpo_trainer.launcher.roles import serving
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.net.ports import free_ports
 
 log = logging.getLogger(__name__)

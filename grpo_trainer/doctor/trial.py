@@ -16,7 +16,7 @@ from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory
 from grpo_trainer.bridge.opening import open_bridge
 from grpo_trainer.bridge.proofs import PROBE_TEXT, tolerance
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models import load_model
+from grpo_trainer.models.loading import load_model
 from grpo_trainer.net.client import Client
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.saving import save_model

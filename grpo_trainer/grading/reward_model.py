@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import trusts_remote_code
+from grpo_trainer.models.files import trusts_remote_code
 from grpo_trainer.wire.grading import Failure, Grade, Item
 
 BATCH_SIZE = 16

@@ -6,14 +6,15 @@ from tempfile import TemporaryDirectory
 
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import STORED_CONFIGS, save_config
-from grpo_trainer.config.roles import PeerOptions, RunConfig
+from grpo_trainer.config.network import PeerOptions
+from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.launcher.layout import lay_out, visible_gpus
 from grpo_trainer.launcher.plan import env_configs, role_configs, role_variables, server_for, with_steps_for_epochs
 from grpo_trainer.launcher.roles import serving
 from grpo_trainer.launcher.supervisor import Supervisor
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.report.main import write_report

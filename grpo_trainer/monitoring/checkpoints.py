@@ -10,7 +10,7 @@ import msgspec
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import canonical_name, fingerprint
+from grpo_trainer.models.files import canonical_name, fingerprint
 from grpo_trainer.wire.draws import DataPosition, record_draws
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion

@@ -30,7 +30,7 @@ def json_response(status: int, body: bytes) -> web.Response:
 
 
 async def serve_until_signalled(app: web.Application, listener: socket.socket) -> None:
-    async with serving(app, listener):
+    async with listening(app, listener):
         await until_signalled()
 
 
@@ -42,7 +42,7 @@ async def until_signalled() -> None:
 
 
 @asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+async def listening(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False)
     await runner.setup()
     try:

@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from grpo_trainer.model_files import find_file, trusts_remote_code
-from grpo_trainer.models import distinct_tensors
+from grpo_trainer.models.files import find_file, trusts_remote_code
+from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import whole
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Shard
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_trainer.architectures import base_of
+from grpo_trainer.models.architectures import base_of
 from grpo_trainer.ranks import team
 
 

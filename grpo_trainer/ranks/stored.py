@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import weight_files
-from grpo_trainer.models import distinct_tensors, load_model, weightless_model
+from grpo_trainer.models.files import weight_files
+from grpo_trainer.models.loading import distinct_tensors, load_model, weightless_model
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import corner, local, shard
 

@@ -22,7 +22,7 @@ from grpo_trainer.errors import PeerFailure, Refused, UserError
 from grpo_trainer.launcher.processes import signal_when_parent_dies
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
 from grpo_trainer.net.routes import Route
-from grpo_trainer.net.server import build_app, serving
+from grpo_trainer.net.server import build_app, listening
 from grpo_trainer.net.token import without_token
 from grpo_trainer.routing.backends import Backend, Backends, Reply
 
@@ -76,7 +76,7 @@ class Balancer:
                 workers.append(f"http://{LOOPBACK}:{(listener := listen(LOOPBACK, 0)).getsockname()[1]}")
                 relay = Route("POST", _PATH, partial(self._relay, backend), dict[str, Any], cancellable=True)
                 app = build_app([Route("GET", "/health", _well), relay], guarded=False)
-                await held.enter_async_context(serving(app, listener))
+                await held.enter_async_context(listening(app, listener))
             process = await self._start(workers, timeout_seconds)
             held.push_async_callback(_end, process)
             while not await self._answers():

@@ -16,7 +16,7 @@ from grpo_trainer.net.async_client import open_session
 from grpo_trainer.net.ports import LOOPBACK, listen
 from grpo_trainer.net.replies import read_reply
 from grpo_trainer.net.routes import Route
-from grpo_trainer.net.server import build_app, serving, until_signalled
+from grpo_trainer.net.server import build_app, listening, until_signalled
 from grpo_trainer.routing.backends import Backends, Reply
 from grpo_trainer.routing.balancer import Balancer
 from grpo_trainer.wire.weights import WEIGHTS_PATH
@@ -88,7 +88,7 @@ async def _routing(urls: list[str], timeout_seconds: float, listener: socket.soc
         balancer = Balancer(session, backends := Backends(session, urls))
         async with balancer.running(timeout_seconds) as until_it_ends, asyncio.TaskGroup() as tasks:
             watching = [tasks.create_task(each) for each in (until_it_ends(), *map(backends.watch, backends.all))]
-            async with serving(build_app(routes(backends, balancer)), listener):
+            async with listening(build_app(routes(backends, balancer)), listener):
                 yield
             for task in watching:
                 task.cancel()

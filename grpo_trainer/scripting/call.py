@@ -15,7 +15,7 @@ from grpo_trainer.cli.mistakes import closest_flag
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.report.records import decode_record
 from grpo_trainer.scripting.inputs import FOLDER, Inputs

@@ -6,7 +6,7 @@ import os
 
 from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.net.ports import listen
 
 log = logging.getLogger(__name__)

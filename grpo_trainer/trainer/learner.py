@@ -11,14 +11,14 @@ from transformers import PreTrainedModel
 
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
+from grpo_trainer.models.trained import trained_parameters
 from grpo_trainer.monitoring.run_dir import Metrics
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.stored import own_model
-from grpo_trainer.trained_parameters import trained_parameters
-from grpo_trainer.trainer import report
 from grpo_trainer.trainer.gradients import Batch, PassStats, Reference
 from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
 from grpo_trainer.trainer.loss import Loss
+from grpo_trainer.trainer.metrics import pass_metrics
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate
 from grpo_trainer.trainer.packing import Pack
 from grpo_trainer.trainer.samples import samples_of
@@ -76,7 +76,7 @@ class Learner:
         self.optimizer.zero_grad()
 
         skipped = None if applied else "not_finite" if not tied else "tied" if samples else "empty"
-        metrics = report.pass_metrics(passes, time.monotonic() - started)
+        metrics = pass_metrics(passes, time.monotonic() - started)
         metrics |= {"train/lr": lr, "train/skipped": skipped, "time/optimizer": writing_seconds}
         if self._scales_loss:
             metrics["train/loss_scale"] = self.loss_scale

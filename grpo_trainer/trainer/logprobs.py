@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from grpo_trainer.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
+from grpo_trainer.models.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
 from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.trainer.attention import packed_attention
 from grpo_trainer.trainer.packing import Pack, packs_of

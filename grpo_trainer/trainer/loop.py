@@ -11,9 +11,9 @@ from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.wandb_log import WandbLog
 from grpo_trainer.ranks import team
-from grpo_trainer.trainer import report
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
 from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.metrics import evaluation_metrics, rollout_metrics, sync_metrics
 from grpo_trainer.trainer.rollouts import Rollouts, registration
 from grpo_trainer.trainer.stopping import Stopped, StopSignals
 from grpo_trainer.wire.rollouts import Group
@@ -78,7 +78,7 @@ class Trainer:
         rollouts.finish()
 
     def _step(self, step: int, groups: list[Group], publishes: bool, waited: float) -> None:
-        metrics = report.rollout_metrics(groups, self._bridge.version)
+        metrics = rollout_metrics(groups, self._bridge.version)
         before_write = team.LeadersCall(self._before_write)
         metrics |= team.everywhere(self._learner.learn, step, groups, self._version_held, before_write)
         self._stop.hold()
@@ -93,7 +93,7 @@ class Trainer:
                 "time/step": self._clock - previous,
                 "queue/dropped": self._progress.dropped_groups,
             }
-            self._record(metrics | report.sync_metrics(sync), groups)
+            self._record(metrics | sync_metrics(sync), groups)
             self._mid_step = False
         self._stop.release()
         if publishes:  # Even an unchanged version gives the producers room.
@@ -122,7 +122,7 @@ class Trainer:
     def _evaluate(self) -> None:
         started = time.monotonic()
         if results := self._rollouts.evaluate(self._bridge.check):
-            self._record(report.evaluation_metrics(results), [])
+            self._record(evaluation_metrics(results), [])
         self._clock += time.monotonic() - started
 
     def _save(self) -> None:

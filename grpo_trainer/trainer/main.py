@@ -12,7 +12,7 @@ from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.launcher.plan import owned_server
 from grpo_trainer.launcher.roles import torchrun_size
-from grpo_trainer.model_files import require_model
+from grpo_trainer.models.files import require_model
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.waiting import Waiting

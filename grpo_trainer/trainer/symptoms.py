@@ -6,7 +6,7 @@ from collections import Counter
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.monitoring.run_dir import Metrics
 from grpo_trainer.trainer.gradients import PassStats
-from grpo_trainer.trainer.report import cut_off_share
+from grpo_trainer.trainer.metrics import cut_off_share
 from grpo_trainer.wire.rollouts import Group
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from tests.support.roles import read_metrics
 from tests.support.streams import assert_no_mixed_versions, update_under_load
-from tests.support.training import bridge_to
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -22,3 +23,20 @@ def test_no_forward_pass_sees_two_versions(start, model_folder, engine, kind):
         assert_no_mixed_versions(*update_under_load(server, bridge), tolerance=1e-4 if engine != "vllm" else 1e-2)
     backend = "nccl" if kind == "broadcast" and torch.cuda.device_count() > 1 else "ipc"
     assert f"the {backend} group is up" in server.output
+
+
+@pytest.mark.parametrize(
+    "bridge", [{"use_shared_memory": True, "trainer_procs": 2}, {"colocate": True, "num_servers": 2}]
+)
+def test_several_gpus_agree_at_every_step(start, model_folder, engine, tmp_path, bridge):
+    if torch.cuda.device_count() < 2 + ("trainer_procs" in bridge):
+        pytest.skip("needs more GPUs")
+    flags = {
+        "model": model_folder("qwen2"),
+        "engine": engine,
+        "dtype": "float32",
+        "max_staleness": 0,
+        "training_steps": 3,
+    }
+    start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", **flags | bridge | SAMPLING | SMALL_STEPS).succeeds(seconds=900)
+    assert max(each["policy/logprob_gap_max"] for each in read_metrics(tmp_path / "run")[0]) < 2e-2

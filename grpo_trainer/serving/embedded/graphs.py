@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo_trainer.architectures import can_be_packed
+from grpo_trainer.models.architectures import can_be_packed
 from grpo_trainer.serving.embedded.cache import Buffers, Window, next_logits
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from grpo_trainer.bridge.memory import release_cached_gpu_memory, release_freed_memory
-from grpo_trainer.models import distinct_tensors, linear_layers
+from grpo_trainer.models.loading import distinct_tensors, linear_layers
 from grpo_trainer.serving.adapters import ADAPTER_FILE
 from grpo_trainer.wire.transfers import adapter_key
 

@@ -5,12 +5,12 @@ import asyncio
 import torch
 from transformers import AutoTokenizer
 
-from grpo_trainer.architectures import keeps_plain_cache
 from grpo_trainer.bridge.memory import default_device, dtype_name
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import canonical_name, trusts_remote_code
-from grpo_trainer.models import load_model
+from grpo_trainer.models.architectures import keeps_plain_cache
+from grpo_trainer.models.files import canonical_name, trusts_remote_code
+from grpo_trainer.models.loading import load_model
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.front import serve_engine
 from grpo_trainer.wire.weights import ModelInfo

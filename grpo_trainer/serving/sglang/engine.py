@@ -17,7 +17,7 @@ from sglang.srt.managers.io_struct import (
 
 from grpo_trainer.bridge.memory import dtype_name
 from grpo_trainer.errors import Refused, Unsupported
-from grpo_trainer.model_files import canonical_name
+from grpo_trainer.models.files import canonical_name
 from grpo_trainer.serving.adapters import Adapter, Adapters
 from grpo_trainer.serving.sglang.adapters import lora_id
 from grpo_trainer.serving.sglang.launch import CANNOT_SLEEP

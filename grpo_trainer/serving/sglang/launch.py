@@ -13,7 +13,7 @@ import torch
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
-from grpo_trainer.model_files import trusts_remote_code
+from grpo_trainer.models.files import trusts_remote_code
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.serving.front import serve_engine
 

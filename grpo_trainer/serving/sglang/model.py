@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.models import distinct_tensors, weightless_model
+from grpo_trainer.models.loading import distinct_tensors, weightless_model
 from grpo_trainer.serving.sglang.adapters import WorkerAdapters
 from grpo_trainer.serving.sglang.layout import checkpoint_views
 

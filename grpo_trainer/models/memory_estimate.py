@@ -6,10 +6,10 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
-from grpo_trainer.architectures import LOGITS_PER_CHUNK, layer_number
 from grpo_trainer.config.training import TrainingOptions
-from grpo_trainer.models import linear_layers
-from grpo_trainer.trained_parameters import trained_parameters
+from grpo_trainer.models.architectures import LOGITS_PER_CHUNK, layer_number
+from grpo_trainer.models.loading import linear_layers
+from grpo_trainer.models.trained import trained_parameters
 
 log = logging.getLogger(__name__)
 

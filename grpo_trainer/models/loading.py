@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from grpo_trainer.architectures import attention_for
 from grpo_trainer.errors import UserError
-from grpo_trainer.model_files import trusts_remote_code
+from grpo_trainer.models.architectures import attention_for
+from grpo_trainer.models.files import trusts_remote_code
 
 
 def load_model(

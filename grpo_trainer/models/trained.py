@@ -3,9 +3,9 @@
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo_trainer.architectures import layer_number
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.training import TrainingOptions
+from grpo_trainer.models.architectures import layer_number
 
 
 def trained_parameters(model: PreTrainedModel, options: TrainingOptions) -> dict[str, Tensor]:

@@ -1,0 +1,1 @@
+"""What every role needs to know about a transformers model. `files` needs no torch."""
