@@ -20,6 +20,7 @@ serve)
             --tensor-parallel-size "$TENSOR_PARALLEL" --max-model-len "$MAX_LEN" --gpu-memory-utilization 0.85 "${@:2}"
     done
     wait
+    echo "Every server has ended; their logs are in $SAVE_PATH/logs." >&2 && exit 1
     ;;
 train)
     PEERS=(--atropos-url "http://127.0.0.1:$API_PORT" --vllm-urls)
@@ -30,6 +31,7 @@ train)
         start_healthy api "$API_PORT"
         start env "${PEERS[@]}" --env "$ENVIRONMENT" --max-new-tokens "$MAX_NEW_TOKENS"
     fi
+    export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 # Else torchrun gives a stopped trainer 30 seconds to save.
     LAUNCHER=(torchrun --nnodes "${#trainers[@]}" --node-rank "$2" --nproc-per-node "$GPUS" --master-addr "${trainers[0]}" --no-python)
     train --model "$MODEL" --weight-bridge-mode shared_vllm --training-steps "$STEPS" --seq-len "$MAX_LEN" \
         --batch-size 1 --gradient-accumulation-steps 512 --gradient-checkpointing --lr 1e-6 --resume "${@:3}"

@@ -109,6 +109,7 @@ run: |
   servers=$(servers_behind "$(at rollout 9000)")
   steps=$(steps_for "$(at data 8001)" "$EPOCHS" "$BATCH_SIZE")
   # With --resume, the same command goes on after a preemption.
+  export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
   exec torchrun --nnodes "$SKYPILOT_NUM_NODES" --node-rank "$SKYPILOT_NODE_RANK" \
     --nproc-per-node $((SKYPILOT_NUM_GPUS_PER_NODE > 1 ? SKYPILOT_NUM_GPUS_PER_NODE : 1)) \
     --master-addr "trainer-0.$SKYPILOT_JOBGROUP_NAME" --master-port 29500 --no-python \

@@ -6,7 +6,7 @@ set -euo pipefail
 : "${MODEL:=Qwen/Qwen2.5-14B-Instruct}" "${ENGINE:=vllm}" "${SERVER_NODES:=2}" "${GPUS:=8}"
 : "${DATA:=openai/gsm8k:main}" "${EPOCHS:=1}" "${BATCH_SIZE:=32}" "${RUN:=runs/slurm-$SLURM_JOB_ID}"
 source scripts/cluster.sh
-GRPO_TOKEN=$(openssl rand -hex 32) && export GRPO_TOKEN
+GRPO_TOKEN=$(openssl rand -hex 32) && export GRPO_TOKEN TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600
 
 mapfile -t nodes < <(scontrol show hostnames)
 servers=("${nodes[@]:0:SERVER_NODES}") trainers=("${nodes[@]:SERVER_NODES}")

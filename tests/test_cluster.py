@@ -159,6 +159,10 @@ print(dag.is_job_group(), dag.primary_tasks, sorted(each.name for each in dag.ta
 def test_two_trainer_nodes_and_an_inference_node_that_shares_no_disk(cluster, model_folder, tmp_path, bridge):
     for name in ("trainer-0", "trainer-1", "inference"):
         cluster.add(name)
+    (tmp_path / "debian").write_text(
+        "127.0.1.1 trainer-0\n" + (tmp_path / "hosts").read_text().replace(" trainer-0", " other")
+    )
+    cluster.run("trainer-0", f"mount --bind {tmp_path}/debian /etc/hosts")  # Its own name is on loopback.
     for name in ("run", "elsewhere"):
         (tmp_path / name).mkdir()
     model = Path(model_folder("qwen2"))

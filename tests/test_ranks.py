@@ -1,5 +1,6 @@
 """A trainer of several ranks, against one of a single process."""
 
+import json
 import pickle
 import random
 from pathlib import Path
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_trainer.bridge.parts import corner_of_part
-from grpo_trainer.errors import PeerFailure
+from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.starting import ranks_on
@@ -96,6 +97,12 @@ class TestTwoRanks:
             single = learner_for(folder, **flags)
         assert sharded._policy.packs == single._policy.packs
         assert_same_gradient(sharded, single, groups)
+
+    def test_quantised_files_are_refused(self, model_folder, tmp_path):
+        config = json.loads(Path(model_folder("llama"), "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
+        with pytest.raises(UserError, match="is quantised"):
+            own_model(str(tmp_path), "float32")
 
     def test_also_on_the_plain_path(self, model_folder):
         sharded, groups = learner_for(folder := model_folder("llama")), step_groups(load(folder))

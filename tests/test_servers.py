@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
@@ -33,7 +34,7 @@ def second_server(tmp_path_factory, model_folder):
 
 @pytest.fixture
 def pair(second_server, embedded_server):
-    with bridge_to(second_server.ready()), bridge_to(embedded_server):
+    with bridge_to(second_server.ready("/v1/weights")), bridge_to(embedded_server):
         return embedded_server, second_server
 
 
@@ -114,6 +115,31 @@ def test_a_server_may_join_late(pair, start, unstarted_server, monkeypatch):
         bridge.check()
         [(ids, logprobs)], _ = late.generate(PROMPT)
         assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4 < gap(load(late.model), PROMPT, ids, logprobs)
+
+
+def test_a_newcomer_that_fails_the_probe_stays_closed_and_the_run_goes_on(pair, monkeypatch, caplog):
+    score = ServerLink.score
+
+    def skewed(link, prompt):
+        reply = score(link, prompt)
+        for position in reply.prompt_logprobs[1:] if link.url == pair[1].url else ():
+            position.update({token: value - 1 for token, value in position.items()})
+        return reply
+
+    monkeypatch.setattr(ServerLink, "score", skewed)
+    with bridge_to(pair[0], "broadcast", vllm_urls=urls(pair)) as bridge:
+        assert update(bridge).probe_gap < 1e-4 and "does not compute from the trainer's weights" in caplog.text
+        assert [each.request("POST", "/generate", {"prompt": [1]}).status_code for each in pair] == [200, 503]
+
+
+@pytest.mark.slow
+def test_past_its_restarts_a_run_does_without_a_server(start, model_folder, tmp_path):
+    flags = {"model": model_folder("qwen2"), "engine": "transformers", "num_servers": 2, "max_restarts": 0}
+    run = start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", training_steps=20, **flags | SAMPLING | SMALL_STEPS)
+    run.until(lambda: steps_done(tmp_path / "run") >= 2)
+    role_of(run, "serve").kill()
+    run.succeeds()
+    assert "The run goes on without grpo-serve" in run.output and assert_whole(tmp_path / "run", 20)
 
 
 def test_ranks_and_servers_take_turns(pair, start, api, tmp_path, monkeypatch):

@@ -15,7 +15,9 @@ from safetensors.torch import load_file, save_file
 from grpo_trainer.bridge import manifest
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.proofs import Probe
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.errors import Refused, UserError
+from tests.support.learning import config_of
 from tests.support.models import gap, load, save_random_model
 from tests.support.training import bridge_to, nudge
 
@@ -133,23 +135,24 @@ def test_the_sentinels_catch_a_trainer_that_got_a_copy(server, monkeypatch):
 
 def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
     private = load(server.model)
-    link = ServerLink(server.url, "a").wait_for(server.model)
+    (servers := Servers(config_of(vllm_port=server.port), False)).lone_link().wait_for(server.model)
     probe = Probe(private)
-    assert probe.check(lambda work: [work(link)]) < 1e-4
+    assert probe.check(servers) < 1e-4
     nudge(private.model.layers[0].mlp.down_proj.weight, 0.002)
     with pytest.raises(UserError, match="does not compute from the trainer's weights"):
-        probe.check(lambda work: [work(link)])
+        probe.check(servers)
 
 
 def test_in_bfloat16_the_probe_catches_a_server_that_has_not_moved(embedded_server):
     private = load(embedded_server.model).bfloat16()
-    link = ServerLink(embedded_server.url, "a").wait_for(embedded_server.model)
+    servers = Servers(config_of(vllm_port=embedded_server.port), False)
+    link = servers.lone_link().wait_for(embedded_server.model)
     link.served = msgspec.structs.replace(link.served, dtype="bfloat16")  # The tolerance follows the server's dtype.
     probe = Probe(private)
-    probe.check(lambda work: [work(link)])
+    probe.check(servers)
     nudge(private.model.norm.weight, 0.15)
     with pytest.raises(UserError, match=r"by 0\.[01]\d* on average"):  # Within the tolerance.
-        probe.check(lambda work: [work(link)])
+        probe.check(servers)
 
 
 def test_a_folder_that_changed_under_the_server_is_noticed(start, model_folder, tmp_path):

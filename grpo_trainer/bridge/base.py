@@ -72,6 +72,6 @@ class ProbedBridge(ABC):
         sent_bytes = self._deliver(version)
         pause_seconds = max(servers.each(lambda link: link.publish(version)))
         self.version, self.unpublished = version, False
-        gap = self._probe.check(servers.each)
+        gap = self._probe.check(servers)
         servers.open()
         return SyncReport(sent_bytes, time.monotonic() - started, pause_seconds, gap)

@@ -82,7 +82,8 @@ def _gloo(store: dist.Store, group: OpenGroup, rank: int, _device: torch.device)
 
 
 def _nccl(store: dist.Store, group: OpenGroup, rank: int, device: torch.device) -> Any:
-    if is_loopback(address_towards(group.master_address)):
+    # It holds for the whole process, and under torchrun the other ranks may be on other nodes.
+    if is_loopback(address_towards(group.master_address)) and "TORCHELASTIC_RUN_ID" not in os.environ:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # Else a peer's death would end this process.
     torch.cuda.set_device(device)

@@ -1,6 +1,7 @@
 """Which devices the trainer's ranks take."""
 
 import logging
+import os
 from contextlib import ExitStack
 
 import torch
@@ -34,6 +35,8 @@ def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool
         )
     count = len(workers) if shared else count or len(chosen) or 1
     if gpus and torchrun_size() > 1:  # Each node numbers its own.
+        if not (shared or config.colocate) and any(each.index < int(os.environ["LOCAL_WORLD_SIZE"]) for each in beside):
+            log.warning("torchrun has put a rank on a server's GPU; part them with CUDA_VISIBLE_DEVICES")
         return chosen[:count] if shared else [torch.device("cuda")] * count
     if gpus and count > len(chosen):
         raise UserError(

@@ -1,13 +1,13 @@
 """The proofs beyond checksums, which shared memory would always pass."""
 
-from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.bridge.link import ServerLink
+from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.errors import UserError
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import gathering
@@ -49,13 +49,17 @@ class Probe:
         """For a model that cannot be read at the next check. The first check finds the text's ids."""
         self._ahead = team.everywhere(_own_logprobs, self._model, self._prompt)
 
-    def check(self, on_servers: Callable[..., list[Any]]) -> float:
+    def check(self, servers: Servers) -> float:
         """The largest mean gap between a server's log-probs and the trainer's. No server may be paused."""
-        replies = on_servers(lambda link: (link, link.score(self._prompt)))
-        self._prompt = replies[0][1].prompt_token_ids
+        replies = servers.each(lambda link: (link, link.score(self._prompt)))
+        if isinstance(self._prompt, str):
+            self._prompt = replies[0][1].prompt_token_ids
         own = team.everywhere(_own_logprobs, self._model, self._prompt) if self._ahead is None else self._ahead
-        self._ahead = None
-        return max(self._gap(link, reply, own) for link, reply in replies)
+        self._ahead, gaps = None, []
+        for link, reply in replies:  # One that is open may have answered from wrong weights, which ends the run.
+            with servers.excusing(link, UserError) if link.closed else nullcontext():
+                gaps.append(self._gap(link, reply, own))
+        return max(gaps)
 
     def _gap(self, link: ServerLink, reply: GenerateReply, own: Tensor) -> float:
         if reply.prompt_token_ids != self._prompt:

@@ -39,7 +39,7 @@ class RestartBridge(ProbedBridge):
         self._outbox = team.keep(Outbox, self.model)
         self._verify()
         self._link.publish(self.version)
-        self._probe.check(servers.each)
+        self._probe.check(servers)
 
     def check(self) -> None:
         require_running("serve", self._server)

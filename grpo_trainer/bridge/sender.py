@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from urllib.parse import urlsplit
 
 import torch.distributed as dist
 from torch import Tensor
@@ -22,9 +21,9 @@ from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.memory import Block, device_id, dtype_name, nccl_version
 from grpo_trainer.bridge.outbox import Outbox
 from grpo_trainer.bridge.servers import Servers
-from grpo_trainer.config.training import BridgeOptions
+from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import PeerFailure, Refused, UserError
-from grpo_trainer.net.ports import LOOPBACK, address_towards, listen
+from grpo_trainer.net.ports import address_towards, is_loopback, listen
 from grpo_trainer.ranks import team
 from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import OPEN_GROUP_PATH, UPDATE_PATH, Checksums, OpenGroup, Update
@@ -37,7 +36,7 @@ EXPLANATION_SECONDS = 2.0
 
 
 class Sender:
-    def __init__(self, servers: Servers, outbox: Outbox, options: BridgeOptions) -> None:
+    def __init__(self, servers: Servers, outbox: Outbox, options: TrainConfig) -> None:
         self._servers = servers
         self._outbox = outbox
         self._options = options
@@ -50,9 +49,9 @@ class Sender:
 
     def connect(self, link: ServerLink) -> None:
         """Open its group, until the link ends."""
-        store, group = self._rendezvous(link), self._group_for(link)
+        store, group = self._rendezvous(), self._group_for(link)
         self._buckets = plan_buckets(group)
-        request = _Request.post(link, OPEN_GROUP_PATH, group, self._options.sync_timeout)
+        request = self._post(link, OPEN_GROUP_PATH, group)
         with request.explained() as deadline:
             deadline.wait(lambda: store.add(f"{group.group_name}/joined", 0) == group.world_size - 1, "the workers")
             if group.exported_buckets:
@@ -71,8 +70,7 @@ class Sender:
 
     def send(self, links: list[ServerLink], checksums: Checksums) -> int:
         """Returns the bytes sent, once the servers have found the same checksums. They must be paused."""
-        update, seconds = Update(self._servers.attempt, checksums), self._options.sync_timeout
-        requests = {link: _Request.post(link, UPDATE_PATH, update, seconds) for link in links}
+        requests = {link: self._post(link, UPDATE_PATH, Update(link.attempt, checksums)) for link in links}
 
         def for_each(work: Callable[[_Request], None]) -> None:
             self._servers.in_turn(lambda link: work(requests[link]) if link in requests else None)
@@ -84,9 +82,13 @@ class Sender:
         team.everywhere(self._outbox.clear)
         return sum(each.size_bytes for each in self._buckets for link in links if link in self._servers.links)
 
-    def _rendezvous(self, link: ServerLink) -> dist.TCPStore:
+    def _post(self, link: ServerLink, path: str, body: Claim) -> "_Request":
+        reply = in_background(lambda: link.post(path, body, timeout=None))
+        return _Request(link, reply, self._options.sync_timeout, self._servers.several)
+
+    def _rendezvous(self) -> dist.TCPStore:
         if self._store is None:
-            address, listener = _listener(link)
+            address, listener = _listener(self._options.server_hosts)
             port, timeout = listener.getsockname()[1], timedelta(seconds=self._options.sync_timeout)
             # Left to itself, the store would listen on every interface.
             self._store = dist.TCPStore(
@@ -140,11 +142,8 @@ class _Request:
     link: ServerLink
     reply: Future[None]
     seconds: float
+    one_of_several: bool
     finish_last: Callable[[], None] = lambda: None
-
-    @classmethod
-    def post(cls, link: ServerLink, path: str, body: Claim, seconds: float) -> "_Request":
-        return cls(link, in_background(lambda: link.post(path, body, timeout=None)), seconds)
 
     def send(self, channel: Channel, buffer: Tensor) -> None:
         with self.explained() as deadline:
@@ -161,8 +160,15 @@ class _Request:
     def explained(self) -> Iterator[Deadline]:
         """The server's error is the one shown."""
         reply = self.reply
+
+        def check() -> None:
+            if reply.done():
+                reply.result()
+            if self.one_of_several:  # So that the waits for several silent ones overlap.
+                self.link.require_heard(self.seconds)
+
         try:
-            yield Deadline(self.seconds, lambda: reply.result() if reply.done() else None)
+            yield Deadline(self.seconds, check)
         except (RuntimeError, TimeoutError) as error:
             wait([reply], EXPLANATION_SECONDS)
             if reply.done() and isinstance(reply.exception(), UserError | Refused):
@@ -173,10 +179,10 @@ class _Request:
             ) from None
 
 
-def _listener(link: ServerLink) -> tuple[str, socket.socket]:
+def _listener(hosts: list[str]) -> tuple[str, socket.socket]:
     # Under torchrun, the variables belong to the trainer's own group.
     variables = {} if "TORCHELASTIC_RUN_ID" in os.environ else dict(os.environ)
-    address = variables.get("MASTER_ADDR") or address_towards(urlsplit(link.url).hostname or LOOPBACK)
+    address = variables.get("MASTER_ADDR") or address_towards(min(hosts, key=is_loopback))
     port = variables.get("MASTER_PORT") or "0"
     if not (port.isdecimal() and int(port) <= 65535):
         raise UserError(f"MASTER_PORT is '{port}'; give a port's number, or unset it.")

@@ -1,6 +1,7 @@
 """The groups of flags that say where a role listens, and where its peers are."""
 
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import Options
@@ -44,6 +45,10 @@ class ServerOptions(Options):
     def server_urls(self) -> list[str]:
         urls = [url.rstrip("/").removesuffix("/v1") for each in self.vllm_urls for url in each.split(",")]
         return urls or [f"http://{LOOPBACK}:{self.vllm_port}"]
+
+    @property
+    def server_hosts(self) -> list[str]:
+        return [urlsplit(url).hostname or "" for url in self.server_urls]
 
 
 @dataclass(frozen=True, kw_only=True)

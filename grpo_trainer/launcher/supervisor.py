@@ -40,6 +40,7 @@ class Supervisor:
         self._console = Console(config, roles, run_dir)
         self._children: dict[str, Child] = {}
         self._restarts: dict[str, list[float]] = {role: [] for role in roles}
+        self._given_up: set[str] = set()
         self._has_worked = False
 
     def run(self, checkpoint: Checkpoint | None) -> None:
@@ -59,8 +60,13 @@ class Supervisor:
 
     def _look_after(self, codes: dict[str, int | None]) -> None:
         for role in self._roles:  # The trainer is last, as its end may only follow from another's.
-            if (code := codes[role]) is not None and not (kind(role) == "env" and code == 0 and self._finished()):
+            if (code := codes.get(role)) is not None and not (kind(role) == "env" and code == 0 and self._finished()):
                 error = failure(role, code, self._children[role])
+                if self._is_spare(role) and (code == UserError.EXIT_CODE or self._has_no_restart_left(role)):
+                    log.warning("%s The run goes on without grpo-%s.", error, role)
+                    self._stop([role], 0)
+                    self._given_up.add(role)
+                    return None
                 # A mistake, or a crash before anything has worked, would only happen again.
                 if not (code < 0 or (isinstance(error, PeerFailure) and self._has_worked)):
                     raise UserError(f"{error}{self._findings()}")
@@ -76,10 +82,11 @@ class Supervisor:
 
     def _restart(self, role: str, cause: str, everything: bool) -> None:
         cause += self._findings()
-        now = time.monotonic()
-        self._restarts[role] = [*(each for each in self._restarts[role] if now - each < FORGOTTEN_AFTER_SECONDS), now]
-        if (count := len(self._restarts[role])) > (most := self._config.max_restarts):
+        most = self._config.max_restarts
+        if self._has_no_restart_left(role):
             raise PeerFailure(f"{cause} It has used up --max-restarts ({most}); mend the cause, and pass --resume.")
+        self._restarts[role].append(time.monotonic())
+        count = len(self._restarts[role])
         # A trainer gives a lone server its weights only as it starts.
         with_trainer = role == "serve" and self._config.num_servers == 1
         ending = list(self._children) if everything else [role, "train"] if with_trainer else [role]
@@ -92,10 +99,22 @@ class Supervisor:
             self._rewind(self._run_dir.starting_point(NEWEST))
         self._start_missing(await_trainer=True)
 
+    def _has_no_restart_left(self, role: str) -> bool:
+        self._restarts[role] = [
+            each for each in self._restarts[role] if time.monotonic() - each < FORGOTTEN_AFTER_SECONDS
+        ]
+        return len(self._restarts[role]) >= self._config.max_restarts
+
+    def _is_spare(self, role: str) -> bool:
+        others = [child for each, child in self._children.items() if kind(each) == "serve" and each != role]
+        return kind(role) == "serve" and self._has_worked and any(each.exit_code() is None for each in others)
+
     def _start_missing(self, await_trainer: bool) -> None:
         for role, config in self._roles.items():
-            if role not in self._children:
+            if role not in {*self._children, *self._given_up}:
                 variables = {INSTANCE_VARIABLE: role} | ({AWAIT_TRAINER_VARIABLE: "1"} if await_trainer else {})
+                if self._given_up:  # A new trainer must not wait for them.
+                    variables["NUM_INFERENCE_NODES"] = str(self._config.num_servers - len(self._given_up))
                 variables |= self._variables.get(kind(role), {})
                 self._children[role] = start_role(role, config, self._logs, variables)
         self._last_news = time.monotonic()

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import psutil
 import torch
@@ -44,9 +43,7 @@ def ranks_on(devices: list[torch.device], config: TrainConfig) -> Iterator[None]
             if torchrun_size() > 1:
                 _join()
             else:
-                if devices[0].type == "cuda" and all(
-                    is_loopback(urlsplit(url).hostname or "") for url in config.server_urls
-                ):
+                if devices[0].type == "cuda" and all(map(is_loopback, config.server_hosts)):
                     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
                 _start_followers(len(devices), config.save_path / "logs", held)
             held.callback(_part)
@@ -83,6 +80,13 @@ def _part() -> None:
 def _choose_interface(leader: str) -> None:
     """gloo would take the host's name, which may mean loopback on a cluster, and the network on a lone machine."""
     own = address_towards(leader)
+    if is_loopback(own) and os.environ.get("LOCAL_WORLD_SIZE") not in (None, os.environ.get("WORLD_SIZE")):
+        # Debian gives a machine's own name an address on loopback, where the other nodes cannot follow.
+        routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+        if not (routes or _INTERFACE_VARIABLE in os.environ):
+            raise UserError(f"This node has no network to reach the others by; check it, or set {_INTERFACE_VARIABLE}.")
+        if routes:  # The default route has the widest mask.
+            os.environ.setdefault(_INTERFACE_VARIABLE, min(routes, key=lambda each: int(each[7], 16))[0])
     for name, addresses in psutil.net_if_addrs().items():
         if any(each.address == own for each in addresses):
             os.environ.setdefault(_INTERFACE_VARIABLE, name)

@@ -28,7 +28,10 @@ def own_model(model_name: str, dtype: str) -> PreTrainedModel:
     """The trainer's own copy. Of several ranks, each reads only its shards."""
     if team.current.size == 1:
         return load_model(model_name, getattr(torch, dtype), team.current.device)
-    shard(model := weightless_model(model_name, getattr(torch, dtype)), {})
+    model = weightless_model(model_name, getattr(torch, dtype))
+    if getattr(model.config, "quantization_config", None):  # Its numbers mean nothing without their scales.
+        raise UserError(f"'{model_name}' is quantised, so it cannot be read in shards; pass --trainer-procs 1.")
+    shard(model, {})
     load_into(model, model_name)
     return model
 

@@ -126,7 +126,11 @@ def _pass_on(message: bytes) -> bytes:
 
 
 def _call_and_collect(function: Callable[..., Result], *arguments: Any) -> list[Result]:
-    return collect(function(*arguments))
+    result = function(*arguments)
+    results = [result] * current.size
+    if current.size > 1:
+        dist.gather_object(result, None if current.rank else results)
+    return results
 
 
 def _call_and_keep(function: Callable[..., Result], *arguments: Any) -> Result:
