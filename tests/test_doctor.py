@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from grpo_trainer.bridge import broadcast
+from grpo_trainer.bridge import outbox
 from grpo_trainer.bridge.proofs import Probe
 from grpo_trainer.config.roles import DoctorConfig
 from grpo_trainer.doctor.main import BRIDGES, main
@@ -39,8 +39,8 @@ def test_a_server_that_skips_one_tensor_fails_by_its_name(capsys, monkeypatch, t
 
 
 def test_a_skipped_tensor_fails_even_if_every_proof_of_the_bridge_is_blind(capsys, monkeypatch, tmp_path):
-    name, tensors = "model.layers.1.self_attn.o_proj.weight", broadcast.distinct_tensors
+    name, tensors = "model.layers.1.self_attn.o_proj.weight", outbox.distinct_tensors
     first = functools.cache(lambda model: tensors(model)[name].clone())
-    monkeypatch.setattr(broadcast, "distinct_tensors", lambda model: tensors(model) | {name: first(model)})
-    monkeypatch.setattr(Probe, "check", lambda _: 0.0)
+    monkeypatch.setattr(outbox, "distinct_tensors", lambda model: tensors(model) | {name: first(model)})
+    monkeypatch.setattr(Probe, "check", lambda *_: 0.0)
     assert "The server's log-probs differ from the checkpoint's" in failure(capsys, monkeypatch, tmp_path)
