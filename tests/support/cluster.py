@@ -40,7 +40,8 @@ class Cluster:
     def start(self, name, script, folder=None, **variables):
         """It sees the token."""
         variables = {"PATH": PATH, "GRPO_TOKEN": TOKEN} | {name: str(each) for name, each in variables.items()}
-        _, *enter = _enter(self._nodes[name], "--uts", f"--wd={folder or self.folder}")
+        _, *enter = _enter(self._nodes[name], "--uts")
+        script = f"cd {folder or self.folder}\n{script}"
         self.roles.append(
             Role(self.folder / "logs", shutil.which("nsenter"), *enter, "bash", "-c", script, env=variables)
         )
