@@ -8,7 +8,6 @@ from grpo_trainer.envs.rollouts import open_sampler
 from grpo_trainer.envs.supply import Supply
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import first_error
-from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.wire.rollouts import Group
 
@@ -54,4 +53,8 @@ def _show(group: Group) -> None:
 
 
 def _transcript(messages: list[dict[str, str]]) -> str:
-    return textwrap.indent(printable("\n".join(f"{each['role']}: {each['content']}" for each in messages)), "  ")
+    """Stricter than the console: whatever a grader sees and a reader would not, such as a tab, is spelt out."""
+    text = "\n".join(f"{each['role']}: {each['content']}" for each in messages)
+    return textwrap.indent(
+        "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text), "  "
+    )
