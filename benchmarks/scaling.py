@@ -20,13 +20,13 @@ def main(engine: str = "transformers", steps: int = 20) -> None:
                 model=model, engine=engine, reward=NEVER_TIED, training_steps=steps, max_staleness=staleness, **work
             )
 
-        long, wide, stale = run(4, 10 * steps), run(40, steps // 2), run(4, 3 * steps, staleness=1)
+        long, stale, narrow, wide = run(4, 10 * steps), run(4, 3 * steps, staleness=1), run(16, 6), run(160, 4)
     step = long.mean("time/step")
     first, last = (fmean(each["time/step"] for each in part) for part in (long.steps[2:steps], long.steps[-steps:]))
     early, late = (
         max(size for at, size in long.pss_by_step.items() if end - steps < at < end) for end in (steps, 10 * steps)
     )
-    print(f"10x the batch: {wide.mean('time/step') / step:.2f}x the time ({step:.3f} s a step at 32 sequences)")
+    print(f"10x the batch: {wide.mean('time/step') / narrow.mean('time/step'):.2f}x the time, from 128 sequences")
     print(f"10x the steps: a late one takes {last / first:.2f}x the time, in {late / early:.3f}x the memory")
     print(f"staleness 1: {step / stale.mean('time/step'):.2f}x the steps a second of staleness 0")
 

@@ -54,6 +54,7 @@ def pauses(usual: TrainConfig) -> None:
         beyond = f" beyond an optimizer step of {median(written) * 1000:.0f} ms" * any(written)
         share = found["restart"] / found[name]
         print(f"{name}: a pause of {found[name] * 1000:.1f} ms{beyond}, 1/{share:.0f} of a restart")
+        print(f"  the whole sync, proofs included: {median(sync.sync_seconds for sync, _ in done):.3f} s")
 
 
 def raw_gloo(rank: int, path: str, size_bytes: int, seconds: Any) -> None:

@@ -22,8 +22,9 @@ class Record(TrainerCallback):
     def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
         if "reward" in logs:
             previous, self._clock = self._clock, time.monotonic()
+            line = {"reward/mean": logs["reward"], "completion/length_mean": logs["completions/mean_length"]}
             with open(self._path, "a") as file:
-                print(json.dumps({"reward/mean": logs["reward"], "time/step": self._clock - previous}), file=file)
+                print(json.dumps(line | {"time/step": self._clock - previous}), file=file)
 
 
 def main(save_path: Path, steps: int, lr: float, seed: int, micro_batch: int, tied: bool) -> None:

@@ -96,6 +96,8 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     }
     if config.gpu_memory_utilization is not None and not on_cpu:
         settings["gpu_memory_utilization"] = config.gpu_memory_utilization
+    if on_cpu:  # With its usual 128, each sample of a short prompt would compute it again.
+        settings["block_size"] = 32
     if config.served_model_name:
         settings["served_model_name"] = config.served_model_name
     if config.enable_lora:
@@ -142,6 +144,8 @@ def _set_environment(config: ServeConfig, on_cpu: bool) -> None:
             "VLLM_CPU_KVCACHE_SPACE": "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # Binding keeps one core idle.
             "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // config.tensor_parallel_size, 1)),
+            # A lone worker then needs no process of its own, which would spin for a second into the optimizer's step.
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
             "TORCH_COMPILE_DISABLE": "1",  # Even in eager mode the sampler would call for a C++ compiler.
         }
     for name in _OPENING_VARIABLES:

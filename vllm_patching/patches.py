@@ -3,12 +3,13 @@
 from contextlib import suppress
 from typing import Any
 
-import torch
 from vllm.lora import model_manager
 from vllm.lora.utils import is_supported_lora_module
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.platforms import current_platform
+
+from grpo_trainer.serving.cpu_linear import cpu_linear
 
 
 def apply_patches() -> None:
@@ -29,7 +30,7 @@ def _takes_adapters(name: str, module: Any, supported: Any) -> bool:
 
 def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:
     """vLLM would repack each linear weight into a private copy that no update reaches."""
-    layer.cpu_linear = torch.nn.functional.linear
+    layer.cpu_linear = cpu_linear
 
 
 def _never_rewind_generators() -> None:

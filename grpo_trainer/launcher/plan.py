@@ -21,7 +21,7 @@ from grpo_trainer.routing.balancer import require_router
 VLLM_SHARE_OF_GPU = 0.35
 """The trainer needs the rest, for gradients, optimizer state and activations."""
 VLLM_SHARE_OF_OWN_GPU = 0.8
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 """Else glibc hands gradients and activations back after each step, and faulting them in takes a tenth of the next."""
 
 
@@ -56,7 +56,7 @@ def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str
     if layout.trainer:
         return {"train": {"CUDA_VISIBLE_DEVICES": ",".join(layout.trainer)}}
     serving, training = ({"OMP_NUM_THREADS": str(count)} for count in cpu_threads(config))
-    chosen = {"serve": serving, "train": training | _KEEP_FREED_MEMORY}
+    chosen = {"serve": serving, "train": training | KEEP_FREED_MEMORY}
     return {role: {name: os.environ.get(name, value) for name, value in each.items()} for role, each in chosen.items()}
 
 

@@ -6,6 +6,7 @@ torch.distributed.checkpoint does that, in its safetensors form, since its usual
 import json
 import warnings
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,6 @@ ABOUT_FILE = "optimizer.json"
 def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
     about: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
-    files, written = {}, 0
     for name, state in optimizer.state():
         entry = about.setdefault(name, {"numbers": {}, "scalars": {}, "tensors": []})
         for key, value in state.items():
@@ -37,11 +37,9 @@ def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
                 entry["tensors"].append(key)
                 # safetensors refuses tensors that share memory, as the small tables of an 8-bit optimizer do.
                 own = value.clone() if value.numel() <= 256 else value
-                tensors[f"{name}/{key}"] = whole = placed_like(optimizer.parameter(name), own)
-                files[f"{name}/{key}"] = 1 + written // (FILE_BYTES * team.current.size)
-                written += whole.numel() * whole.element_size()
+                tensors[f"{name}/{key}"] = placed_like(optimizer.parameter(name), own)
     if tensors:
-        writer = dcp.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+        writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors), save_distributed=True)
         _call(dcp.save, tensors, storage_writer=writer, no_dist=team.current.size == 1)
     if team.current.rank == 0:
         (folder / ABOUT_FILE).write_text(json.dumps(about))
@@ -63,6 +61,13 @@ def load_optimizer(optimizer: Optimizer, folder: Path) -> None:
     for name, entry in about.items():
         state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
         optimizer.load_state(name, state | {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]})
+
+
+def _file_numbers(tensors: dict[str, Tensor]) -> dict[str, int]:
+    """The writer holds a file in memory twice, so each is a small part of the state."""
+    sizes = [each.numel() * each.element_size() // team.current.size for each in tensors.values()]
+    most = min(max(sum(sizes) // 16, 2**26), FILE_BYTES)
+    return {name: 1 + (end - size) // most for name, size, end in zip(tensors, sizes, accumulate(sizes), strict=True)}
 
 
 def _call(function: Callable[..., Any], tensors: dict[str, Tensor], **options: Any) -> None:

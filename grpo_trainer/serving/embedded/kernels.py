@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-FEW_ROWS = range(8, 49)
+from grpo_trainer.serving.cpu_linear import cpu_linear
+
 _NAME = "grpo_decoding"
 
 
@@ -25,11 +26,7 @@ def use_decoding_kernels(model: PreTrainedModel) -> None:
 
 
 def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """With few rows, a CPU's BLAS is faster when the weights are the left factor."""
-    if inputs.numel() // layer.in_features not in FEW_ROWS:
-        return linear(inputs, layer.weight, layer.bias)
-    outputs = torch.mm(layer.weight, inputs.reshape(-1, layer.in_features).T).T.contiguous()
-    return (outputs if layer.bias is None else outputs.add_(layer.bias)).view(*inputs.shape[:-1], -1)
+    return cpu_linear(inputs, layer.weight, layer.bias)
 
 
 def _attend(
