@@ -67,6 +67,7 @@ def raw_gloo(rank: int, path: str, size_bytes: int, seconds: Any) -> None:
         dist.broadcast(memory, src=0)
         dist.barrier()
         seconds.put(time.monotonic() - began)
+    dist.destroy_process_group()
 
 
 def broadcast(usual: TrainConfig) -> None:

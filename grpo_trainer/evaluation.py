@@ -10,13 +10,13 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from grpo_trainer import merge
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
 from grpo_trainer.envs.rollouts import Evaluation, open_sampler
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.launcher.plan import part
 from grpo_trainer.launcher.roles import serving
+from grpo_trainer.merge import merge
 from grpo_trainer.models.files import require_model
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
@@ -91,7 +91,7 @@ def _server(config: EvalConfig) -> Iterator[str]:
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpo-eval-")))
         if Path(model, "adapter_config.json").exists():
-            merge.main(MergeConfig(adapter=Path(model), output=folder / "merged"))
+            merge(MergeConfig(adapter=Path(model), output=folder / "merged"))
             model = str(folder / "merged")
         require_model(model)
         [port] = free_ports(1)

@@ -6,12 +6,17 @@ import shutil
 
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.models.files import require_model
+from grpo_trainer.models.files import refuse_run_directory, require_model
 
 log = logging.getLogger(__name__)
 
 
 def main(config: MergeConfig) -> None:
+    merge(config)
+    log.info("merged %s into its base; the model is in %s", config.adapter, config.output)
+
+
+def merge(config: MergeConfig) -> None:
     named = _base_of(config)
     base = config.model_name or named
     require_model(base)
@@ -44,13 +49,13 @@ def main(config: MergeConfig) -> None:
         raise UserError(f"Cannot write {config.output} ({error}); choose another --output.") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    log.info("merged %s into '%s'; the model is in %s", config.adapter, base, config.output)
 
 
 def _base_of(config: MergeConfig) -> str:
     try:
         return str(json.loads((config.adapter / "adapter_config.json").read_bytes())["base_model_name_or_path"])
     except (OSError, ValueError, KeyError, TypeError):
+        refuse_run_directory(config.adapter)
         raise UserError(
             f"{config.adapter} has no adapter_config.json that names a base; give --adapter an adapter_step_N folder."
         ) from None

@@ -120,3 +120,18 @@ def test_a_signal_that_an_import_swallows_still_ends_the_role(tmp_path):
     swallows = "try: signal.raise_signal(signal.SIGTERM)\nexcept BaseException: pass"
     (tmp_path / "task.py").write_text(f"import signal, time\n{swallows}\ntime.sleep(30)")
     assert command("env", "--env", "task.py:Task", cwd=tmp_path).returncode == 143
+
+
+def test_usual_slips_are_answered_with_the_way_forward(start, model_folder, tmp_path):
+    (tmp_path / "mine/adapter_step_9").mkdir(parents=True)
+    (tmp_path / "mine/adapter_step_10").mkdir()
+    model = ["--model", model_folder("llama")]
+    for words, named in (
+        (["grpo-run", "--resume", "--save-path", "min"], "holds no run to resume"),
+        (["grpo-run", *model, "--lora"], "--weight-bridge-mode lora_only"),
+        (["grpo-run", *model, "--data", "absent.csv"], "no file absent.csv"),
+        (["grpo-eval", "--model", "mine"], "such as mine/adapter_step_10"),
+        (["grpo-merge", "--adapter", "mine", "--output", "merged"], "such as mine/adapter_step_10"),
+    ):
+        assert named in start(*words).refusal()
+    assert not (tmp_path / "trained_model_checkpoints").exists()

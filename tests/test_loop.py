@@ -31,7 +31,7 @@ def test_a_step_makes_the_better_answer_likelier_and_the_worse_less_so(embedded_
 
 
 def test_without_an_interval_checkpoints_are_saved_by_the_clock(embedded_server, start, api, tmp_path, monkeypatch):
-    monkeypatch.setattr("grpo_trainer.trainer.loop.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("grpo_trainer.trainer.journal.SECONDS_BETWEEN_CHECKPOINTS", 0)
     start_env(start, embedded_server, api.url)
     with training(embedded_server, api.url, tmp_path / "run", training_steps=2) as trainer:
         trainer.run()

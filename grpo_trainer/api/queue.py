@@ -239,8 +239,9 @@ class GroupQueue:
     def _count_drop(self, reason: DropReason, count: int = 1) -> None:
         dropped = self.ledger.dropped
         if count:
-            if reason not in dropped:
-                log.warning("dropped a group (%s); /status counts any more", reason)
+            if reason not in dropped:  # A resume always drops what was sampled before it.
+                level = logging.INFO if reason == "other_attempt" else logging.WARNING
+                log.log(level, "dropped a group (%s); /status counts any more", reason)
             dropped[reason] = dropped.get(reason, 0) + count
 
 

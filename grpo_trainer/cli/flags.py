@@ -52,6 +52,8 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
     refuse_mistyped(config_type, command, words)
     given = {word.partition("=")[0].replace("_", "-") for word in words}
     if missing := [each.names[0] for each in flags_of(config_type) if each.required and given.isdisjoint(each.names)]:
+        if "--resume" in given:
+            raise UserError(f"--save-path holds no run to resume; check it, or give {missing[0]} to begin one.")
         raise UserError(f"{command} needs {' and '.join(missing)}; see {command} --help.")
     config: Any
     try:

@@ -18,6 +18,8 @@ _ELSEWHERE = {
     "--reward-funcs": "--reward",
     "--num-generations": "--group-size",
     "--max-completion-length": "--max-new-tokens",
+    "--lora": "--weight-bridge-mode lora_only",
+    "--use-peft": "--weight-bridge-mode lora_only",
     "--lora-rank": "--lora-r",
 }
 """What other trainers call our flags."""
@@ -38,7 +40,7 @@ def refuse_mistyped(config_type: type, command: str, words: Iterable[str], place
 
 def closest_flag(config_type: type, name: str, may_be_vllms: bool = False) -> str | None:
     known, name = _names(config_type), name.lower().replace("_", "-")
-    if _ELSEWHERE.get(name) in known:
+    if _ELSEWHERE.get(name, "").partition(" ")[0] in known:
         return _ELSEWHERE[name]
     # In a short name, two swapped letters cost more likeness than the cutoff allows.
     swapped = [each for each in known if sorted(each) == sorted(name)]

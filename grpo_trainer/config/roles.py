@@ -128,7 +128,8 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
     """Start every role on this machine, and train. Flags not listed here go to vLLM."""
 
     weight_bridge_mode: BridgeMode = "shared_vllm"
-    """How new weights reach the server."""
+    """How new weights reach the server: shared_vllm trains the whole model in place, lora_only trains an adapter, and
+    none restarts the server. lora_restart is lora_only."""
     atropos_url: str | None = None
     """Where to start the rollout API, on this host. By default on a free port."""
     vllm_port: int | None = None

@@ -156,7 +156,7 @@ class RecordOptions(Options):
     save_path: Path = Path("trained_model_checkpoints")
     """The run directory."""
     checkpoint_interval: int = 0
-    """Steps between checkpoints; by default, half an hour. The last step is always saved, as is a stopped run."""
+    """Steps between checkpoints; 0 is every half hour. The last step is always saved, as is a stopped run."""
     keep_checkpoints: int = 3
     """How many of the newest to keep. 0 keeps all."""
     resume: str | None = None

@@ -108,7 +108,12 @@ def item(problem: Problem, completion: str, ids: list[int]) -> Item:
 
 @asynccontextmanager
 async def open_sampler(options: TaskOptions, task: Task, server: AsyncClient) -> AsyncIterator[Sampler]:
-    graders = " + ".join(f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items()) or "its steps"
+    graders = (
+        " + ".join(
+            label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items()
+        )
+        or "its steps"
+    )
     log.info(
         "%s: %d problems to train on, %d held out; graded by %s",
         task.name,

@@ -23,7 +23,7 @@ class Layout:
 
     def __str__(self) -> str:
         if not self.trainer:
-            return f"the trainer and {len(self.servers)} server(s) share the CPU's {len(os.sched_getaffinity(0))} cores"
+            return f"with no GPU, the roles share the CPU's {len(os.sched_getaffinity(0))} cores"
         places = [f"server {number} on GPU {','.join(each)}" for number, each in enumerate(self.servers, 1)]
         return "; ".join([*places, f"the trainer on GPU {','.join(self.trainer)}"])
 

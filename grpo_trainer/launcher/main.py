@@ -1,6 +1,7 @@
 """grpo-run: starts the roles, and ends them all when the trainer is done."""
 
 import logging
+import shlex
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -8,8 +9,11 @@ from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.network import PeerOptions
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.data.tables import SUFFIXES
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
+from grpo_trainer.errors import UserError
+from grpo_trainer.grading.specs import require_grader
 from grpo_trainer.launcher.layout import lay_out, visible_gpus
 from grpo_trainer.launcher.plan import env_configs, role_configs, role_variables, server_for, with_steps_for_epochs
 from grpo_trainer.launcher.roles import serving
@@ -26,6 +30,7 @@ def main(config: RunConfig) -> None:
     require_model(config.model_name)
     if config.dry_run:
         return _dry_run(config)
+    _require_files(config)
     config = with_steps_for_epochs(config)
     layout = lay_out(config, visible_gpus())
     roles = role_configs(config, layout)
@@ -37,10 +42,22 @@ def main(config: RunConfig) -> None:
         log.info("%s", layout)
         try:
             Supervisor(config, roles, role_variables(config, layout), run_dir).run(checkpoint)
+        except SystemExit:
+            log.info("stopped; to go on: grpo-run --resume --save-path %s", shlex.quote(str(run_dir.path)))
+            raise
         finally:
             if run_dir.metrics_path.exists():
                 write_report(run_dir.path)
     log.info("done; the model is in %s", run_dir.checkpoint(config.training_steps))
+
+
+def _require_files(config: RunConfig) -> None:
+    """Before a run directory exists, whose config a --resume would inherit."""
+    for spec in config.reward:
+        require_grader(spec)
+    for path in map(Path, filter(None, (config.data, config.eval_data))):
+        if path.suffix.lower() in SUFFIXES and not (config.data_url or path.exists()):
+            raise UserError(f"There is no file {path}; check the path.")
 
 
 def _dry_run(config: RunConfig) -> None:

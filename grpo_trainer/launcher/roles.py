@@ -1,5 +1,6 @@
 """A role as a child process."""
 
+import logging
 import os
 import signal
 import sys
@@ -15,6 +16,8 @@ from grpo_trainer.launcher.processes import Child, stop
 from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.net.client import Client
 from grpo_trainer.wire.weights import WEIGHTS_PATH
+
+log = logging.getLogger(__name__)
 
 SHOWN_LOG_LINES = 25
 
@@ -44,6 +47,7 @@ def serving(config: ServeConfig, logs: Path) -> Iterator[None]:
     server = start_role("serve", config, logs)
     try:
         client = Client("grpo-serve", f"http://{config.host}:{config.port}")
+        log.info("starting a server for %s", config.model_name)
         client.call_patiently("GET", WEIGHTS_PATH, check=lambda: require_running("serve", server))
         yield
     finally:

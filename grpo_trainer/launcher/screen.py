@@ -38,6 +38,7 @@ class Screen:
             redirect_stdout=False,
             redirect_stderr=False,
         )
+        self._width = 0
         self._printed = _Lines()
         self._redirections = ExitStack()
         self._done = threading.Event()
@@ -69,6 +70,9 @@ class Screen:
         except Exception as error:  # The lines above it must go on.
             self._live.update(Text(printable(f"The live view failed: {error!r}")))
         with self._live.console as console:  # One write, against flicker.
+            if console.width < self._width:  # The terminal has wrapped the last frame, so its height is unknown.
+                console.clear()
+            self._width = console.width
             if lines := self._printed.take():
                 console.print(Text(printable("\n".join(lines))))
             self._live.refresh()

@@ -60,7 +60,13 @@ def fingerprint(model: str) -> str:
 def require_model(model: str) -> None:
     """Fail in seconds on a wrong name, which an engine would take a minute to do."""
     if find_file(model, "config.json") is None:
+        refuse_run_directory(Path(model))
         raise _not_a_model(model)
+
+
+def refuse_run_directory(folder: Path) -> None:
+    if checkpoints := sorted(folder.glob("*step_*[0-9]"), key=lambda each: (len(each.name), each.name)):
+        raise UserError(f"{folder} is a run's directory; give one of its checkpoints, such as {checkpoints[-1]}.")
 
 
 def _not_a_model(model: str) -> UserError:

@@ -1,5 +1,8 @@
 """The trainer's ranks. Rank 0 leads: it alone runs the loop and talks to other roles, and tells the rest what to run.
 
+    learner = keep(Learner, config, model)    # Each rank makes its own.
+    everywhere(learner.learn, step, groups)   # Each calls its own.
+
 Alone, `everywhere`, `on_each` and `keep` are plain calls, so the trainer has one code path for any number of ranks.
 """
 
@@ -44,12 +47,12 @@ def everywhere(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def on_each(function: Callable[..., Result], *arguments: Any) -> list[Result]:
-    """Likewise, with every rank's result."""
+    """Have every rank call it. Returns all of their results."""
     return everywhere(_call_and_collect, function, *arguments)
 
 
 def keep(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Likewise. Each rank keeps its result, and in later orders takes that in place of the leader's."""
+    """Have every rank call it, and keep its result. In later orders, the leader's stands for each rank's own."""
     return function(*arguments) if current.size == 1 else _order(_call_and_keep, (function, *arguments))
 
 
@@ -68,6 +71,7 @@ class LeadersCall:
         self._function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """The followers get one that only waits."""
         return LeadersCall, ()
 
     def __call__(self) -> None:
@@ -85,8 +89,9 @@ class LeadersCall:
 def follow() -> None:
     """Carry out the leader's orders, until it dismisses this rank."""
     while order := _Reader(io.BytesIO(_pass_on(b""))).load():
+        function, arguments = order
         with suppress(_CalledOff):
-            order[0](*order[1])
+            function(*arguments)
             dist.barrier()
 
 
@@ -139,6 +144,8 @@ def _call_and_keep(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 class _Writer(pickle.Pickler):
+    """What the ranks have kept travels as its number, under which each has its own."""
+
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, int | float):  # Most of a batch.
             return None

@@ -91,6 +91,6 @@ def _waste(run: Run) -> Iterator[str]:
     if count := sum(each.get("train/skipped") == "empty" for each in run.steps):
         yield f"There was no token to train on in {count} of {len(run.steps)} steps; see --mask-truncated."
     if dropped := max(run.values("queue/dropped"), default=0):
-        yield f"The queue dropped {dropped:,.0f} group(s); the rollout API's log has the reasons."
+        yield f"The queue dropped {dropped:,.0f} group(s). A few are usual after a resume; see logs/api.log."
     if too_long := sum(run.values("data/too_long")):
         yield f"{too_long:,.0f} prompt(s) were passed over as too long; see --max-prompt-tokens and --seq-len."

@@ -55,9 +55,10 @@ def _about(run: Run) -> dict[str, Any]:
         "Steps": f"{run.last_step:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else ""),
         "Reward": _change([fmean(each) for each in (rewards[:span], rewards[span:][-span:]) if each]),
         "Held-out accuracy": _change(accuracies[:1] + accuracies[1:][-1:]),
+        "Held-out prompts": f"{counts[-1]:,.0f}" if (counts := run.values("eval/prompts")) else _NONE,
         "Largest gap": f"{max(gaps):.1e}" if gaps else _NONE,
         "Time a step": f"{fmean(seconds):,.1f} s" if seconds else _NONE,
-        "Time in all": duration(sum(seconds)) if seconds else _NONE,
+        "Time in steps": duration(sum(seconds)) if seconds else _NONE,
     }
     return {
         "name": run.name,

@@ -21,7 +21,7 @@ from grpo_trainer.trainer.loss import Loss
 from grpo_trainer.trainer.metrics import pass_metrics
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate
 from grpo_trainer.trainer.packing import Pack
-from grpo_trainer.trainer.samples import samples_of
+from grpo_trainer.trainer.samples import Sample, samples_of
 from grpo_trainer.trainer.symptoms import Symptoms
 from grpo_trainer.wire.rollouts import Group
 from grpo_trainer.wire.weights import WeightVersion
@@ -52,9 +52,8 @@ class Learner:
     ) -> Metrics:
         """`version` names the model's weights, if they are published."""
         config, started = self._config, time.monotonic()
-        torch.manual_seed(
-            hash((self._seed, step)) + team.current.rank
-        )  # So a seed and a step are the whole random state.
+        # So a seed and a step are the whole random state.
+        torch.manual_seed(hash((self._seed, step)) + team.current.rank)
         scaled = self._loss.objective.scaled_advantages
         samples = [sample for group in groups for sample in samples_of(group, config, scaled)]
         batch = Batch(samples, self._policy, self._loss, config.micro_batch_tokens, version, self._reference)
@@ -66,8 +65,7 @@ class Learner:
         for _ in range(config.updates_per_batch):
             stats, norm = self._gradient(batch)
             passes.append((stats, norm))
-            tied = norm == 0 and not any(sample.advantages.any() for sample in samples)
-            if tied or not math.isfinite(norm + stats.loss):
+            if skipped := _reason_to_skip(samples, stats, norm):
                 break
             before_write()
             began = time.monotonic()
@@ -75,9 +73,8 @@ class Learner:
             applied, writing_seconds = applied + 1, writing_seconds + time.monotonic() - began
         self.optimizer.zero_grad()
 
-        skipped = None if applied else "not_finite" if not tied else "tied" if samples else "empty"
         metrics = pass_metrics(passes, time.monotonic() - started)
-        metrics |= {"train/lr": lr, "train/skipped": skipped, "time/optimizer": writing_seconds}
+        metrics |= {"train/lr": lr, "train/skipped": None if applied else skipped, "time/optimizer": writing_seconds}
         if self._scales_loss:
             metrics["train/loss_scale"] = self.loss_scale
         if team.current.rank == 0:
@@ -117,3 +114,9 @@ class Learner:
                 return logprobs
 
         return score
+
+
+def _reason_to_skip(samples: list[Sample], stats: PassStats, norm: float) -> str | None:
+    if norm == 0 and not any(sample.advantages.any() for sample in samples):
+        return "tied" if samples else "empty"
+    return None if math.isfinite(norm + stats.loss) else "not_finite"

@@ -29,7 +29,11 @@ class StopSignals:
     def hold(self) -> None:
         self._held = True
 
-    def release(self) -> None:
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """It also ends a `hold` from before, unless it fails."""
+        self.hold()
+        yield
         self._held = False
         if self._received is not None:
             self._stop()
