@@ -17,7 +17,8 @@ def checksum(tensor: Tensor) -> tuple[int, int]:
     patterns = (chunk.float().view(torch.int32) for chunk in chunks)
     if tensor.is_cuda:
         return tensor.numel(), int(torch.stack([each.long().square_().sum() for each in patterns]).sum()) % _MODULUS
-    wide = (each.numpy().astype(np.int64) for each in patterns)  # On a CPU, einsum is several times as fast.
+    # On a CPU, einsum is several times as fast. Tensor.numpy() would fix the storage's size, so it could not be parked.
+    wide = (np.from_dlpack(each).astype(np.int64) for each in patterns)
     return tensor.numel(), sum(int(np.einsum("i,i", each, each)) for each in wide) % _MODULUS
 
 
