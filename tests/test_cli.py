@@ -44,7 +44,7 @@ def test_help_has_every_flag_and_an_example_that_parses(role, monkeypatch):
 def test_help_is_grouped_and_shows_the_commands_own_defaults():
     found = sections(command("run", "--lr", "wrong", "--help", check=True).stdout)
     assert "--lr X The highest learning rate. (default: 1e-05)" in found["Optimizer"]
-    assert "How new weights reach the server. (default: shared_vllm)" in found["Weight updates and LoRA"]
+    assert "lora_restart is lora_only. (default: shared_vllm)" in found["Weight updates and LoRA"]
     assert found["Model"].startswith(
         "--model NAME, --model-name NAME A Hugging Face model name, or a folder. (required)"
     )

@@ -97,7 +97,7 @@ def test_a_run_is_drawn_and_what_a_model_wrote_stays_text(tmp_path, visit):
     assert page.title() == "<b>run · GRPO report" and page.locator("script, img").count() == 0
     assert page.inner_text("#state") == "tiny · finished"
     assert page.locator("#summary b").all_inner_texts() == [
-        *("20 of 20", "0.075 → 0.975", "0.250 → 0.750", "3.0e-05", "10.0 s", "3 min 20 s")
+        *("20 of 20", "0.075 → 0.975", "0.250 → 0.750", "200", "3.0e-05", "10.0 s", "3 min 20 s")
     ]
     drawn = page.locator("figure:has(svg) h3").all_inner_texts()
     assert {"Reward", "Held-out accuracy", "Answer length", "Entropy", "Log-prob gap"} < set(
@@ -118,13 +118,15 @@ def test_a_run_is_drawn_and_what_a_model_wrote_stays_text(tmp_path, visit):
 
 
 def test_runs_are_compared_whatever_state_they_are_in(tmp_path, visit, monkeypatch):
-    secret = {"vllm_args": ("--api-key", "hunter2"), "reward": ("http://me:hunter2@127.0.0.1:8002",)}
+    secret = {"vllm_args": ("--api-key", "hunter2"), "reward": ("http://127.0.0.1:8002",)}
     whole = make_run(tmp_path / "a/run", lr=0.5, **secret)
     crashed = make_run(tmp_path / "b/run", steps=3, training_steps=20, **secret)
     for name in ("metrics.jsonl", "samples.jsonl"):
         with open(crashed / name, "ab") as file:
             file.write(b'{"step": 4, "reward/me\xc3')
     starting = make_run(tmp_path / "c/run", steps=0, training_steps=20, **secret)
+    for path in tmp_path.glob("*/run/config.yaml"):  # No role stores a password, but a person may.
+        path.write_text(path.read_text().replace("http://", "http://me:hunter2@"))
     monkeypatch.chdir(tmp_path)
     main(ReportConfig(runs=(whole, crashed / "metrics.jsonl", starting, whole)))
 
@@ -154,10 +156,12 @@ def test_damage_is_left_out_and_named(tmp_path):
     with open(run / "metrics.jsonl", "ab") as file:
         file.write(b'\0\0\0\n[1]\n\n{"step": "x"}\n')
     (run / "config.yaml").write_text("a: [")
-    (run / "samples.jsonl").write_text('{"step": 1, "scores": [1, 2], "messages": [[], [7, {"content": [1]}]]}\n{}\n')
+    odd = '{"step": 1, "scores": [1, 2], "messages": [[], [7, {"content": [1]}]]}'
+    (run / "samples.jsonl").write_text(f"{odd}\n\n{odd[:20]}\n{odd}\n{odd[:20]}")
     main(ReportConfig(runs=(run,)))
     text = (run / "report.html").read_text()
     assert "are left out: 6, 7, 9." in text and "config.yaml is damaged" in text and "0.500 → 1.000" in text
+    assert "samples.jsonl are damaged, and are left out: 3." in text
 
 
 def test_a_long_run_gives_a_small_file(tmp_path):

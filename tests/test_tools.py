@@ -124,7 +124,7 @@ def test_a_calculator_run_trains_on_the_sampled_ids_and_no_others(engine, caller
         runs = [
             [at for _, at in run] for _, run in groupby(enumerate(sample.positions), lambda each: each[1] - each[0])
         ]
-        assert all([sample.tokens[: run[0]], [sample.tokens[at] for at in run]] in turns for run in runs)
+        assert all([sample.tokens[: run[0]].tolist(), sample.tokens[run].tolist()] in turns for run in runs)
         counts.append(len(runs))
     chats = [chat for group in groups for chat in group.messages]
     assert sorted(counts) == sorted(sum(each["role"] == "assistant" for each in chat[6:]) for chat in chats)

@@ -49,7 +49,7 @@ class AsyncClient:
                 ):
                     return read_reply(self.peer, path, reply.status, await reply.read(), reply_type)
             except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-                self._waiting.say(f"{self.peer} ({cause_of(error)})")
+                self._waiting.say(f"{self.peer} to come up ({cause_of(error)})")
             except Refused as error:
                 if error.status != 503:
                     raise

@@ -54,7 +54,7 @@ class Client:
             try:
                 return self.call(method, path, body, reply_type, timeout=PATIENT_TIMEOUT_SECONDS)
             except Unreachable as error:
-                waiting.say(f"{self.peer} ({cause_of(error)})")
+                waiting.say(f"{self.peer} to come up ({cause_of(error)})")
             except Refused as error:
                 if error.status != 503:
                     raise

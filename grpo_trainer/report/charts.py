@@ -171,7 +171,8 @@ def _axes(runs: list[Run]) -> Axes:
 
 def _svg(axes: Axes) -> str:
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}".replace("e-0", "e-")))
+    style = ".0e" if axes.get_yscale() == "log" else "g"
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: format(value, style).replace("e-0", "e-")))
     figure = axes.get_figure(root=True)
     assert figure is not None
     figure.savefig(text := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from itertools import accumulate
-from pathlib import Path
+from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Any, TypeVar
 
-from grpo_trainer.report.records import Record, decode_record, is_figure
+from grpo_trainer.errors import listed
+from grpo_trainer.report.records import Record, Run, decode_record, is_figure
 
 MOST_GROUPS = 6
 MOST_ANSWERS = 16
@@ -39,21 +39,25 @@ class ShownGroup:
         return self.answers[0].reward == self.answers[-1].reward
 
 
-def read_groups(run_path: Path) -> list[ShownGroup]:
-    """The file may be gigabytes long, so only the chosen lines are decoded."""
-    if not (path := run_path / "samples.jsonl").is_file():
+def read_groups(run: Run) -> list[ShownGroup]:
+    """The file may be gigabytes long, so only the chosen lines are decoded. Damage to those is added to the run's."""
+    if not (path := run.path / "samples.jsonl").is_file():
         return []
     with open(path, "rb") as file:
-        starts = [0, *accumulate(map(len, file))][:-1]
+        ends = accumulate(map(len, file), initial=0)
+        # A blank line is no group, and half a line must not take the newest one's place.
+        lines = [(number, start) for number, (start, end) in enumerate(pairwise(ends), 1) if end - start > 2]
 
         def record_at(start: int) -> Record | None:
             file.seek(start)
             return decode_record(file.readline(), path)
 
-        if starts and record_at(starts[-1]) is None:  # Half a line must not take the newest group's place.
-            starts.pop()
-        records = [record_at(start) for start in _spread(starts, MOST_GROUPS)]
-    return [_group(each) for each in records if each and _is_group(each)]
+        if lines and record_at(lines[-1][1]) is None:
+            lines.pop()
+        records = {number: record_at(start) for number, start in _spread(lines, MOST_GROUPS)}
+    if damaged := [str(number) for number, each in records.items() if each is None]:
+        run.damage.append(f"Some lines of {path.name} are damaged, and are left out: {listed(damaged)}.")
+    return [_group(each) for each in records.values() if each and _is_group(each)]
 
 
 def _is_group(record: Record) -> bool:

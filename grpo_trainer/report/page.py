@@ -50,7 +50,7 @@ def render(runs: list[Run]) -> str:
 def _about(run: Run) -> dict[str, Any]:
     rewards, seconds, gaps = (run.values(key) for key in ("reward/mean", "time/step", "policy/logprob_gap_max"))
     span = max(len(rewards) // 10, 1)
-    accuracies = run.values("eval/accuracy")
+    accuracies, groups = run.values("eval/accuracy"), read_groups(run)
     figures = {
         "Steps": f"{run.last_step:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else ""),
         "Reward": _change([fmean(each) for each in (rewards[:span], rewards[span:][-span:]) if each]),
@@ -67,7 +67,7 @@ def _about(run: Run) -> dict[str, Any]:
         "figures": figures,
         "findings": findings(run),
         "logged": log_findings(run),
-        "groups": read_groups(run.path),
+        "groups": groups,
     }
 
 
