@@ -6,6 +6,7 @@ import shutil
 
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import UserError
+from grpo_trainer.importing import heavy_imports
 from grpo_trainer.models.files import refuse_run_directory, require_model
 
 log = logging.getLogger(__name__)
@@ -23,12 +24,13 @@ def merge(config: MergeConfig) -> None:
     if config.output.exists() and (config.output.is_file() or any(config.output.iterdir())):
         raise UserError(f"{config.output} exists already; choose another --output.")
 
-    import peft
-    import torch
-    from safetensors import SafetensorError
+    with heavy_imports():
+        import peft
+        import torch
+        from safetensors import SafetensorError
 
-    from grpo_trainer.models.loading import load_model
-    from grpo_trainer.ranks.saving import save_model
+        from grpo_trainer.models.loading import load_model
+        from grpo_trainer.ranks.saving import save_model
 
     try:
         adapted = peft.PeftModel.from_pretrained(load_model(base, torch.float32), config.adapter, torch_device="cpu")

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.importing import heavy_imports
 from grpo_trainer.models.files import find_file, trusts_remote_code
 from grpo_trainer.net.ports import LOOPBACK
 
@@ -47,10 +48,12 @@ def serve(config: ServeConfig) -> None:
     on_cpu = _runs_on_cpu(version)
     _set_environment(config, on_cpu)
 
-    import uvloop
-    from vllm.entrypoints.launchers.api_server.entry import run_server
+    with heavy_imports():
+        import uvloop
+        from vllm.entrypoints.launchers.api_server.entry import run_server
 
-    uvloop.run(run_server(_parse(server_flags(config, on_cpu))))
+        flags = _parse(server_flags(config, on_cpu))
+    uvloop.run(run_server(flags))
 
 
 def check_flags(config: ServeConfig) -> None:

@@ -14,6 +14,7 @@ from grpo_trainer.cli.signals import exit_on_signals
 from grpo_trainer.config import roles
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError
+from grpo_trainer.importing import heavy_imports
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.models.files import REMOTE_CODE_VARIABLE
 from grpo_trainer.monitoring.printable import printable
@@ -63,7 +64,9 @@ class Command:
             if getattr(config, "trust_remote_code", False):
                 os.environ[REMOTE_CODE_VARIABLE] = "1"
             demand_token_on(getattr(config, "host", None), getattr(config, "trusted_network", False))
-            importlib.import_module(f"grpo_trainer.{self.module}").main(config)
+            with heavy_imports():
+                role = importlib.import_module(f"grpo_trainer.{self.module}")
+            role.main(config)
 
 
 def _print_and_exit(text: str) -> NoReturn:

@@ -6,6 +6,7 @@ import os
 
 from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.importing import heavy_imports
 from grpo_trainer.models.files import require_model
 from grpo_trainer.net.ports import listen
 
@@ -19,4 +20,6 @@ def main(config: ServeConfig) -> None:
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
     if config.vllm_gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = config.vllm_gpu
-    importlib.import_module(ENGINES[engine].module).serve(config)
+    with heavy_imports():
+        module = importlib.import_module(ENGINES[engine].module)
+    module.serve(config)

@@ -10,6 +10,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.options import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.importing import heavy_imports
 from grpo_trainer.launcher.plan import owned_server
 from grpo_trainer.launcher.roles import torchrun_size
 from grpo_trainer.models.files import require_model
@@ -28,7 +29,8 @@ log = logging.getLogger(__name__)
 
 def main(config: TrainConfig) -> None:
     if torchrun_size() > 1 and os.environ["RANK"] != "0":
-        from grpo_trainer.ranks.starting import follow
+        with heavy_imports():
+            from grpo_trainer.ranks.starting import follow
 
         return follow()
     Waiting.limit_seconds = config.stall_timeout
@@ -47,15 +49,15 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
     require_model(config.model_name)
     run_dir = RunDirectory(config)
     with run_dir.claimed("train") as checkpoint:
-        # Only after the quick checks, as torch takes seconds to import.
-        import torch
+        with heavy_imports():  # Only after the quick checks, as torch takes seconds.
+            import torch
 
-        from grpo_trainer.bridge.opening import open_bridge
-        from grpo_trainer.ranks import team
-        from grpo_trainer.trainer.checkpoint import require_shared_disk
-        from grpo_trainer.trainer.learner import Learner
-        from grpo_trainer.trainer.loop import Trainer
-        from grpo_trainer.trainer.loss import Loss
+            from grpo_trainer.bridge.opening import open_bridge
+            from grpo_trainer.ranks import team
+            from grpo_trainer.trainer.checkpoint import require_shared_disk
+            from grpo_trainer.trainer.learner import Learner
+            from grpo_trainer.trainer.loop import Trainer
+            from grpo_trainer.trainer.loss import Loss
 
         Loss(config)  # A mistake in it shows before any wait.
         progress = checkpoint.progress if checkpoint else Progress.at_start(config)
