@@ -1,5 +1,6 @@
 """Brings the ranks together: those that torchrun has started, or else children of the leader's."""
 
+import ctypes
 import logging
 import os
 import signal
@@ -7,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -30,6 +31,7 @@ IDLE_TIMEOUT = timedelta(days=20)
 """A follower waits for as long as its leader lives."""
 LAST_WORDS_SECONDS = 15.0
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
+_M_MMAP_THRESHOLD = -3
 
 
 @contextmanager
@@ -103,6 +105,14 @@ def _settle(devices: list[torch.device], timeout_seconds: float) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_seconds))
         team.current.mesh = DeviceMesh.from_group(group, device.type)
+        if device.type == "cpu":
+            _return_freed_blocks()
+
+
+def _return_freed_blocks() -> None:
+    """In glibc's heap, each gathered layer leaves a hole, and the holes cost more than sharding saves."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**18)
 
 
 def _start_followers(size: int, logs: Path, held: ExitStack) -> None:
