@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpo_trainer.models.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
+from grpo_trainer.models.cpu_linear import use_cpu_linear
 from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.trainer.attention import packed_attention
 from grpo_trainer.trainer.packing import Pack, packs_of
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 class Scorer:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = base_of(model)
+        use_cpu_linear(self.model)
         samples = _trial_samples(self.model.config.get_text_config().vocab_size)
         self.chunks = self._holds("computing logits in chunks", partial(self._head_error, samples[0]))
         self.packs = self._holds("packing", partial(self._packing_error, samples))

@@ -1,16 +1,14 @@
 """Faster ways to do a model's sums for one token a row. They read the model's own weights, and keep no copy."""
 
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from grpo_trainer.serving.cpu_linear import cpu_linear
+from grpo_trainer.models.cpu_linear import use_cpu_linear
 
 _NAME = "grpo_decoding"
 
@@ -19,14 +17,7 @@ def use_decoding_kernels(model: PreTrainedModel) -> None:
     config = model.config.get_text_config()
     if config._attn_implementation == "sdpa" and model._supports_attention_backend:
         config._attn_implementation = _NAME
-    if model.device.type == "cpu" and model.dtype == torch.float32:
-        for layer in model.modules():
-            if type(layer) is nn.Linear:
-                layer.forward = partial(_linear, layer)  # type: ignore[method-assign]
-
-
-def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return cpu_linear(inputs, layer.weight, layer.bias)
+    use_cpu_linear(model)
 
 
 def _attend(
