@@ -105,6 +105,9 @@ def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data,
     def serve_reward(**flags):
         return start("grpo-reward", reward=f"{ENVIRONMENTS}:noted_noise", grader_workers=1, **flags)
 
+    def since_registering():
+        return (folder / "logs/env.log").read_text().partition("registered as")[2]
+
     data, reward, folder = serve_data(), serve_reward(), tmp_path / "run"
     flags = {
         "model": model_folder("qwen2"),
@@ -117,7 +120,7 @@ def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data,
     for step, service, again in ((3, data, serve_data), (15, reward, serve_reward)):
         run.until(lambda: steps_done(folder) >= step)  # noqa: B023
         service.process.kill()
-        run.until(lambda: f"{service.port} (" in (folder / "logs/env.log").read_text().partition("registered as")[2])  # noqa: B023
+        run.until(lambda: f"{service.url} to come up" in since_registering())  # noqa: B023
         again(port=service.port)
     run.succeeds()
     assert assert_whole(folder, 40)["dropped"] == {} and "Restarting" not in run.output
