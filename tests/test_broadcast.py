@@ -11,12 +11,15 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from grpo_trainer.bridge.buckets import plan_buckets
 from grpo_trainer.bridge.checksums import checksums, mismatches
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.models.loading import distinct_tensors
+from grpo_trainer.models.outline import Outline
 from grpo_trainer.wire.transfers import OpenGroup
-from tests.support.models import gap, load
+from tests.support.models import FAMILIES, gap, load
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
 from tests.support.training import bridge_to, start_trainer, update
 
@@ -54,6 +57,14 @@ def test_checksums_add_up_over_shards_and_see_the_least_change(seed, workers, ax
     assert mismatches(checksums({"w": whole}), [checksums({"w": each}) for each in shards]) == []
     shards[-1].view(torch.int16).view(-1)[cell] += 1
     assert mismatches(checksums({"w": whole}), [checksums({"w": each}) for each in shards]) == ["w"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_engines_loader_gets_the_tensors_of_the_models_files(model_folder, family):
+    folder = model_folder(family)
+    sent = distinct_tensors(load(folder))
+    given_to_loader = dict(Outline(str(folder), torch.float32).as_stored(sent.items()))
+    torch.testing.assert_close(given_to_loader, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)
 
 
 def test_under_load_no_token_comes_from_a_half_received_update(server):

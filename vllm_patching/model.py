@@ -7,14 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 from vllm.config import set_current_vllm_config
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.models.loading import distinct_tensors, weightless_model
+from grpo_trainer.models.outline import Outline
 from grpo_trainer.wire.transfers import adapter_key
 from vllm_patching.layout import checkpoint_views
 
@@ -36,7 +34,7 @@ class VllmModel:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         self._require_unquantised("replaced")
-        return {name: tuple(each.shape) for name, each in distinct_tensors(self._outline).items()}
+        return self._outline.shapes
 
     def views(self) -> Mapping[str, Tensor]:
         if self._config.quantization:
@@ -58,15 +56,10 @@ class VllmModel:
         return self._model.parameters()
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        def under_stored_names() -> Iterator[tuple[str, Tensor]]:
-            """vLLM's loaders know the names in a model's files, which for some models are not those in memory."""
-            for name, tensor in tensors:
-                yield from revert_weight_conversion(self._outline, {name: tensor}).items()
-
         load = self._reload if self._config.is_moe or self._config.use_mla else self._model.load_weights
         expected = _unwrapped(name for name, _ in self._model.named_parameters())
         with set_current_vllm_config(self._worker.vllm_config):
-            loaded = load(under_stored_names())
+            loaded = load(self._outline.as_stored(tensors))
         if loaded is not None and (missed := sorted(expected - _unwrapped(loaded))):
             raise UserError(f"vLLM's loader left out {listed(missed)}")
 
@@ -89,9 +82,9 @@ class VllmModel:
         self._worker.remove_lora(number)
 
     @cached_property
-    def _outline(self) -> PreTrainedModel:
+    def _outline(self) -> Outline:
         with set_current_vllm_config(self._worker.vllm_config):  # vLLM may have wrapped transformers' own classes.
-            return weightless_model(self._config.model, self._config.dtype)
+            return Outline(self._config.model, self._config.dtype)
 
     def _own_name(self, name: str) -> str:
         """vLLM's transformers backend calls every model's trunk "model"."""

@@ -32,6 +32,7 @@ class Receiver:
         self._thread = ThreadPoolExecutor(1, "weight-updater", initializer=self._announce)
         self._abandoned = threading.Event()
         self._joined: tuple[OpenGroup, Channel] | None = None
+        self._kept_memory: Tensor | None = None
 
     def join(self, group: OpenGroup) -> Future[Checksums]:
         self.leave()
@@ -95,7 +96,7 @@ class Receiver:
         on_arrival: Checksums = {}
 
         def arriving() -> Iterator[tuple[str, Tensor]]:
-            for bucket, buffer in _buckets(group, channel, self._model.device, Deadline(group.timeout, check)):
+            for bucket, buffer in _buckets(group, channel, self._memory, Deadline(group.timeout, check)):
                 check()
                 for slot in bucket.slots:
                     if slot.name not in held:  # The engine renames or rearranges it, so this is the last look.
@@ -105,20 +106,29 @@ class Receiver:
         self._model.load(arriving())
         return on_arrival | checksums(self._model.views())
 
+    def _memory(self, size_bytes: int) -> Tensor:
+        """Kept for gloo, where page faults can take longer than the transfer. Elsewhere the room is needed."""
+        if self._kept_memory is not None:
+            return self._kept_memory
+        memory = torch.empty(size_bytes, dtype=torch.uint8, device=self._model.device)
+        if self._joined and self._joined[0].backend == "gloo":
+            self._kept_memory = memory
+        return memory
+
     def _leave(self) -> Checksums:
         if self._joined:
             self._joined[1].close()
-        self._joined = None
+        self._joined = self._kept_memory = None
         return {}
 
 
 def _buckets(
-    group: OpenGroup, channel: Channel, device: torch.device, deadline: Deadline
+    group: OpenGroup, channel: Channel, allocate: Callable[[int], Tensor], deadline: Deadline
 ) -> Iterator[tuple[Bucket, Tensor]]:
     """The next bucket arrives in one half of the memory while the other is read. A large tensor takes it all."""
     buckets = plan_buckets(group)
     half = aligned(min(group.bucket_bytes, max(each.size_bytes for each in buckets)))
-    memory = torch.empty(max(2 * half, *(each.size_bytes for each in buckets)), dtype=torch.uint8, device=device)
+    memory = allocate(max(2 * half, *(each.size_bytes for each in buckets)))
     buffers = [
         memory[half * (at % 2) * (each.size_bytes <= half) :][: each.size_bytes] for at, each in enumerate(buckets)
     ]

@@ -8,11 +8,9 @@ from typing import Any
 import torch
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.models.loading import distinct_tensors, weightless_model
+from grpo_trainer.models.outline import Outline
 from grpo_trainer.serving.sglang.adapters import WorkerAdapters
 from grpo_trainer.serving.sglang.layout import checkpoint_views
 
@@ -32,12 +30,12 @@ class SglangModel:
                 f"The weights of '{name}' are quantised ({method}), so they cannot be replaced; {remedy}."
             )
         # SGLang's loaders do not say what they have skipped, so only a tensor that we can read back is proved.
-        if hidden := sorted(self._shapes.keys() - self.views().keys()):
+        if hidden := sorted(self._outline.shapes.keys() - self.views().keys()):
             raise Unsupported(f"SGLang rearranges {listed(hidden)} of '{name}', so no update can be proved; {remedy}.")
-        return self._shapes
+        return self._outline.shapes
 
     def views(self) -> Mapping[str, Tensor]:
-        return {} if self._config.quantization else checkpoint_views(self._runner.model, self._shapes)
+        return {} if self._config.quantization else checkpoint_views(self._runner.model, self._outline.shapes)
 
     def shareable(self) -> Iterable[Tensor]:
         raise Unsupported(
@@ -46,29 +44,20 @@ class SglangModel:
         )
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        def under_stored_names() -> Iterator[tuple[str, Tensor]]:
-            """SGLang's loaders know the names in a model's files, which for some models are not those in memory."""
-            for name, tensor in tensors:
-                yield from revert_weight_conversion(self._outline, {name: tensor}).items()
-
         self._runner.weight_updater.begin_weight_update()
         try:
-            self._runner.model.load_weights(under_stored_names())
+            self._runner.model.load_weights(self._outline.as_stored(tensors))
         finally:
             fault = self._runner.weight_updater.end_weight_update(run_post_load=False)
         if fault:
             raise UserError(fault)
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
-        return self._adapters.add(number, folder, self._shapes)
+        return self._adapters.add(number, folder, self._outline.shapes)
 
     def remove_adapter(self, number: int) -> None:
         self._adapters.remove(number)
 
     @cached_property
-    def _outline(self) -> PreTrainedModel:
-        return weightless_model(self._config.model_path, self._config.dtype)
-
-    @cached_property
-    def _shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(each.shape) for name, each in distinct_tensors(self._outline).items()}
+    def _outline(self) -> Outline:
+        return Outline(self._config.model_path, self._config.dtype)
