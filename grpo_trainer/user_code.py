@@ -1,5 +1,7 @@
 """Loads what a flag names as FILE.py:NAME."""
 
+import atexit
+import gc
 import importlib.util
 import inspect
 import sys
@@ -21,6 +23,7 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # As a script can, the file may import its neighbours.
+    atexit.register(gc.unfreeze)  # Else frozen imports would keep its open files from being flushed.
     spec.loader.exec_module(module)
     if not hasattr(module, name):
         raise UserError(f"{file} defines no '{name}'; check {flag}.")

@@ -46,6 +46,19 @@ async def test_an_async_function_grades_a_group_at_once():
     assert (scores.totals, list(scores.failures)) == ([1, 0.5, 0, 0.25], [2])
 
 
+async def test_a_grader_may_finish_its_writes_at_the_end_but_not_hang(tmp_path):
+    grader = f"LOG = open('{tmp_path}/log', 'w')\ndef reward(completion): return LOG.write(completion)\n"
+    (tmp_path / "logs.py").write_text(grader)
+    async with rubric_of(f"{tmp_path}/logs.py:reward", grader_workers=1) as rubric:
+        await rubric.score(items("kept"))
+    assert (tmp_path / "log").read_text() == "kept"
+
+    (tmp_path / "hangs.py").write_text(grader + "import atexit, time\natexit.register(time.sleep, 1e6)")
+    async with asyncio.timeout(60), rubric_of(f"{tmp_path}/hangs.py:reward"):
+        assert workers()
+    assert not workers()
+
+
 async def test_functions_written_for_trl_work(tmp_path):
     (tmp_path / "mine.py").write_text("from trl.rewards import think_format_reward\n")
     chat = [{"role": "user", "content": "Go."}]

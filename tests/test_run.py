@@ -32,12 +32,15 @@ def descendants(launcher):
 
 
 def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
-    launcher = run(training_steps=30, dtype="bfloat16", top_p=0.9)
+    loss = "def loss(logprobs, advantages): return LOG.write('x') * -logprobs * advantages"
+    (tmp_path / "mine.py").write_text(f"import torch\nLOG = open('{tmp_path}/unflushed', 'a')\n{loss}")
+    launcher = run(training_steps=30, dtype="bfloat16", top_p=0.9, objective=f"{tmp_path}/mine.py:loss")
     processes = descendants(launcher)
     launcher.succeeds()
 
     assert (tmp_path / "run").stat().st_mode & 0o777 == 0o700
     assert len(processes) > 4 and not running(processes)
+    assert (tmp_path / "unflushed").read_text()
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
     assert "grpo-train: warning: top-p or top-k biases" in launcher.output
     steps, evaluations = read_metrics(tmp_path / "run")

@@ -12,6 +12,9 @@ from grpo_trainer.net.token import without_token
 from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.wire.grading import Failure, Grade, Item
 
+EXIT_SECONDS = 3.0
+"""For an idle worker to end by itself, and so to flush what its grader wrote."""
+
 
 class Pool:
     def __init__(self, specs: list[str], size: int, timeout_seconds: float) -> None:
@@ -31,8 +34,13 @@ class Pool:
         return [grade for grades in await asyncio.gather(*(self._run(spec, each) for each in jobs)) for grade in grades]
 
     async def close(self) -> None:
-        for worker in list(self._running):
-            await self._end(worker)
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(EXIT_SECONDS):
+                    await asyncio.gather(*map(_dismiss, self._idle))
+        finally:
+            for worker in list(self._running):
+                await self._end(worker)
 
     async def _run(self, spec: str, items: list[Item]) -> list[Grade]:
         request = msgspec.json.encode((spec, items)) + b"\n"
@@ -85,3 +93,9 @@ class Pool:
             worker.stdin.close()
         await worker.wait()
         self._running.discard(worker)
+
+
+async def _dismiss(worker: Process) -> None:
+    assert worker.stdin
+    worker.stdin.close()
+    await worker.wait()
