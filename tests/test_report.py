@@ -161,7 +161,11 @@ def test_damage_is_left_out_and_named(tmp_path):
     main(ReportConfig(runs=(run,)))
     text = (run / "report.html").read_text()
     assert "are left out: 6, 7, 9." in text and "config.yaml is damaged" in text and "0.500 → 1.000" in text
-    assert "samples.jsonl are damaged, and are left out: 3." in text
+    assert "Of 3 lines read from samples.jsonl, some hold no group, and are left out: 3." in text
+
+    (run / "samples.jsonl").write_text(f'{odd}\n    \n{{"step": 2, "scores": 1}}\n{odd[:20]}\n')
+    main(ReportConfig(runs=(run,)))
+    assert "hold no group, and are left out: 3, 4." in (run / "report.html").read_text()
 
 
 def test_a_long_run_gives_a_small_file(tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -44,20 +43,20 @@ def read_groups(run: Run) -> list[ShownGroup]:
     if not (path := run.path / "samples.jsonl").is_file():
         return []
     with open(path, "rb") as file:
-        ends = accumulate(map(len, file), initial=0)
-        # A blank line is no group, and half a line must not take the newest one's place.
-        lines = [(number, start) for number, (start, end) in enumerate(pairwise(ends), 1) if end - start > 2]
-
-        def record_at(start: int) -> Record | None:
+        lines, start = [], 0
+        for number, line in enumerate(file, 1):
+            # Half a last line is being written, or was when the run ended.
+            if not line.isspace() and (line.endswith(b"\n") or decode_record(line, path)):
+                lines.append((number, start))
+            start += len(line)
+        groups = {}
+        for number, start in _spread(lines, MOST_GROUPS):
             file.seek(start)
-            return decode_record(file.readline(), path)
-
-        if lines and record_at(lines[-1][1]) is None:
-            lines.pop()
-        records = {number: record_at(start) for number, start in _spread(lines, MOST_GROUPS)}
-    if damaged := [str(number) for number, each in records.items() if each is None]:
-        run.damage.append(f"Some lines of {path.name} are damaged, and are left out: {listed(damaged)}.")
-    return [_group(each) for each in records.values() if each and _is_group(each)]
+            record = decode_record(file.readline(), path)
+            groups[number] = _group(record) if record and _is_group(record) else None
+    if bad := listed([str(number) for number, each in groups.items() if each is None]):
+        run.damage.append(f"Of {len(groups)} lines read from {path.name}, some hold no group, and are left out: {bad}.")
+    return [each for each in groups.values() if each]
 
 
 def _is_group(record: Record) -> bool:
