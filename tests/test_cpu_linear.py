@@ -25,3 +25,13 @@ def test_each_kernel_gives_torchs_values_and_gradients_and_sees_a_write(onednn, 
     for _ in range(2):
         torch.testing.assert_close(results(kernels.cpu_linear), results(linear), rtol=1e-4, atol=1e-4)
         weight.data.mul_(-0.5)
+
+
+def test_onednn_is_never_given_a_right_factor_with_gaps(monkeypatch):
+    """It would fall back on a kernel that is hundreds of times slower."""
+    given, product = [], torch.ops.mkldnn._linear_pointwise
+    monkeypatch.setattr(kernels, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_linear_pointwise", lambda *args: given.append(args[1]) or product(*args))
+    inputs, weight = (torch.randn(rows, 512, requires_grad=True) for rows in (8, 256))
+    kernels.cpu_linear(inputs[:, :256], weight[:, :256]).sum().backward()
+    assert len(given) == 3 and all(each.is_contiguous() or each.T.is_contiguous() for each in given)

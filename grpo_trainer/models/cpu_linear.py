@@ -52,6 +52,8 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:
+    if not right.T.is_contiguous():  # With gaps in it, oneDNN is hundreds of times slower.
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
