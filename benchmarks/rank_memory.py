@@ -1,7 +1,9 @@
 """The peak memory of a trainer's largest rank, through loading, two steps and a save, as ranks are added."""
 
+import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -10,6 +12,7 @@ import tyro
 from measuring import SMOL, random_groups
 
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.launcher.plan import KEEP_FREED_MEMORY
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.starting import ranks_on
@@ -31,18 +34,25 @@ def measure(model: str, ranks: int) -> None:
             idle = peak_bytes()
             learner = team.keep(Learner, config, team.keep(own_model, model, "float32"), team.keep(Loss, config), 0)
             for step in (1, 2):
+                began = time.perf_counter()
                 team.everywhere(learner.learn, step, random_groups(2, step, answer_tokens=4))
+            seconds = time.perf_counter() - began
             save_checkpoint(learner, Progress.at_start(config), Path(folder, "step_2"))
-            print(peak_bytes(), idle)
+            print(peak_bytes(), idle, seconds)
 
 
 def main(model: str = SMOL, ranks: tuple[int, ...] = (1, 2, 4)) -> None:
     first = None
-    for count in ranks:  # Each in a process of its own, as a peak is never forgotten.
-        code = f"from rank_memory import measure; measure({model!r}, {count})"
-        peak, idle = map(int, subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parent).split())
+    for count, variables in [*((each, {}) for each in ranks), (2, KEEP_FREED_MEMORY)]:
+        # Each in a process of its own, as a peak is never forgotten.
+        command = [sys.executable, "-c", f"from rank_memory import measure; measure({model!r}, {count})"]
+        printed = subprocess.check_output(command, cwd=Path(__file__).parent, env=os.environ | variables)
+        peak, idle, seconds = map(float, printed.split())
         first = first or peak
-        print(f"{count} rank(s): {peak / 1e9:.2f} GB, {peak / first:.2f}x; {idle / 1e9:.2f} GB of it before loading")
+        print(
+            f"{count} rank(s){' that keep freed memory' if variables else ''}: {peak / 1e9:.2f} GB, "
+            f"{peak / first:.2f}x; {idle / 1e9:.2f} GB of it before loading; the second step took {seconds:.1f} s"
+        )
 
 
 if __name__ == "__main__":

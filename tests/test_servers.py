@@ -188,6 +188,14 @@ def test_a_run_outlives_the_death_of_one_of_two_servers(start, model_folder, tmp
     assert steps[-1]["sync/bytes"] == steps[0]["sync/bytes"] == 2 * min(each["sync/bytes"] for each in steps)
 
 
+@pytest.mark.parametrize(
+    ("flags", "keeps"), [("", True), ("--trainer-procs 2", False), ("--single-copy --tensor-parallel-size 2", False)]
+)
+def test_on_a_cpu_only_a_lone_rank_is_told_to_keep_freed_memory(flags, keeps):
+    config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *flags.split()])
+    assert ("MALLOC_MMAP_THRESHOLD_" in role_variables(config, lay_out(config, []))["train"]) == keeps
+
+
 def planned(*flags, gpus=8):
     config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *flags])
     layout = lay_out(config, list(map(str, range(gpus))))

@@ -56,7 +56,8 @@ def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str
     if layout.trainer:
         return {"train": {"CUDA_VISIBLE_DEVICES": ",".join(layout.trainer)}}
     serving, training = ({"OMP_NUM_THREADS": str(count)} for count in cpu_threads(config))
-    chosen = {"serve": serving, "train": training | KEEP_FREED_MEMORY}
+    ranks = config.tensor_parallel_size if config.single_copy else config.trainer_procs or 1
+    chosen = {"serve": serving, "train": training | (KEEP_FREED_MEMORY if ranks == 1 else {})}
     return {role: {name: os.environ.get(name, value) for name, value in each.items()} for role, each in chosen.items()}
 
 

@@ -105,7 +105,7 @@ def _settle(devices: list[torch.device], timeout_seconds: float) -> None:
         backend = "nccl" if device.type == "cuda" else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_seconds))
         team.current.mesh = DeviceMesh.from_group(group, device.type)
-        if device.type == "cpu":
+        if device.type == "cpu" and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
             _return_freed_blocks()
 
 
