@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
 from grpo_trainer.errors import Refused
+from grpo_trainer.models.internals import cache_keyword
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
 from grpo_trainer.serving.embedded.graphs import Graphs
 from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
@@ -136,7 +137,7 @@ def test_the_cache_is_seldom_moved():
     addresses = []
 
     def note(_, __, inputs, ___):
-        addresses.append(inputs["past_key_values"].buffers.of(0, "keys", None).data_ptr())
+        addresses.append(inputs[cache_keyword(type(model))].buffers.of(0, "keys", None).data_ptr())
 
     model.register_forward_hook(note, with_kwargs=True)
     run(scheduler, {0: group(SYSTEM * 8, [100])})

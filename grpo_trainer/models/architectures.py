@@ -5,6 +5,8 @@ import re
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from grpo_trainer.models.internals import is_marked_stateful
+
 LOGITS_PER_CHUNK = 2**26
 _ATTENTION = {"full_attention", "sliding_attention"}
 
@@ -16,8 +18,9 @@ def base_of(model: PreTrainedModel) -> PreTrainedModel:
 
 def keeps_plain_cache(model: PreTrainedModel) -> bool:
     """Whether its only state is a key and a value for each token, which can be copied, padded and cut."""
-    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
-    return not model._is_stateful and set(layer_types) <= _ATTENTION
+    config = model.config.get_text_config()
+    attends = hasattr(config, "num_attention_heads")  # RWKV and xLSTM do not, and list no layer types.
+    return attends and set(getattr(config, "layer_types", None) or ()) <= _ATTENTION and not is_marked_stateful(model)
 
 
 def can_be_packed(model: PreTrainedModel) -> bool:

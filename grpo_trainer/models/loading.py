@@ -6,8 +6,7 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
-from transformers.pytorch_utils import Conv1D
+from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedModel
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.models.architectures import attention_for

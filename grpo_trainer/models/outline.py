@@ -5,8 +5,8 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
+from grpo_trainer.models.internals import in_stored_form
 from grpo_trainer.models.loading import distinct_tensors, weightless_model
 
 
@@ -21,11 +21,11 @@ class Outline:
             if name in self._stored_unchanged:
                 yield name, tensor
             else:
-                yield from revert_weight_conversion(self._model, {name: tensor}).items()
+                yield from in_stored_form(self._model, {name: tensor}).items()
 
     @cached_property
     def _stored_unchanged(self) -> set[str]:
         """Found once, as every conversion searches the whole model, and the server is paused meanwhile."""
         tensors = distinct_tensors(self._model)
-        stored = revert_weight_conversion(self._model, dict(tensors))
+        stored = in_stored_form(self._model, dict(tensors))
         return {name for name, tensor in tensors.items() if stored.get(name) is tensor}

@@ -8,9 +8,9 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
 
 from grpo_trainer.models.files import find_file, trusts_remote_code
+from grpo_trainer.models.internals import in_stored_form
 from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import whole
@@ -60,7 +60,7 @@ def _gather(model: PreTrainedModel, names: list[str]) -> dict[str, Tensor]:
 
 
 def _write(model: PreTrainedModel, tensors: dict[str, Tensor], path: Path) -> list[str]:
-    stored = revert_weight_conversion(model, tensors)
+    stored = in_stored_form(model, tensors)
     # Experts that are split apart would share their memory, which safetensors refuses.
     own: dict[str, Any] = {
         name: each if each is tensors.get(name) else each.clone().contiguous() for name, each in stored.items()

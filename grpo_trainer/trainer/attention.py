@@ -3,7 +3,6 @@
 A GPU uses a block-sparse kernel if it can. Else the model's own takes a block of queries at a time, against their past.
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from grpo_trainer.models.internals import attention_kernel, eager_attention, set_attention_kernel
 from grpo_trainer.trainer import flex
 from grpo_trainer.trainer.packing import Pack
 
@@ -38,14 +37,13 @@ class Blocks:
 @contextmanager
 def packed_attention(model: PreTrainedModel, pack: Pack) -> Iterator[None]:
     """For the backward pass too, which may compute layers again."""
-    config = model.config.get_text_config()
-    own = config._attn_implementation
+    own = attention_kernel(model)
     token = _current.set((pack, "flex" if len(pack.tokens) > BLOCK_TOKENS and flex.suits(model) else own))
-    config._attn_implementation = _NAME
+    set_attention_kernel(model, _NAME)
     try:
         yield
     finally:
-        config._attn_implementation = own
+        set_attention_kernel(model, own)
         _current.reset(token)
 
 
@@ -71,7 +69,7 @@ def _attend(
     if isinstance(attention_mask, BlockMask):
         return flex.attend(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
     blocks = attention_mask
-    kernel = sys.modules[type(module).__module__].eager_attention_forward if blocks.eager else sdpa_attention_forward
+    kernel = eager_attention(module) if blocks.eager else AttentionInterface()["sdpa"]
 
     def attend(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
         keys, mask = keys.to(key.device), mask.to(key.device)

@@ -14,6 +14,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
+from grpo_trainer.models.internals import attention_kernel
+
 log = logging.getLogger(__name__)
 
 TILE_TOKENS = 128
@@ -23,7 +25,7 @@ def suits(model: PreTrainedModel) -> bool:
     """A CPU has no backward pass for it. A model on its eager kernel does more than plain attention."""
     config = model.config.get_text_config()
     on_one_gpu = model.device.type == "cuda" and all(each.device == model.device for each in model.parameters())
-    if not (on_one_gpu and model._supports_flex_attn and config._attn_implementation == "sdpa"):
+    if not (on_one_gpu and attention_kernel(model) == "sdpa" and _allows_flex(model)):
         return False
     if getattr(config, "is_heterogeneous", False):  # Its layers differ in shape, and the trial is of one.
         return False
@@ -78,6 +80,14 @@ def passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads
     except Exception as failure:  # It needs Triton and a C compiler, and tiles that fit this GPU.
         cause = str(failure).strip().partition("\n")[0][:100] or repr(failure)
         log.warning("FlexAttention does not work here (%s), so packs are attended to in slower blocks", cause)
+        return False
+    return True
+
+
+def _allows_flex(model: PreTrainedModel) -> bool:
+    try:
+        model.get_correct_attn_implementation("flex_attention")
+    except ValueError:
         return False
     return True
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grpo_trainer.models.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
 from grpo_trainer.models.cpu_linear import use_cpu_linear

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from grpo_trainer.models.internals import cache_keyword
+
 SPARE_COLUMNS = 16
 
 
@@ -99,5 +101,9 @@ def next_logits(model: torch.nn.Module, window: Window, ids: Tensor, padding: Te
     """Feed `ids` [row, token]. `padding` [row, 1] is the number of the window's columns before each row begins."""
     columns = torch.arange(window.columns.stop - window.columns.start, device=ids.device)
     positions = (columns[: ids.shape[1]] + window.offset - padding).clamp(min=0)
-    inputs = {"attention_mask": (columns >= padding).long(), "position_ids": positions, "past_key_values": window}
+    inputs = {
+        "attention_mask": (columns >= padding).long(),
+        "position_ids": positions,
+        cache_keyword(type(model)): window,
+    }
     return model(ids, **inputs, use_cache=True, logits_to_keep=1).logits[:, -1]

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.models.architectures import can_be_packed
+from grpo_trainer.models.internals import has_static_control_flow
 from grpo_trainer.serving.embedded.cache import Buffers, Window, next_logits
 
 log = logging.getLogger(__name__)
@@ -71,8 +72,7 @@ class Graphs:
 
 
 def graphs_for(model: PreTrainedModel, buffers: Buffers) -> Graphs | None:
-    """transformers marks the models whose Python does not depend on their tensors' values."""
-    suits = model.device.type == "cuda" and model._can_compile_fullgraph and can_be_packed(model)
+    suits = model.device.type == "cuda" and has_static_control_flow(model) and can_be_packed(model)
     return Graphs(model, buffers, lambda: _cuda_recorder(model.device)) if suits else None
 
 

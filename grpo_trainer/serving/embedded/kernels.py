@@ -5,18 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 from grpo_trainer.models.cpu_linear import use_cpu_linear
+from grpo_trainer.models.internals import attention_kernel, set_attention_kernel
 
 _NAME = "grpo_decoding"
 
 
 def use_decoding_kernels(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config()
-    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
-        config._attn_implementation = _NAME
+    if attention_kernel(model) == "sdpa" and model.is_backend_compatible():
+        set_attention_kernel(model, _NAME)
     use_cpu_linear(model)
 
 
@@ -27,11 +25,11 @@ def _attend(
     rows, heads, tokens, channels = query.shape
     by_head = options.get("position_bias") is not None or (attention_mask is not None and attention_mask.shape[1] > 1)
     if tokens > 1 or by_head:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+        return AttentionInterface()["sdpa"](module, query, key, value, attention_mask, **options)
     grouped = query.reshape(rows, key.shape[1], -1, channels)
     output = scaled_dot_product_attention(grouped, key, value, attention_mask, scale=options.get("scaling"))
     return output.reshape(rows, 1, heads, -1), None
 
 
 AttentionInterface.register(_NAME, _attend)
-AttentionMaskInterface.register(_NAME, sdpa_mask)
+AttentionMaskInterface.register(_NAME, AttentionMaskInterface()["sdpa"])

@@ -1,0 +1,49 @@
+"""Every name of transformers that we need and that it does not export or document. No other file may use one.
+
+Any release may change these. tests/test_transformers_contract.py checks each on the installed version.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+
+def attention_kernel(model: PreTrainedModel) -> str:
+    """The name under which the language model looks up its attention function and its mask, such as "sdpa"."""
+    return model.config.get_text_config()._attn_implementation
+
+
+def set_attention_kernel(model: PreTrainedModel, name: str) -> None:
+    """Switch the language model's kernel. `set_attn_implementation` would switch a vision tower's as well."""
+    model.config.get_text_config()._attn_implementation = name
+
+
+def eager_attention(layer: nn.Module) -> Callable[..., tuple[Tensor, Tensor]]:
+    """The attention function that this layer's own modelling file defines, which is in no registry."""
+    return sys.modules[type(layer).__module__].eager_attention_forward
+
+
+def is_marked_stateful(model: PreTrainedModel) -> bool:
+    """True if the model's class says that it has a recurrent state. By 5.27 only its config's layer types say so."""
+    return getattr(model, "_is_stateful", False)
+
+
+def has_static_control_flow(model: PreTrainedModel) -> bool:
+    """True if the model's class says that its Python does not depend on its tensors' values."""
+    return getattr(model, "_can_compile_fullgraph", False)
+
+
+@functools.cache
+def cache_keyword(model_class: type[nn.Module]) -> str:
+    """The argument of `forward` that takes the KV cache. Newer releases deprecate `past_key_values`."""
+    return "cache" if "cache" in inspect.signature(model_class.forward).parameters else "past_key_values"
+
+
+def in_stored_form(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Undo the renaming and merging that loading does, for some of the model's tensors. Others pass as they are."""
+    return revert_weight_conversion(model, tensors)
