@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, listed
 
 REMOTE_CODE_VARIABLE = "GRPO_TRUST_REMOTE_CODE"
 """Private: how --trust-remote-code reaches every loader, in a role and in the processes that it starts."""
+PARALLEL_DOWNLOADS = 8
+_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 def trusts_remote_code() -> bool:
@@ -20,28 +23,41 @@ def canonical_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
-def find_file(model: str, filename: str) -> Path | None:
-    """The local path of one of the model's files, downloaded if need be; None if the model has no such file."""
+def find_file(model: str, filename: str, revision: str | None = None) -> Path | None:
+    """The local path of one of the model's files, downloaded if need be; None if the model has no such file.
+
+    It raises if neither the hub nor its cache can say whether the file exists.
+    """
     if Path(model).is_dir():
         path = Path(model) / filename
         return path if path.is_file() else None
 
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
     try:
-        return Path(hf_hub_download(model, filename))
-    except errors.EntryNotFoundError:
+        return Path(hf_hub_download(model, filename, revision=revision))
+    except errors.RemoteEntryNotFoundError:
         return None
-    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _not_a_model(model) from error
+    except Exception as error:  # Those of the hub, of its HTTP client and of the disk share no base class.
+        if try_to_load_from_cache(model, filename, revision=revision) is not None:
+            return None  # The cache remembers that the hub had no such file.
+        raise _not_fetched(model, filename, error.__cause__ or error) from error
 
 
 def weight_files(model: str) -> list[Path]:
-    if single := find_file(model, "model.safetensors"):
-        return [single]
-    index = find_file(model, "model.safetensors.index.json")
-    shards = sorted(set(json.loads(index.read_text())["weight_map"].values())) if index else []
-    return [path for shard in shards if (path := find_file(model, shard))]
+    """All of the model's safetensors files, downloaded if need be. The list is empty only if it has none."""
+    folder = require_model(model)
+    first = _single_file_or_index(model, folder)
+    if first is None or first.name == _SINGLE_FILE:
+        return [first] if first else []
+    shards = [first.parent / each for each in sorted(set(json.loads(first.read_text())["weight_map"].values()))]
+    if not Path(model).is_dir() and not all(each.is_file() for each in shards):
+        _download(model, first.parent, shards)
+    if missing := [each.name for each in shards if not each.is_file()]:
+        raise UserError(f"'{model}' lacks {listed(missing)}, which its {_INDEX_FILE} lists; give a whole model.")
+    return shards
 
 
 def fingerprint(model: str) -> str:
@@ -57,16 +73,51 @@ def fingerprint(model: str) -> str:
     return digest.hexdigest()
 
 
-def require_model(model: str) -> None:
-    """Fail in seconds on a wrong name, which an engine would take a minute to do."""
-    if find_file(model, "config.json") is None:
+def require_model(model: str) -> Path:
+    """Fail in seconds on a wrong name, which an engine would take a minute to do. Returns its config's folder."""
+    if (config := find_file(model, "config.json")) is None:
         refuse_run_directory(Path(model))
         raise _not_a_model(model)
+    return config.parent
 
 
 def refuse_run_directory(folder: Path) -> None:
     if checkpoints := sorted(folder.glob("*step_*[0-9]"), key=lambda each: (len(each.name), each.name)):
         raise UserError(f"{folder} is a run's directory; give one of its checkpoints, such as {checkpoints[-1]}.")
+
+
+def _single_file_or_index(model: str, folder: Path) -> Path | None:
+    """What is on the disk comes first, so that a cached model needs no hub."""
+    for name in (_SINGLE_FILE, _INDEX_FILE):
+        if (folder / name).is_file():
+            return folder / name
+    try:
+        return find_file(model, _SINGLE_FILE) or find_file(model, _INDEX_FILE)
+    except UserError:
+        if any(folder.glob("pytorch_model*.bin")):  # It is cached, in the older format.
+            return None
+        raise
+
+
+def _download(model: str, snapshot: Path, paths: list[Path]) -> None:
+    """Fill a snapshot of the hub's cache. One process of a node asks the hub, and the others then find the files."""
+    from huggingface_hub.utils import WeakFileLock
+
+    repository, commit = snapshot.parents[1], snapshot.name
+    lock = repository.parent / ".locks" / repository.name / "weights.lock"
+    with WeakFileLock(lock), ThreadPool(PARALLEL_DOWNLOADS) as pool:  # Its threads do not hold up a Ctrl-C.
+        pool.starmap(find_file, [(model, str(each.relative_to(snapshot)), commit) for each in paths], chunksize=1)
+
+
+def _not_fetched(model: str, filename: str, cause: BaseException) -> UserError:
+    status = getattr(getattr(cause, "response", None), "status_code", None)
+    if status in (401, 403):
+        return _not_a_model(model)
+    reason = f"status {status}" if status else str(cause).strip().partition("\n")[0][:100] or repr(cause)
+    return UserError(
+        f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from the "
+        f"Hugging Face hub ({reason}); try again when the hub can be reached, or give a folder."
+    )
 
 
 def _not_a_model(model: str) -> UserError:

@@ -1,6 +1,7 @@
 """Saves a model as plain files, however its ranks hold it."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
+from grpo_trainer.errors import UserError
 from grpo_trainer.models.files import find_file, trusts_remote_code
 from grpo_trainer.models.internals import in_stored_form
 from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import whole
+
+log = logging.getLogger(__name__)
 
 FILE_BYTES = 2 * 10**9
 
@@ -27,8 +31,16 @@ def save_model(model: PreTrainedModel, base: str, folder: Path) -> None:
     else:
         model.save_pretrained(folder, max_shard_size=FILE_BYTES)  # From a GPU, one file at a time is copied out.
     AutoTokenizer.from_pretrained(base, trust_remote_code=trusts_remote_code()).save_pretrained(folder)
-    if generation_config := find_file(base, "generation_config.json"):  # It may name more end-of-text tokens.
-        shutil.copyfile(generation_config, folder / "generation_config.json")
+    _copy_generation_config(base, folder)
+
+
+def _copy_generation_config(base: str, folder: Path) -> None:
+    """It may name more end-of-text tokens. Not every model has one, so no checkpoint is lost for want of it."""
+    try:
+        if path := find_file(base, "generation_config.json"):
+            shutil.copyfile(path, folder / path.name)
+    except UserError:
+        log.warning("the hub cannot be asked for the generation_config.json of %s, so none is copied", base)
 
 
 def _save_from_shards(model: PreTrainedModel, folder: Path) -> None:
