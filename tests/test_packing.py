@@ -1,5 +1,6 @@
 """The fast path, against the model's own forward pass over one sequence at a time."""
 
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -134,6 +135,24 @@ def test_saved_activations_do_not_grow_with_tokens_times_vocabulary(monkeypatch)
     assert growth(3000, chunks=False) - growth(300, chunks=False) >= 200 * 2700 * 4  # The gauge does see logits.
 
 
+def test_a_chunk_of_logits_does_not_wait_for_the_device(monkeypatch):
+    scorer, [pack] = Scorer(random_model("qwen2")), packs_of(tree(), 10_000)
+
+    def reads_of_a_value(rows):
+        monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", rows * 300)
+        with torch.profiler.profile() as profile, scorer.scoring(pack) as (logprobs, _):
+            logprobs.sum().backward()
+        return sum(each.name == "aten::is_nonzero" for each in profile.events())
+
+    assert reads_of_a_value(rows=50) == reads_of_a_value(rows=10_000)
+
+
+def test_the_trainer_does_not_let_cudnn_attend():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    Scorer(random_model("qwen2"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_recomputing_layers_saves_most_activations():
     scorer, [pack] = Scorer(model := random_model("qwen2", num_hidden_layers=6)), packs_of(tree(), 10_000)
     before = saved_bytes(scorer, pack)
@@ -232,11 +251,39 @@ def test_a_sparse_kernel_that_fails_its_trial_is_not_used_and_says_so(monkeypatc
     assert "FlexAttention does not work here" in caplog.text
 
 
+def dense(query, key, value, block_mask, enable_gqa, kernel_options=None, masked=True):
+    mask = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, "cpu") if masked else None
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=enable_gqa)
+
+
 @pytest.mark.parametrize("masked", [True, False])
 def test_the_trial_tells_a_right_kernel_from_a_wrong_one(monkeypatch, masked):
-    def dense(query, key, value, block_mask, enable_gqa):
-        mask = create_mask(block_mask.mask_mod, 1, 1, *block_mask.seq_lengths, "cpu") if masked else None
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=enable_gqa)
-
-    monkeypatch.setattr(flex, "_kernel", lambda: dense)
+    monkeypatch.setattr(flex, "_kernel", lambda: functools.partial(dense, masked=masked))
     assert flex.passes_trial.__wrapped__(torch.device("cpu"), torch.float32, 4, 2, 32) == masked
+
+
+def test_where_only_small_blocks_fit_a_run_uses_the_kernels_that_the_trial_compiled_with_them(monkeypatch, caplog):
+    kinds = []
+
+    def kernel(*inputs, kernel_options=None, **options):
+        if kernel_options != flex.SMALL_BLOCKS:
+            raise RuntimeError("out of resource: shared memory")
+        kinds.append((torch.is_grad_enabled(), *(each.requires_grad for each in inputs)))  # torch compiles for each.
+        return dense(*inputs, **options)
+
+    monkeypatch.setattr(flex, "_options", {})
+    monkeypatch.setattr(flex, "_kernel", lambda: kernel)
+    assert flex.passes_trial.__wrapped__(torch.device("cpu"), torch.float32, 4, 2, 32)
+    tried = set(kinds)
+    kinds.clear()
+
+    monkeypatch.setattr(flex, "suits", lambda _: True)
+    model = random_model("qwen2", num_hidden_layers=3).requires_grad_(False)
+    weight = model.model.layers[1].self_attn.v_proj.weight.requires_grad_()  # One layer before it, and one after.
+    scorer, [pack] = Scorer(model), packs_of(tree(), 10_000)
+    with torch.no_grad(), scorer.scoring(pack):
+        pass
+    with scorer.scoring(pack) as (logprobs, _):
+        [ours] = torch.autograd.grad(logprobs.sum(), weight)
+    assert distance(ours, torch.autograd.grad(plain(model, pack.samples)[0].sum(), weight)[0]) < 1e-5
+    assert set(kinds) == tried and not caplog.text

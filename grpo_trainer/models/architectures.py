@@ -2,6 +2,7 @@
 
 import re
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 
@@ -46,6 +47,14 @@ def final_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 def attention_for(config: PreTrainedConfig) -> str | None:
     """transformers' default kernel leaves out the cap on attention scores, which vLLM applies."""
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+
+
+def avoid_cudnn_attention() -> None:
+    """Take cuDNN out of SDPA's choice, for this process.
+
+    On an H100 or a B200 torch prefers it, and it builds a plan for each new shape, which nearly every pass of ours has.
+    """
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def layer_number(name: str) -> int | None:

@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ from grpo_trainer.models.internals import attention_kernel
 log = logging.getLogger(__name__)
 
 TILE_TOKENS = 128
+SMALL_BLOCKS = {
+    **{"BLOCK_M": 32, "BLOCK_N": 32, "num_stages": 1, "num_warps": 4},
+    **{"BLOCK_M1": 16, "BLOCK_N1": 32, "BLOCK_M2": 32, "BLOCK_N2": 16},  # Those of the backward pass.
+}
+"""torch gives an RTX 30 or 40 card the A100's blocks, which for wide heads do not fit its shared memory."""
+_options: dict[tuple[torch.device, torch.dtype, int], dict[str, Any]] = {}
+"""The kernel's further arguments that the trial settled on, by device, dtype and head size."""
 
 
 def suits(model: PreTrainedModel) -> bool:
@@ -63,25 +71,38 @@ def block_mask(ends: Tensor, positions: Tensor, oldest: Tensor) -> BlockMask:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scaling: float | None = None) -> Tensor:
-    """All are [1, head, token, channel]. One scale and one layout keep it to the kernels that the trial compiled."""
+    """Attend within a pack. The three tensors are [1, head, token, channel].
+
+    It keeps to the kernels that the trial compiled: one scale, one layout, and gradients for all inputs or for none.
+    """
     if scaling is not None and not math.isclose(factor := scaling * math.sqrt(query.shape[-1]), 1):
         query = query * factor
-    return _kernel()(query.contiguous(), key.contiguous(), value.contiguous(), block_mask=mask, enable_gqa=True)
+    inputs = [each.contiguous() for each in (query, key, value)]
+    learns = torch.is_grad_enabled() and any(each.requires_grad for each in inputs)
+    inputs = [each if each.requires_grad == learns else each.detach().requires_grad_(learns) for each in inputs]
+    options = _options.get((query.device, query.dtype, query.shape[-1]), {})
+    with torch.set_grad_enabled(learns):
+        return _kernel()(*inputs, block_mask=mask, enable_gqa=True, **options)
 
 
 @functools.cache
 def passes_trial(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, channels: int) -> bool:
-    """At the second length, torch compiles the kernel that serves all others."""
-    try:
-        for length in (3 * TILE_TOKENS + 5, 5 * TILE_TOKENS + 9):
-            shapes = [(1, count, length, channels) for count in (heads, key_heads, key_heads)]
-            if not (error := _error(shapes, device, dtype)) <= (1e-2 if dtype == torch.float32 else 0.05):
-                raise ArithmeticError(f"it is off by {error:.1g}")
-    except Exception as failure:  # It needs Triton and a C compiler, and tiles that fit this GPU.
-        cause = str(failure).strip().partition("\n")[0][:100] or repr(failure)
-        log.warning("FlexAttention does not work here (%s), so packs are attended to in slower blocks", cause)
-        return False
-    return True
+    """Compile the kernels and compare them with plain attention: with torch's own blocks, or else with small ones."""
+    short, long = 3 * TILE_TOKENS + 5, 5 * TILE_TOKENS + 9
+    for options in ({}, {"kernel_options": SMALL_BLOCKS}):
+        _options[device, dtype, channels] = options
+        try:
+            # At the second length, torch compiles the kernel that serves all others.
+            for length, learns in ((short, True), (long, True), (long, False)):
+                shapes = [(1, count, length, channels) for count in (heads, key_heads, key_heads)]
+                if not (error := _error(shapes, device, dtype, learns)) <= (1e-2 if dtype == torch.float32 else 0.05):
+                    raise ArithmeticError(f"it is off by {error:.1g}")
+            return True
+        except Exception as failure:  # It needs Triton and a C compiler, and blocks that fit this GPU.
+            cause = str(failure).strip().partition("\n")[0][:100] or repr(failure)
+    del _options[device, dtype, channels]
+    log.warning("FlexAttention does not work here (%s), so packs are attended to in slower blocks", cause)
+    return False
 
 
 def _allows_flex(model: PreTrainedModel) -> bool:
@@ -93,10 +114,10 @@ def _allows_flex(model: PreTrainedModel) -> bool:
 
 
 @torch.enable_grad()
-def _error(shapes: list[tuple[int, int, int, int]], device: torch.device, dtype: torch.dtype) -> float:
-    """Of the output and its gradients, on two sequences in a row."""
+def _error(shapes: list[tuple[int, int, int, int]], device: torch.device, dtype: torch.dtype, learns: bool) -> float:
+    """The relative error of the output, and if it `learns` of its gradients, on two sequences in a row."""
     rng, length = torch.Generator(device).manual_seed(0), shapes[0][2]
-    inputs = [torch.randn(each, generator=rng, device=device, dtype=dtype, requires_grad=True) for each in shapes]
+    inputs = [torch.randn(each, generator=rng, device=device, dtype=dtype, requires_grad=learns) for each in shapes]
     tokens, cut = torch.arange(length, device=device), 2 * length // 3
     ends = torch.where(tokens < cut, cut, length)
     dense = (tokens <= tokens[:, None]) & (tokens[:, None] < ends)
@@ -104,7 +125,9 @@ def _error(shapes: list[tuple[int, int, int, int]], device: torch.device, dtype:
         attend(inputs[0], inputs[1], inputs[2], block_mask(ends, tokens % cut, torch.zeros_like(tokens))),
         scaled_dot_product_attention(inputs[0], inputs[1], inputs[2], dense, enable_gqa=True),
     )
-    found = [(each.detach(), *torch.autograd.grad(each, inputs, inputs[0].detach())) for each in outputs]
+    found = [
+        [each.detach(), *(torch.autograd.grad(each, inputs, inputs[0].detach()) if learns else ())] for each in outputs
+    ]
     errors = [(ours - plain).float().norm() / plain.float().norm() for ours, plain in zip(*found, strict=True)]
     return float(torch.stack(errors).max())
 

@@ -12,7 +12,13 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from grpo_trainer.models.architectures import LOGITS_PER_CHUNK, base_of, can_be_packed, final_logits
+from grpo_trainer.models.architectures import (
+    LOGITS_PER_CHUNK,
+    avoid_cudnn_attention,
+    base_of,
+    can_be_packed,
+    final_logits,
+)
 from grpo_trainer.models.cpu_linear import use_cpu_linear
 from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.trainer.attention import packed_attention
@@ -26,6 +32,7 @@ class Scorer:
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = base_of(model)
         use_cpu_linear(self.model)
+        avoid_cudnn_attention()
         samples = _trial_samples(self.model.config.get_text_config().vocab_size)
         self.chunks = self._holds("computing logits in chunks", partial(self._head_error, samples[0]))
         self.packs = self._holds("packing", partial(self._packing_error, samples))
@@ -46,10 +53,10 @@ class Scorer:
         columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
         *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
-        chunks = [checkpoint(self._score, *each, entropy_gradient, use_reentrant=False) for each in earlier]
-        chunks.append(
-            self._score(last[0], last[1], last[2], entropy_gradient)
-        )  # The backward pass begins with it, so keeping it is free.
+        # Asked of the host's array, since asking a GPU's tensor would wait for the GPU in every chunk.
+        score = partial(self._score, tempered=bool((temperatures != 1).any()), entropy_gradient=entropy_gradient)
+        chunks = [checkpoint(score, *each, use_reentrant=False) for each in earlier]
+        chunks.append(score(*last))  # The backward pass begins with it, so keeping it is free.
         return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
 
     def _attention(self, pack: Pack) -> AbstractContextManager[None]:
@@ -66,11 +73,11 @@ class Scorer:
         return states[0].index_select(0, tensor(pack.predictors))
 
     def _score(
-        self, states: Tensor, targets: Tensor, temperatures: Tensor, entropy_gradient: bool
+        self, states: Tensor, targets: Tensor, temperatures: Tensor, *, tempered: bool, entropy_gradient: bool
     ) -> tuple[Tensor, ...]:
         logits = final_logits(self.model, states) if self.chunks else states
-        tempered = logits.float() if (temperatures == 1).all() else logits.float() / temperatures[:, None]
-        logprobs = tempered.log_softmax(-1)
+        scaled = logits.float() / temperatures[:, None] if tempered else logits.float()
+        logprobs = scaled.log_softmax(-1)
         chosen = logprobs.gather(1, targets[:, None]).squeeze(1)
         # Some models ban tokens, and 0 x -inf is NaN.
         if entropy_gradient:

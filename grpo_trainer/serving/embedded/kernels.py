@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from grpo_trainer.models.architectures import avoid_cudnn_attention
 from grpo_trainer.models.cpu_linear import use_cpu_linear
 from grpo_trainer.models.internals import attention_kernel, set_attention_kernel
 
@@ -16,6 +17,7 @@ def use_decoding_kernels(model: PreTrainedModel) -> None:
     if attention_kernel(model) == "sdpa" and model.is_backend_compatible():
         set_attention_kernel(model, _NAME)
     use_cpu_linear(model)
+    avoid_cudnn_attention()
 
 
 def _attend(
