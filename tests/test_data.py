@@ -4,9 +4,10 @@ import asyncio
 import csv
 import io
 import json
+import shutil
 
 import pytest
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -169,6 +170,45 @@ def test_gsm8k_asks_the_hub_for_its_main_subset(tmp_path, monkeypatch):
     task = load_task(TaskOptions(env="gsm8k"))
     assert [each.answer for each in task.train + task.held_out] == ["1000", "2000"]
     assert task.graders == {"gsm8k": 1, "last_number": 0} and "####" in task.train[0].prompt
+
+
+@pytest.fixture
+def sums(tmp_path, monkeypatch):
+    """A data set in the hub's layout. Once its folder is gone, its name is that of one on the hub, out of reach."""
+    (tmp_path / "sums/data").mkdir(parents=True)
+    for split in ("train", "validation", "test", "unlabelled"):
+        rows = Dataset.from_list([{"question": "Which split?", "answer": split}])
+        rows.to_parquet(tmp_path / f"sums/data/{split}-00000-of-00001.parquet")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    return tmp_path / "sums"
+
+
+def answers_of(**flags):
+    task = load_task(TaskOptions(**flags))
+    return [each.answer for each in task.train + task.held_out]
+
+
+def test_splits_that_are_not_used_are_not_read(sums, tmp_path):
+    for split in ("validation", "unlabelled"):
+        (sums / f"data/{split}-00000-of-00001.parquet").write_text("unreadable")
+    assert answers_of(data="sums") == ["train", "test"]
+    (sums / "data/train-00000-of-00001.parquet").write_text("unreadable")
+    (tmp_path / "own.csv").write_text("question,answer\nWhich file?,own\n")
+    assert answers_of(data="own.csv", eval_data="sums") == ["own", "test"]
+
+
+def test_reading_some_splits_leaves_other_programs_the_whole(sums):
+    answers_of(data="sums")
+    assert len(load_dataset("sums")) == 4
+
+
+@pytest.mark.parametrize("fetch", [lambda: answers_of(data="sums"), lambda: load_dataset("sums")], ids=["ours", "its"])
+def test_a_data_set_that_was_fetched_once_loads_offline(sums, fetch):
+    fetch()
+    shutil.rmtree(sums)
+    assert answers_of(data="sums") == ["train", "test"]
 
 
 def test_each_epoch_has_every_problem_once_in_an_order_that_the_seed_fixes():

@@ -1,7 +1,9 @@
 """Finds the rows that --data and --eval-data name: in a file, in a folder, or on the Hugging Face hub."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
+from typing import Any, Literal
 
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data.problems import known_columns, problems_of
@@ -12,54 +14,76 @@ from grpo_trainer.errors import UserError
 HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "eval", "dev")
 USUAL_SHARE, USUAL_MOST = 0.1, 500
 Placed = list[tuple[Row, Problem]]
+Purpose = Literal["training", "evaluation"]
 
 
 def load_problems(name: str, options: DataOptions) -> tuple[Placed, Placed]:
     """Those to train on, and those held out."""
-    splits = _splits(name, options)
-    if "train" not in splits:
-        raise UserError(f"{name} has no train split, only {', '.join(splits)}; give --data a file.")
-    held_out = _held_out(splits)
+    splits = _splits(name, options, "training")
+    held_out = next((rows for split, rows in splits.items() if split != "train"), [])
     if options.eval_data is not None:
-        other = _splits(options.eval_data, options)
-        held_out = _held_out(other) or next(iter(other.values()))
+        [held_out] = _splits(options.eval_data, options, "evaluation").values()
     train = problems_of(splits["train"], options)
     if held_out and (options.eval_data or options.eval_fraction is None):
         return train, problems_of(held_out, options)
     return _hold_out(train, options.eval_fraction)
 
 
-def _held_out(splits: dict[str, list[Row]]) -> list[Row]:
-    return next((splits[each] for each in HELD_OUT_SPLITS if each in splits), [])
+def _wanted(name: str, splits: Collection[str], purpose: Purpose) -> list[str]:
+    """The splits to read, of those that there are: one to evaluate on, and for training also the train split."""
+    held_out = [each for each in HELD_OUT_SPLITS if each in splits][:1]
+    if purpose == "evaluation":
+        return held_out or ["train" if "train" in splits else next(iter(splits))]
+    if "train" not in splits:
+        raise UserError(f"{name} has no train split, only {', '.join(splits)}; give --data a file.")
+    return ["train", *held_out]
 
 
-def _splits(name: str, options: DataOptions) -> dict[str, list[Row]]:
+def _splits(name: str, options: DataOptions, purpose: Purpose) -> dict[str, list[Row]]:
     path = Path(name)
     if path.is_dir():
         files = {each.stem.lower(): each for each in sorted(path.iterdir()) if each.suffix.lower() in SUFFIXES}
         files = {split: files[split] for split in ("train", *HELD_OUT_SPLITS) if split in files}
     else:
         files = {"train": path} if path.exists() or path.suffix.lower() in SUFFIXES else {}
-    splits = {split: read_file(file, known_columns(options)) for split, file in files.items()} or _from_hub(name)
+    if files:
+        splits = {split: read_file(files[split], known_columns(options)) for split in _wanted(name, files, purpose)}
+    else:
+        splits = _from_hub(name, purpose)
     for split, rows in splits.items():
         if not rows:
             raise UserError(f"{files.get(split, name)} holds no problems; write a header, then one problem a row.")
     return splits
 
 
-def _from_hub(name: str) -> dict[str, list[Row]]:
+def _from_hub(name: str, purpose: Purpose) -> dict[str, list[Row]]:
     """NAME or NAME:SUBSET. A folder in the hub's layout is read in the same way."""
-    from datasets import disable_progress_bars, load_dataset
-
-    disable_progress_bars()
-    repository, _, subset = name.partition(":")
     try:
-        loaded = load_dataset(repository, subset or None)
+        loaded = _download(name, purpose)
+    except UserError:
+        raise
     except Exception as error:  # Its errors share no base class.
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"'{name}' is no file, and does not load as a data set ({cause}); check the name.") from None
-    wanted = [split for split in loaded if split in ("train", *HELD_OUT_SPLITS)] or list(loaded)
-    return {split: numbered(f"{name} ({split})", loaded[split]) for split in wanted}
+    return {split: numbered(f"{name} ({split})", loaded[split]) for split in _wanted(name, loaded, purpose)}
+
+
+def _download(name: str, purpose: Purpose) -> dict[str, Any]:
+    """The wanted splits, at least. `load_dataset` fetches and converts every split, even when it is asked for one."""
+    from datasets import config, disable_progress_bars, load_dataset, load_dataset_builder
+
+    disable_progress_bars()
+    repository, _, subset = name.partition(":")
+    own_cache = Path(config.HF_DATASETS_CACHE) / f"grpo-{purpose}"  # Other programs would take the part for the whole.
+    try:
+        builder = load_dataset_builder(repository, subset or None, cache_dir=str(own_cache))
+    except Exception:  # Offline, the whole may be in the usual cache. If not, this fails in the same way.
+        return load_dataset(repository, subset or None)
+    if files := builder.config.data_files:  # Offline there are none, and the builder reads our cache.
+        for split in set(files) - set(_wanted(name, [str(each) for each in files], purpose)):
+            del files[split]
+    builder.download_and_prepare(verification_mode="no_checks")  # The check is that no split is left out.
+    return builder.as_dataset()
 
 
 def _hold_out(problems: Placed, share: float | None) -> tuple[Placed, Placed]:
