@@ -7,10 +7,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.quantizers import AutoHfQuantizer
 
 
 def attention_kernel(model: PreTrainedModel) -> str:
@@ -47,3 +49,22 @@ def cache_keyword(model_class: type[nn.Module]) -> str:
 def in_stored_form(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undo the renaming and merging that loading does, for some of the model's tensors. Others pass as they are."""
     return revert_weight_conversion(model, tensors)
+
+
+def passes_gradients(quantization_config: dict[str, Any]) -> bool:
+    """True if the layers of a checkpoint that is quantised so have a backward pass, on every device.
+
+    Raises ValueError for a method that transformers does not know, and ImportError for want of the method's library.
+    """
+    quantizer = AutoHfQuantizer.from_config(dict(quantization_config))
+    settings = quantizer.quantization_config
+    if getattr(settings, "dequantize", False):
+        return True
+    # compressed-tensors owns up to its inference kernels only once it has found a GPU that runs them.
+    return bool(quantizer.is_trainable) and not getattr(settings, "use_optimized_inference", False)
+
+
+def has_frozen_quantised_layers(model: PreTrainedModel) -> bool:
+    """True if a loaded model has quantised weights, which get no gradient of their own."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    return quantizer is not None and not quantizer.is_qat_trainable

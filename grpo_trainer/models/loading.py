@@ -6,11 +6,18 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedConfig, PreTrainedModel
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.models.architectures import attention_for
 from grpo_trainer.models.files import trusts_remote_code
+
+
+def load_config(model_name: str) -> PreTrainedConfig:
+    try:
+        return AutoConfig.from_pretrained(model_name, trust_remote_code=trusts_remote_code())
+    except (OSError, ValueError) as error:
+        raise _unloadable(model_name, error) from error
 
 
 def load_model(
@@ -36,10 +43,7 @@ def load_model(
 
 def weightless_model(model_name: str, dtype: torch.dtype) -> PreTrainedModel:
     """Parameters take no memory. Buffers, such as scaled RoPE frequencies, come from the model's own constructor."""
-    try:
-        config = AutoConfig.from_pretrained(model_name, trust_remote_code=trusts_remote_code())
-    except (OSError, ValueError) as error:
-        raise _unloadable(model_name, error) from error
+    config = load_config(model_name)
     with init_empty_weights(include_buffers=False):
         model = AutoModelForCausalLM.from_config(
             config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=trusts_remote_code()

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from grpo_trainer.errors import UserError
 from grpo_trainer.models.files import weight_files
 from grpo_trainer.models.loading import distinct_tensors, load_model, weightless_model
+from grpo_trainer.models.trained import require_trainable
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import corner, local, shard
 
@@ -26,6 +27,7 @@ Part = tuple[Tensor, tuple[int, ...]]
 
 def own_model(model_name: str, dtype: str) -> PreTrainedModel:
     """The trainer's own copy. Of several ranks, each reads only its shards."""
+    require_trainable(model_name)
     if team.current.size == 1:
         return load_model(model_name, getattr(torch, dtype), team.current.device)
     model = weightless_model(model_name, getattr(torch, dtype))
