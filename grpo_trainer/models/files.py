@@ -48,12 +48,12 @@ def find_file(model: str, filename: str, revision: str | None = None) -> Path | 
 
 def weight_files(model: str) -> list[Path]:
     """All of the model's safetensors files, downloaded if need be. The list is empty only if it has none."""
-    folder = require_model(model)
-    first = _single_file_or_index(model, folder)
+    local = Path(model).is_dir()
+    first = _single_file_or_index(model, Path(model) if local else require_model(model))
     if first is None or first.name == _SINGLE_FILE:
         return [first] if first else []
     shards = [first.parent / each for each in sorted(set(json.loads(first.read_text())["weight_map"].values()))]
-    if not Path(model).is_dir() and not all(each.is_file() for each in shards):
+    if not local and not all(each.is_file() for each in shards):
         _download(model, first.parent, shards)
     if missing := [each.name for each in shards if not each.is_file()]:
         raise UserError(f"'{model}' lacks {listed(missing)}, which its {_INDEX_FILE} lists; give a whole model.")
@@ -116,7 +116,7 @@ def _not_fetched(model: str, filename: str, cause: BaseException) -> UserError:
     reason = f"status {status}" if status else str(cause).strip().partition("\n")[0][:100] or repr(cause)
     return UserError(
         f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from the "
-        f"Hugging Face hub ({reason}); try again when the hub can be reached, or give a folder."
+        f"Hugging Face hub ({reason}); try again when the hub can be reached, or check the name."
     )
 
 
