@@ -1,5 +1,6 @@
 # NOT YET RUN: it needs a GPU. The settings are those for which verl reports 54.3 on GSM8K's test set: this model, LoRA of rank 32,
-# 64 prompts x 5 answers a step, lr 3e-5, one epoch. The others are our defaults, and the prompt's wording is our own.
+# 64 prompts x 5 answers a step, lr 3e-5 (our default under LoRA), one epoch. The others are our defaults, and the prompt's wording is our own.
+# It fits 1 GPU of 16 GB, or a larger one. Each evaluation answers all 1,319 test problems, so that the score compares with verl's.
 #   grpo-run --config configs/gsm8k_qwen_lora.yaml
 model: Qwen/Qwen2.5-0.5B-Instruct
 env: gsm8k
@@ -7,7 +8,6 @@ weight_bridge_mode: lora_only
 single_copy: true
 lora_r: 32
 lora_alpha: 32
-lr: 3e-5
 group_size: 5
 batch_size: 5
 gradient_accumulation_steps: 64

@@ -1,14 +1,19 @@
 #!/usr/bin/env bash
-# Installs into .venv-quickstart, and teaches SmolLM2-135M-Instruct to add. Arguments go to grpo-run.
+# Installs into .venv-quickstart, and teaches SmolLM2-135M-Instruct to add.
+# It needs no GPU, and fits 1 GPU of 8 GB. Set DTYPE, or the variables of task.sh, such as DATA and REWARD.
+# Arguments go to grpo-run.
 set -euo pipefail
-cd "$(dirname "$0")/.."
-source scripts/venv.sh
+root=$(cd "$(dirname "$0")/.." && pwd)
+source "$root/scripts/venv.sh"
+source "$root/scripts/task.sh"
+choose_task "$@"
 
 install() { "$@" install --quiet -r requirements.txt; }
-ensure_venv .venv-quickstart install requirements.txt pyproject.toml
+# In a subshell, so that the paths of a user's data and reward stay relative to where the user is.
+(cd "$root"; ensure_venv .venv-quickstart install requirements.txt pyproject.toml)
 
-exec .venv-quickstart/bin/grpo-run \
-    --model-name HuggingFaceTB/SmolLM2-135M-Instruct --env arithmetic \
+exec "$root/.venv-quickstart/bin/grpo-run" \
+    --model-name HuggingFaceTB/SmolLM2-135M-Instruct ${DTYPE:+--dtype "$DTYPE"} "${TASK_FLAGS[@]}" \
     --training-steps 20 --batch-size 4 --gradient-accumulation-steps 8 --group-size 8 \
     --max-new-tokens 16 --lr 2e-5 --max-staleness 0 \
-    --save-path "runs/quickstart-$(date +%Y%m%d-%H%M%S)" "$@"
+    --save-path "$root/runs/quickstart-$(date +%Y%m%d-%H%M%S)" "$@"

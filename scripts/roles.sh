@@ -1,10 +1,48 @@
 # Sourced by the recipes: starts roles in the background, waits on their health, and stops them at exit.
 
-: "${ENGINE:=auto}" "${ENVIRONMENT:=arithmetic}" "${VLLM_PORT:=9001}" "${API_PORT:=8000}"
+source "$(dirname "${BASH_SOURCE[0]}")/task.sh"
+: "${ENGINE:=auto}" "${VLLM_PORT:=9001}" "${API_PORT:=8000}"
 : "${SAVE_PATH:=runs/$(basename "$0" .sh)-$(date +%Y%m%d-%H%M%S)}"
 PEERS=(--vllm-port "$VLLM_PORT" --atropos-url "http://127.0.0.1:$API_PORT")
 LAUNCHER=()
 declare -A PIDS=()
+
+# sort_arguments ARGUMENT...: sets API_FLAGS, ENV_FLAGS, SERVE_FLAGS and TRAIN_FLAGS to the flags that each role takes.
+# All that follows -- is for the server, which passes on to vLLM what it does not know.
+sort_arguments() {
+    choose_task "$@"
+    API_FLAGS=() ENV_FLAGS=("${TASK_FLAGS[@]}") SERVE_FLAGS=() TRAIN_FLAGS=()
+    local roles=train
+    while (($#)); do
+        [[ $1 = -- ]] && SERVE_FLAGS+=("${@:2}") && break
+        [[ $1 = --* ]] && roles=$(roles_taking "${1%%=*}")
+        [[ $roles = *api* ]] && API_FLAGS+=("$1")
+        [[ $roles = *env* ]] && ENV_FLAGS+=("$1")
+        [[ $roles = *serve* ]] && SERVE_FLAGS+=("$1")
+        [[ $roles = *train* ]] && TRAIN_FLAGS+=("$1")
+        shift
+    done
+    if ! [[ " ${ENV_FLAGS[*]}" =~ \ --(env|data)[\ =] ]]; then
+        echo "The task is arithmetic, which only a tiny model has to learn; for another, set ENVIRONMENT=gsm8k, or DATA." >&2
+    fi
+}
+
+# roles_taking FLAG. A flag that no role knows goes to the trainer, which refuses it by name.
+roles_taking() {
+    local name=${1//_/-}
+    case ${name/#--no-/--} in
+    --trust-remote-code) echo env serve train ;;
+    --model | --model-name) echo serve train ;;
+    --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
+    --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
+        --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
+        --max-new-tokens | --max-prompt-tokens | --max-turns | --top-[kp] | --tool-timeout | --request-timeout) echo env ;;
+    --engine | --dtype | --max-model-len | --tensor-parallel-size | --*gpu-memory-utilization | --vllm-gpu | \
+        --served-model-name | --enable-lora | --max-lora-rank | --enable-sleep-mode) echo serve ;;
+    --state-dir | --max-queued-groups | --replay-*) echo api ;;
+    *) echo train ;;
+    esac
+}
 
 # start ROLE FLAG...: runs grpo-ROLE, or for serve-2 grpo-serve, which logs to the run directory.
 start() {
