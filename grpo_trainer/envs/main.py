@@ -5,6 +5,7 @@ import logging
 import os
 
 from grpo_trainer.config.roles import EnvConfig
+from grpo_trainer.data.sources import USUAL_MOST
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.queues import Queue, join
 from grpo_trainer.envs.rollouts import MAX_REQUESTS_IN_FLIGHT, Sampler, open_sampler
@@ -24,8 +25,19 @@ def main(config: EnvConfig) -> None:
     task = load_task(config)
     if config.dry_run:
         return dry_run(config, task, config.server_urls[0])
+    _warn_of_long_evaluation(config, task)
     with first_error():
         asyncio.run(_run(config, task))
+
+
+def _warn_of_long_evaluation(config: EnvConfig, task: Task) -> None:
+    """A data set's own test split can be far larger than what we would hold out, and the user may not know of it."""
+    if config.eval_limit is None and len(task.held_out) > USUAL_MOST:
+        log.warning(
+            "the trainer will wait for answers to all %d held-out problems, before step 1 and at every evaluation; "
+            "--eval-limit 200 takes the first 200, and 0 none",
+            len(task.held_out),
+        )
 
 
 async def _run(config: EnvConfig, task: Task) -> None:
