@@ -1,11 +1,15 @@
 """A real model learns on real vLLM. Graded here, with plain transformers and none of our code."""
 
+import functools
+import json
 import re
 from statistics import mean
 
 import pytest
 from transformers import AutoTokenizer
 
+from grpo_trainer.envs.arithmetic import Arithmetic
+from grpo_trainer.envs.order import problem_at
 from grpo_trainer.trainer.objective import OBJECTIVES
 from tests.support.models import load
 from tests.support.roles import read_metrics
@@ -17,24 +21,53 @@ FLAGS = (
 )
 
 
-def greedy_accuracy(folder):
-    pairs = [(a, b) for a in range(1, 21) for b in range(1, 21)]
+def terms_of(prompt):
+    first, second = map(int, re.findall(r"\d+", prompt))
+    return first, second
+
+
+HELD_OUT = tuple(terms_of(each.prompt) for each in Arithmetic().eval_problems())
+
+
+@functools.cache
+def solved_by(folder):
+    """The held-out sums whose greedy answer ends in the right number."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    chats = [[{"role": "user", "content": f"What is {a} + {b}?"}] for a, b in pairs]
+    chats = [[{"role": "user", "content": f"What is {a} + {b}?"}] for a, b in HELD_OUT]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     answers = load(folder).generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs["input_ids"].shape[1] :]
     texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
-    return sum(re.findall(r"\d+", text)[-1:] == [str(a + b)] for (a, b), text in zip(pairs, texts, strict=True)) / 400
+    return {
+        (a, b) for (a, b), text in zip(HELD_OUT, texts, strict=True) if re.findall(r"\d+", text)[-1:] == [str(a + b)]
+    }
+
+
+def trained_on(checkpoint):
+    """The sums that the run drew, by the checkpoint's place in the data. The recorded prompts must bear that out."""
+    [position] = json.loads((checkpoint / "grpo_trainer.json").read_text())["data_positions"]
+    problems, indices = Arithmetic().train_problems(), set(range(position["next_index"])) - set(position["skipped"])
+    drawn = {terms_of(problem_at(problems, position["seed"], index).prompt) for index in indices}
+    samples = [json.loads(line) for line in (checkpoint.parent / "samples.jsonl").read_text().splitlines()]
+    assert len(samples) == 20 and {terms_of(each["messages"][0][0]["content"]) for each in samples} <= drawn
+    return drawn
 
 
 @pytest.mark.slow
-def test_twenty_steps_raise_accuracy_by_a_quarter(start, tmp_path):
-    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run").succeeds(seconds=1800)
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_twenty_steps_raise_held_out_accuracy_by_a_quarter(start, tmp_path, seed):
+    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", seed=seed).succeeds(seconds=1800)
     steps, _ = read_metrics(tmp_path / "run")
-    before, after = greedy_accuracy(BASE), greedy_accuracy(tmp_path / "run/step_20")
-    print(f"accuracy {before} -> {after}")
-    assert max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
-    assert after - before >= 0.25
+    drawn = trained_on(checkpoint := tmp_path / "run/step_20")
+    assert len(drawn) == 20 * 4 and drawn.isdisjoint(HELD_OUT)
+    # The training set may hold b + a for a held-out a + b, so the gain must also hold without those that were drawn.
+    unmirrored = {(a, b) for a, b in HELD_OUT if (b, a) not in drawn}
+    gains, gap = [], max(each["policy/logprob_gap_max"] for each in steps)
+    for name, sums in {"held out": set(HELD_OUT), "drawn in neither order": unmirrored}.items():
+        before, after = (len(solved_by(each) & sums) / len(sums) for each in (BASE, checkpoint))
+        print(f"seed {seed}, {len(sums)} sums {name}: accuracy {before:.3f} -> {after:.3f}; gap {gap:.1e}")
+        gains.append(after - before)
+    assert gap < 1e-3
+    assert min(gains) >= 0.25
 
 
 @pytest.mark.slow
