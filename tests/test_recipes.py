@@ -1,5 +1,6 @@
 """The shell recipes as they are shipped, on a tiny model."""
 
+import json
 import math
 import os
 import signal
@@ -69,6 +70,21 @@ def test_a_recipe_trains_and_stops_what_it_started(recipe, name, engine, tmp_pat
     assert len(list(tmp_path.glob("run/*step_2"))) == 1
     psutil.wait_procs(processes, timeout=5)  # multiprocessing's tracker leaves just after vLLM.
     assert len(processes) >= 4 and not running(processes)
+
+
+@pytest.mark.slow
+def test_a_recipe_trains_on_a_users_folder_with_their_reward(recipe, tmp_path):
+    (folder := tmp_path / "my task").mkdir()
+    for split in ("train", "test"):
+        rows = [{"question": f"{split} {number}?", "answer": f"#### {number}"} for number in range(20)]
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (folder / "reward.py").write_text(ENVIRONMENTS.read_text())
+    task = {"ENVIRONMENT": "gsm8k", "REWARD": "my task/reward.py:noise", "DTYPE": "bfloat16", "EVAL_LIMIT": 3}
+    recipe("lora_quick_test", "--data", "my task", "--gradient-accumulation-steps", "8", **task).succeeds()
+    steps, evaluations = read_metrics(tmp_path / "run")
+    assert steps[-1]["weight_version"] == 2 and "reward/part/noise" in steps[0]
+    assert [each["eval/prompts"] for each in evaluations] == [3, 3]
+    assert "train " in (tmp_path / "run/samples.jsonl").read_text()
 
 
 @pytest.mark.slow
