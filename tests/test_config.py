@@ -139,8 +139,8 @@ def test_vllm_flags_that_cannot_work_are_refused(start, model_folder, flag, name
 
 
 def test_an_untested_vllm_is_named():
-    assert check_version("0.32.1+cpu") is None
-    assert "but not run" in check_version("0.35.0") and "has not been tested" in check_version("0.36.0")
+    assert [check_version(each) for each in ("0.32.1+cpu", "0.33.0", "0.34.2", "0.35.0")] == [None] * 4
+    assert "has not been tested" in check_version("0.36.0")
     with pytest.raises(UserError, match=r"vLLM 0\.9\.2 is older than 0\.32"):
         check_version("0.9.2")
 

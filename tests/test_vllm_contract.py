@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from vllm_patching.launch import READ_VERSION
+from vllm_patching.launch import NEWEST_VERSION
 
 OURS = Path(__file__).parents[1] / "vllm_patching"
 # For each module: what we call, as we call it; and the attributes that we read. An import is checked by itself.
@@ -45,6 +45,7 @@ USED = {
             "skip_tokenizer_init",
         ),
     ],
+    "config.cache": ["gpu_memory_utilization"],
     "config.lora": ["max_lora_rank", "max_loras"],
     "config.parallel": ["world_size", "worker_extension_cls", "data_parallel_size"],
     "config.vllm": ["set_current_vllm_config(config)", "lora_config", "parallel_config"],
@@ -124,7 +125,7 @@ class Source:
 def source(request, tmp_path_factory):
     if request.param == "installed":
         return Source(Path(find_spec("vllm").origin).parents[1])
-    folder, wanted = tmp_path_factory.mktemp("wheel"), "vllm=={}.{}.*".format(*READ_VERSION)
+    folder, wanted = tmp_path_factory.mktemp("wheel"), "vllm=={}.{}.*".format(*NEWEST_VERSION)
     subprocess.run(
         [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:", "-d", folder, wanted],
         check=True,

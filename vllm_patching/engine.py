@@ -20,7 +20,7 @@ from grpo_trainer.serving.adapters import Adapter, Adapters
 from grpo_trainer.serving.workers import Workers
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, Sampling, TokenLogprobs
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
-from vllm_patching.launch import CANNOT_SLEEP
+from vllm_patching.launch import CANNOT_SLEEP, installed_version, unadaptable_layers
 from vllm_patching.model import lora_request
 
 
@@ -45,6 +45,8 @@ class VllmEngine:
             config.max_model_len,
             config.quantization,
             lora.max_lora_rank if lora else 0,
+            None if current_platform.is_cpu() else client.vllm_config.cache_config.gpu_memory_utilization,
+            unadaptable_layers(installed_version(), config.use_mla),
         )
         # Each of vLLM's routes generates through this method, so here the served name comes to mean the adapter.
         self._stream, client.generate = client.generate, self._stream_from_policy

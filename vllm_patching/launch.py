@@ -17,9 +17,8 @@ from grpo_trainer.net.ports import LOOPBACK
 
 log = logging.getLogger(__name__)
 
-TESTED_VERSION = (0, 32)
-READ_VERSION = (0, 35)
-"""Its source has every name that we use, but it has not been run."""
+OLDEST_VERSION = (0, 32)
+NEWEST_VERSION = (0, 35)
 PLUGIN_NAME = "grpo_trainer"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DEFAULT_MAX_LORA_RANK = 64
@@ -72,16 +71,26 @@ def installed_version() -> str:
 
 def check_version(version: str) -> str | None:
     """Refuse an older vLLM, and return a warning for a newer one."""
-    minor = tuple(int(part) for part in version.split("+")[0].split(".")[:2])
-    tested = ".".join(map(str, TESTED_VERSION))
-    remedy = f"install 'vllm=={tested}.*', or pass --engine transformers"
-    if minor < TESTED_VERSION:
-        raise UserError(f"vLLM {version} is older than {tested}, whose plugin points we rely on; {remedy}.")
-    if minor == READ_VERSION:
-        return f"vLLM {version} has been read, but not run; try grpo-doctor, and if it fails, {remedy}."
-    if minor > TESTED_VERSION:
-        return f"vLLM {version} has not been tested with this release, only {tested}; if it fails, {remedy}."
+    oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VERSION, NEWEST_VERSION))
+    remedy = f"install 'vllm=={newest}.*', or pass --engine transformers"
+    if _minor(version) < OLDEST_VERSION:
+        raise UserError(f"vLLM {version} is older than {oldest}, whose plugin points we rely on; {remedy}.")
+    if _minor(version) > NEWEST_VERSION:
+        return (
+            f"vLLM {version} has not been tested with this release, which supports {oldest} to {newest}; "
+            f"try grpo-doctor, and if it fails, {remedy}."
+        )
     return None
+
+
+def unadaptable_layers(version: str, latent_attention: bool) -> tuple[str, ...]:
+    """The kinds of linear layer on which this vLLM accepts an adapter, and then decodes without it."""
+    # Latent attention decodes from matrices that are derived from kv_b_proj when the model loads.
+    return ("kv_b_proj",) if latent_attention and _minor(version) < (0, 35) else ()
+
+
+def _minor(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in version.split("+")[0].split(".")[:2])
 
 
 def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:

@@ -4,11 +4,12 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import AutoTokenizer, PreTrainedModel
 
 from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.errors import UserError
+from grpo_trainer.models.files import trusts_remote_code
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.wire.generation import GenerateReply
@@ -46,7 +47,11 @@ class Probe:
         self._first: tuple[Tensor, Tensor] | None = None
 
     def score_ahead(self) -> None:
-        """For a model that cannot be read at the next check. The first check finds the text's ids."""
+        """Compute the trainer's side of the next check now, for a model that cannot be read then."""
+        if isinstance(self._prompt, str):  # The servers are asleep, and cannot tokenise it.
+            name = self._model.config.name_or_path
+            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trusts_remote_code())
+            self._prompt = tokenizer.encode(PROBE_TEXT)
         self._ahead = team.everywhere(_own_logprobs, self._model, self._prompt)
 
     def check(self, servers: Servers) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from grpo_trainer.bridge.checksums import mismatches
-from grpo_trainer.errors import Refused, UserError, listed
+from grpo_trainer.errors import Refused, Unsupported, UserError, listed
 from grpo_trainer.net.routes import Route
 from grpo_trainer.serving.engine import Engine
 from grpo_trainer.serving.generate import generate
@@ -201,6 +201,12 @@ class WeightUpdates:
             self._state.heard_from(request.attempt)
             if self._engine.info.max_lora_rank == 0:
                 raise UserError("The server takes no adapters; start it with --enable-lora.")
+            for kind in self._engine.info.unadaptable:
+                if any(f".{kind}." in name for name in request.checksums):
+                    raise Unsupported(
+                        f"This version of {self._engine.info.engine} would decode without an adapter on {kind}; "
+                        "leave it out of --lora-target-modules, or install a newer version."
+                    )
             await self._engine.adapters.stage(request)
 
     async def sleep(self, request: Sleep) -> None:

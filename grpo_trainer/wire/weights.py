@@ -31,6 +31,10 @@ class ModelInfo(Struct, frozen=True):
     quantization: str | None = None
     max_lora_rank: int | None = None
     """None is any rank, and 0 no adapter at all."""
+    gpu_share: float | None = None
+    """The share of each of its GPUs that the engine may take. None on a CPU."""
+    unadaptable: tuple[str, ...] = ()
+    """Kinds of linear layer, such as kv_b_proj, on which the engine would ignore an adapter."""
 
 
 class ServerInfo(Struct):

@@ -47,6 +47,7 @@ class SglangEngine:
             manager.max_req_len,
             config.quantization,
             args.max_lora_rank if args.enable_lora else 0,
+            None if args.device == "cpu" else args.mem_fraction_static,
         )
 
     def encode(self, text: str) -> list[int]:
