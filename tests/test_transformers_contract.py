@@ -100,6 +100,28 @@ def test_the_stored_form_is_what_save_pretrained_writes(tmp_path):
     assert stored["model.norm.weight"] is live["model.norm.weight"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "passes"),
+    [
+        ({"quant_method": "eetq"}, True),
+        ({"quant_method": "fbgemm_fp8"}, False),
+        ({"quant_method": "mxfp4"}, False),
+        ({"quant_method": "mxfp4", "dequantize": True}, True),
+    ],
+)
+def test_a_quantiser_says_from_its_config_alone_whether_it_passes_gradients(settings, passes):
+    assert internals.passes_gradients(settings) == passes
+
+
+def test_a_model_that_is_loaded_quantised_keeps_its_quantiser(model_folder):
+    pytest.importorskip("bitsandbytes")
+    plain, quantised = (
+        AutoModelForCausalLM.from_pretrained(model_folder("qwen2"), quantization_config=each)
+        for each in (None, transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"))
+    )
+    assert internals.has_frozen_quantised_layers(quantised) and not internals.has_frozen_quantised_layers(plain)
+
+
 def attributes_in(tree):
     """Those that are read or set on anything but `self`, by a dot or by name."""
     for node in ast.walk(tree):
