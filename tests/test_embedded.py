@@ -3,19 +3,21 @@
 import asyncio
 import copy
 import random
-from itertools import pairwise
+from itertools import pairwise, product
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
 from grpo_trainer.errors import Refused
 from grpo_trainer.models.internals import cache_keyword
+from grpo_trainer.serving.embedded import budget
 from grpo_trainer.serving.embedded.engine import EmbeddedEngine
-from grpo_trainer.serving.embedded.graphs import Graphs
+from grpo_trainer.serving.embedded.graphs import Graphs, can_be_captured
 from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
-from grpo_trainer.serving.embedded.sampler import draw
+from grpo_trainer.serving.embedded.sampler import draw, truncate
 from grpo_trainer.serving.embedded.scheduler import Scheduler
 from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import Sampling
@@ -86,8 +88,8 @@ def passes_of(model):
     return shapes
 
 
-def engine_on(model):
-    info = ModelInfo("transformers", "random", "float32", VOCAB_SIZE, MAX_LEN)
+def engine_on(model, **more):
+    info = ModelInfo("transformers", "random", "float32", VOCAB_SIZE, MAX_LEN, **more)
     return EmbeddedEngine(model.requires_grad_(False), byte_tokenizer(), info)
 
 
@@ -144,6 +146,51 @@ def test_the_cache_is_seldom_moved():
     assert sum(before != after for before, after in pairwise(addresses)) == 1
 
 
+@pytest.mark.anyio
+async def test_the_cache_takes_what_the_weights_and_a_pass_leave_of_the_share(monkeypatch, caplog):
+    monkeypatch.setattr(budget, "_device_memory", lambda _: 10**9)
+    model = random_model("qwen2")
+    token_bytes, weights = 2 * 2 * 64 * 4, 4 * sum(each.numel() for each in model.parameters())
+    half, most = (budget.cache_budget(model, share) * token_bytes for share in (0.5, 0.9))
+    assert most - half == pytest.approx(0.4e9, abs=token_bytes)
+    assert 0.4e9 < half < 0.5e9 - weights - 3 * budget.MAX_PREFILL_TOKENS * 192 * 4  # The MLP's three tensors.
+    assert "leaves too little" not in caplog.text
+
+    engine, passes = engine_on(model, gpu_share=0.001), passes_of(model)
+    assert "leaves too little for a cache" in caplog.text
+    monkeypatch.setattr(engine, "_eos_ids", frozenset(range(VOCAB_SIZE)))  # Each answer may be long, and is not.
+    await asyncio.gather(*(engine.generate([first], Sampling(max_tokens=495)) for first in range(20)))
+    assert passes == [(16, 1), (4, 1)]
+
+
+def test_rows_are_truncated_together_as_transformers_truncates_each(monkeypatch):
+    monkeypatch.setattr("grpo_trainer.serving.embedded.sampler.LOGITS_PER_TRUNCATION", 5 * VOCAB_SIZE)
+    limits = product([0.0, 0.02, 1.0], [-1, 1, 40, 999], [1.0, 0.9, 0.3, 1e-9], [0.0, 1.0])
+    samplings = [Sampling(min_p=a, top_k=b, top_p=c, temperature=d) for a, b, c, d in limits]
+    logits = torch.randn(len(samplings), VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
+    expected = []
+    for row, each in zip(logits.split(1), samplings, strict=True):
+        top_k = each.top_k if each.top_k > 0 else VOCAB_SIZE
+        for warper in (MinPLogitsWarper(each.min_p), TopKLogitsWarper(top_k), TopPLogitsWarper(each.top_p)):
+            row = warper(None, row) if each.temperature else row
+        expected.append(row.clone())
+    truncate(logits, samplings)
+    assert torch.equal(logits, torch.cat(expected))
+
+
+def test_truncation_reads_no_value_and_so_never_waits_for_a_gpu():
+    logits = torch.empty(3, VOCAB_SIZE, device="meta")  # Reading a value of this would raise.
+    with torch.profiler.profile() as profile:
+        truncate(logits, [Sampling(min_p=0.1, top_k=5, top_p=0.5)] * 3)
+    assert sum(each.name == "aten::sort" and not each.cpu_parent for each in profile.events()) == 1
+
+
+def test_the_engine_does_not_let_cudnn_attend():
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    engine_on(random_model("qwen2"))
+    assert not torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_draw_inverts_the_exact_distribution():
     probs = (torch.randn(1000, generator=torch.Generator().manual_seed(0)) * 2).softmax(0)
     probs[:300] = probs[700:] = probs[400:420] = 0
@@ -183,6 +230,20 @@ async def test_a_probe_takes_one_forward_pass_and_samples_as_any_request_does():
     assert probe.prompt_logprobs == longer.prompt_logprobs
     for short, long in zip(probe.completions, longer.completions, strict=True):
         assert short.logprobs == [pytest.approx(long.logprobs[0], abs=1e-5)]
+
+
+@pytest.mark.anyio
+async def test_a_probe_does_not_queue_behind_waiting_answers(monkeypatch):
+    monkeypatch.setattr("grpo_trainer.serving.embedded.scheduler.MAX_ROWS", 2)
+    engine = engine_on(model := random_model("qwen2"))
+    passes, long = passes_of(model), Sampling(max_tokens=400, ignore_eos=True)
+    answers = [asyncio.create_task(engine.generate([first], long)) for first in range(8)]
+    while not passes:
+        await asyncio.sleep(0.001)
+    await engine.generate(SYSTEM, Sampling(max_tokens=1, prompt_logprobs=0))
+    assert not any(each.done() for each in answers)
+    for each in answers:
+        each.cancel()
 
 
 @pytest.mark.anyio
@@ -248,6 +309,32 @@ async def test_graphs_do_not_outlive_a_sleep_which_moves_the_weights(traces):
     await engine.resume(None)
     assert await engine.generate(SYSTEM, sampling) == before
     assert len(traces) == 2
+
+
+def test_at_the_budget_rows_are_traded_for_columns_and_no_graph_is_lost(traces, monkeypatch):
+    monkeypatch.setattr("grpo_trainer.serving.embedded.scheduler.cache_budget", lambda *_: 300)
+    scheduler, own = served(model := random_model("qwen2", num_hidden_layers=1))
+    capacities = []
+
+    def note(_, __, inputs):
+        capacities.append(inputs[cache_keyword(type(own))].buffers.capacity)
+
+    def many_short_then_few_long():
+        short = [each for first in range(9) for each in group([first], [2 + first // 8])]
+        return run(scheduler, {0: short + group(SYSTEM * 4, [3]) + group(SYSTEM * 3, [3])})
+
+    own.register_forward_pre_hook(note, with_kwargs=True)
+    assert largest_gap(model, many_short_then_few_long()) < 2e-5
+    many_short_then_few_long()
+    before = len(traces)
+    assert largest_gap(model, many_short_then_few_long()) < 2e-5
+    assert len(traces) == before > 1
+    assert max(capacities) == 300
+
+
+def test_no_graph_is_tried_with_the_eager_kernel():
+    assert can_be_captured(served(random_model("gemma2"))[1])
+    assert not can_be_captured(served(random_model("gemma2", **UNUSUAL["gemma2"]))[1])
 
 
 def test_rows_with_an_adapter_are_not_replayed(traces):

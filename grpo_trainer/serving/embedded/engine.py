@@ -35,7 +35,7 @@ class EmbeddedEngine:
         self.tokenizer = tokenizer
         self._model = model
         use_decoding_kernels(model)
-        self._scheduler = Scheduler(model, tokenizer)
+        self._scheduler = Scheduler(model, tokenizer, info.gpu_share)
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._unpaused = asyncio.Event()
         self._unpaused.set()

@@ -9,8 +9,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.models.architectures import can_be_packed
-from grpo_trainer.models.internals import has_static_control_flow
-from grpo_trainer.serving.embedded.cache import Buffers, Window, next_logits
+from grpo_trainer.models.internals import attention_kernel, has_static_control_flow
+from grpo_trainer.serving.embedded.cache import Buffers, Window, next_logits, power_of_two
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,10 @@ class _Graph:
 
 
 class Graphs:
-    """One for each size of window, in powers of two. They read the weights where they lie, and so see every update."""
+    """One for each layout of the buffers, and each size of window in powers of two.
+
+    They read the weights where they lie, and so see every update.
+    """
 
     def __init__(self, model: PreTrainedModel, buffers: Buffers, new_recorder: Callable[[], Recorder]) -> None:
         self._model, self._buffers, self._new_recorder = model, buffers, new_recorder
@@ -37,8 +40,9 @@ class Graphs:
         self.forget()
 
     def forget(self) -> None:
-        self._graphs: dict[tuple[int, int], _Graph] = {}
-        self._buffer_size = self._buffers.rows, self._buffers.columns
+        self._graphs: dict[tuple[int, int, int], _Graph] = {}
+        self._logits: dict[int, Tensor] = {}
+        self._capacity = self._buffers.capacity
         self._record = self._new_recorder()
 
     def decode(self, tokens: list[int], lengths: list[int]) -> Tensor | None:
@@ -46,33 +50,45 @@ class Graphs:
         if self._failed:
             return None
         buffers = self._buffers
-        if self._buffer_size != (buffers.rows, buffers.columns):  # They have moved.
+        if self._capacity != buffers.capacity:  # They have moved.
             self.forget()
-        rows = min(_power_of_two(len(tokens)), buffers.rows)
-        columns = min(max(_power_of_two(buffers.end), MIN_COLUMNS), buffers.columns)
+        rows = min(power_of_two(len(tokens)), buffers.rows)
+        columns = min(max(power_of_two(buffers.end), MIN_COLUMNS), buffers.columns)
         fed = [*zip(tokens, lengths, strict=True), *[(0, 1)] * (rows - len(tokens))]
         inputs = torch.tensor([[token, buffers.end - length, buffers.end - 1] for token, length in fed])
-        if (rows, columns) not in self._graphs:
+        if (shape := (buffers.columns, rows, columns)) not in self._graphs:
             try:
-                self._graphs[rows, columns] = self._capture(inputs.to(self._model.device, copy=True), columns)
+                self._graphs[shape] = self._capture(inputs.to(self._model.device, copy=True), columns)
             except Exception as error:  # A model's code may do anything that a graph cannot hold.
                 cause = str(error).strip().partition("\n")[0][:100] or repr(error)
                 log.warning("CUDA graphs do not suit this model (%s), so it decodes without them", cause)
                 self._failed = True
                 self.forget()
                 return None
-        graph = self._graphs[rows, columns]
+        graph = self._graphs[shape]
         graph.inputs.copy_(inputs)
         return graph.replay()[: len(tokens)]
 
     def _capture(self, inputs: Tensor, columns: int) -> _Graph:
         """Running a step again does no harm, as it writes the same keys to the same column."""
         window = Window(self._buffers, slice(len(inputs)), slice(0, columns), inputs[0, 2])
-        return _Graph(inputs, self._record(lambda: next_logits(self._model, window, inputs[:, :1], inputs[:, 1:2])))
+
+        def step() -> Tensor:
+            logits = next_logits(self._model, window, inputs[:, :1], inputs[:, 1:2])
+            if len(inputs) not in self._logits:  # Graphs of as many rows share their output, which is large.
+                self._logits[len(inputs)] = torch.empty_like(logits)
+            return self._logits[len(inputs)].copy_(logits)
+
+        return _Graph(inputs, self._record(step))
+
+
+def can_be_captured(model: PreTrainedModel) -> bool:
+    """The eager kernel's mask copies a number from the host, and a capture that fails keeps its memory for good."""
+    return has_static_control_flow(model) and can_be_packed(model) and attention_kernel(model) != "eager"
 
 
 def graphs_for(model: PreTrainedModel, buffers: Buffers) -> Graphs | None:
-    suits = model.device.type == "cuda" and has_static_control_flow(model) and can_be_packed(model)
+    suits = model.device.type == "cuda" and can_be_captured(model)
     return Graphs(model, buffers, lambda: _cuda_recorder(model.device)) if suits else None
 
 
@@ -95,7 +111,3 @@ def _cuda_recorder(device: torch.device) -> Recorder:
         return replay
 
     return record
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()

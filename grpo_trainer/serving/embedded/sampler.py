@@ -1,5 +1,7 @@
 """From logits to tokens, in vLLM's order: biases and penalties, temperature, then truncation."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,6 +10,8 @@ from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, MIN_TEMPERATURE, Sampling, TokenLogprobs
 
 BLOCK_TOKENS = 256
+LOGITS_PER_TRUNCATION = 2**23
+"""Rows are truncated together, up to this many logits: a sort takes several times their memory."""
 
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> list[TokenLogprobs]:
@@ -19,9 +23,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> list[TokenLogprobs]:
     temperatures = [max(each.temperature, MIN_TEMPERATURE) if each.temperature else 1.0 for each in samplings]
     if set(temperatures) != {1.0}:
         logits /= logits.new_tensor(temperatures)[:, None]
-    for row, each in enumerate(samplings):
-        if each.temperature and (each.min_p > 0 or each.top_k > 0 or each.top_p < 1):
-            _truncate(logits[row], each)
+    truncate(logits, samplings)
     logprobs = logits.log_softmax(-1)
 
     tokens = draw(torch.exp(logprobs, out=logits), [sequence.rng.random() for sequence in sequences])
@@ -87,12 +89,35 @@ def _penalise(row: Tensor, sequence: Sequence) -> None:
         row[ids] -= sampling.frequency_penalty * counts + sampling.presence_penalty
 
 
-def _truncate(row: Tensor, sampling: Sampling) -> None:
-    if sampling.min_p > 0:
-        probs = row.softmax(-1)
-        row[probs < sampling.min_p * probs.max()] = -torch.inf
-    if 0 < sampling.top_k < len(row):
-        row[row < row.topk(sampling.top_k).values[-1]] = -torch.inf
-    if sampling.top_p < 1:
-        probs, order = row.softmax(-1).sort(descending=True)
-        row[order[1:][probs.cumsum(-1)[:-1] >= sampling.top_p]] = -torch.inf
+def truncate(logits: Tensor, samplings: list[Sampling]) -> None:
+    """Apply each row's min-p, top-k and top-p in place, in that order, without waiting for the device."""
+    vocab_size = logits.shape[1]
+    drawn = {row: each for row, each in enumerate(samplings) if each.temperature}
+    rules: list[tuple[Callable[[Tensor, list], Tensor], dict[int, float]]] = [
+        (_under_min_p, {row: each.min_p for row, each in drawn.items() if each.min_p > 0}),
+        (_past_top_k, {row: each.top_k for row, each in drawn.items() if 0 < each.top_k < vocab_size}),
+        (_past_top_p, {row: each.top_p for row, each in drawn.items() if each.top_p < 1}),
+    ]
+    at_once = max(LOGITS_PER_TRUNCATION // vocab_size, 1)
+    for excluded, limits in rules:
+        for start in range(0, len(limits), at_once):
+            rows = list(limits)[start : start + at_once]
+            index = torch.tensor(rows, device=logits.device)
+            part = logits.index_select(0, index)
+            logits.index_copy_(0, index, part.masked_fill_(excluded(part, [limits[row] for row in rows]), -torch.inf))
+
+
+def _under_min_p(logits: Tensor, shares: list[float]) -> Tensor:
+    return logits < logits.amax(-1, keepdim=True) + logits.new_tensor(shares).log()[:, None]
+
+
+def _past_top_k(logits: Tensor, counts: list[int]) -> Tensor:
+    last = torch.tensor(counts, device=logits.device)[:, None] - 1
+    return logits < logits.topk(max(counts)).values.gather(1, last)
+
+
+def _past_top_p(logits: Tensor, masses: list[float]) -> Tensor:
+    """True for a token if the likelier ones have reached the row's mass without it."""
+    probs, order = logits.softmax(-1).sort(descending=True)
+    reached = probs.cumsum_(-1)[:, :-1] >= logits.new_tensor(masses)[:, None]
+    return torch.zeros_like(logits, dtype=torch.bool).scatter_(1, order[:, 1:], reached)

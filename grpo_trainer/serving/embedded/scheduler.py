@@ -2,31 +2,30 @@
 
 from collections import deque
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.serving.embedded.batch import Batch
+from grpo_trainer.serving.embedded.budget import MAX_PREFILL_TOKENS, MAX_ROWS, cache_budget
+from grpo_trainer.serving.embedded.cache import columns_for
 from grpo_trainer.serving.embedded.model import adapted
 from grpo_trainer.serving.embedded.sampler import report_logprobs, sample
 from grpo_trainer.serving.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import TokenLogprobs
 from grpo_trainer.wire.weights import WeightVersion
 
-MAX_ROWS = 256
-MAX_PREFILL_TOKENS = 8192
-CACHE_SHARE_OF_MEMORY = 0.1
-
 
 class Scheduler:
     """`waiting` may be appended to at any time. No two methods may run at once."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, gpu_share: float | None = None
+    ) -> None:
         self.waiting: deque[Sequence] = deque()
         self._model = model
         self._tokenizer = tokenizer
-        self._max_cached_tokens = _cache_budget(model)
+        self._max_cached_tokens = cache_budget(model, gpu_share)
         self._batch = Batch(model, self._max_cached_tokens)
 
     @property
@@ -93,7 +92,7 @@ class Scheduler:
                 continue
             prompts.add((id(candidate.adapter), *candidate.all_ids))
             longest, widest = max(longest, candidate.longest), max(widest, candidate.length)
-            cache_full = rows and (rows + 1) * longest > self._max_cached_tokens
+            cache_full = rows and (rows + 1) * columns_for(longest) > self._max_cached_tokens
             prefill_full = len(prompts) > 1 and len(prompts) * widest > MAX_PREFILL_TOKENS
             if cache_full or prefill_full:
                 break
@@ -112,17 +111,3 @@ class Scheduler:
                 sequence.finish_reason = "stop"
             elif len(sequence.token_ids) == sequence.sampling.max_tokens:
                 sequence.finish_reason = "length"
-
-
-def _cache_budget(model: PreTrainedModel) -> int:
-    """How many tokens the cache may hold, padding included."""
-    config = model.config.get_text_config()
-    token_bytes = 0
-    for number in range(config.num_hidden_layers):
-        layer = config.per_layer_config[number] if getattr(config, "is_heterogeneous", False) else config
-        heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
-        head_size = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
-        token_bytes += 2 * heads * head_size * model.dtype.itemsize
-    on_gpu = model.device.type == "cuda"
-    memory = torch.cuda.mem_get_info(model.device)[1] if on_gpu else psutil.virtual_memory().total
-    return int(memory * CACHE_SHARE_OF_MEMORY / token_bytes)

@@ -41,5 +41,6 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
         raise UserError(f"--max-model-len {config.max_model_len} is over the model's own {own_length}; lower it.")
     length = config.max_model_len or own_length or FALLBACK_MODEL_LEN
     name = canonical_name(config.model_name)
-    info = ModelInfo("transformers", name, dtype_name(model.dtype), text_config.vocab_size, length)
+    share = config.gpu_memory_utilization if device.type == "cuda" else None
+    info = ModelInfo("transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, gpu_share=share)
     return EmbeddedEngine(model.requires_grad_(False), tokenizer, info)
