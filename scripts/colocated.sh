@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # The server and the trainer take turns: the server sleeps during each step. The default model needs 1 GPU of 40 GB.
+# By the memory plan, the trainer's rank takes 38 GB, and the checkpoints up to 87 GB of disk.
+# The trainer's state waits on the CPU while the server is awake, so the run needs 26 GB of the host's memory.
 # Set any variable below, or DTYPE, or those of task.sh, such as DATA and REWARD. An argument goes to the role that takes it.
 set -euo pipefail
 

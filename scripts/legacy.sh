@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # The trainer saves its weights every few steps, and restarts a server of its own on them.
 # The default model needs 2 GPUs of 40 GB.
+# By the memory plan, the trainer's rank takes 38 GB, and the checkpoints up to 93 GB of disk.
 # Set any variable below, or DTYPE, or those of task.sh, such as DATA and REWARD. An argument goes to the role that takes it.
 set -euo pipefail
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Ten steps of LoRA. The frozen base is held once, by the server. The default model needs 1 GPU of 8 GB.
+# By the memory plan, the trainer's rank takes 4 GB, and the checkpoints up to 1 GB of disk.
 # Set any variable below, or DTYPE, or those of task.sh, such as DATA and REWARD. An argument goes to the role that takes it.
 set -euo pipefail
 

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Servers on some nodes, and the trainer on others, with 8 GPUs of 80 GB each. Every node needs the same GRPO_TOKEN, and
-# the trainer's nodes one disk for SAVE_PATH. The default model needs 2 trainer nodes, and 63 GB a rank.
+# Servers on some nodes, and the trainer on others, with 8 GPUs each. Every node needs the same GRPO_TOKEN, and
+# the trainer's nodes one disk for SAVE_PATH. The default model needs 24 GPUs of 80 GB, with 2 trainer nodes.
+# By the memory plan, each trainer rank takes 54 GB, and the checkpoints up to 1,835 GB of disk.
 # Set any variable below, or DTYPE on the servers' nodes, or those of task.sh, such as DATA and REWARD, on trainer node 0.
 #
 #   on each of SERVER_HOSTS:     scripts/multi_node.sh serve [flags of grpo-serve]

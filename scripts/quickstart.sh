@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs into .venv-quickstart, and teaches SmolLM2-135M-Instruct to add.
-# It needs no GPU, and fits 1 GPU of 8 GB. Set DTYPE, or the variables of task.sh, such as DATA and REWARD.
-# Arguments go to grpo-run.
+# It needs no GPU, and fits 1 GPU of 8 GB.
+# By the memory plan, the trainer's rank takes 5 GB, and the checkpoints up to 8 GB of disk.
+# Set DTYPE, or the variables of task.sh, such as DATA and REWARD. Arguments go to grpo-run.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 source "$root/scripts/venv.sh"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Full training with one copy of the weights. The default model needs 1 GPU of 40 GB.
+# By the memory plan, the trainer's rank takes 29 GB, and the checkpoints up to 87 GB of disk.
 # Set any variable below, or DTYPE, or those of task.sh, such as DATA and REWARD. An argument goes to the role that takes it.
 set -euo pipefail
 

@@ -2,6 +2,7 @@
 # The job group's layout under Slurm. UNTRIED: it has never been submitted.
 # From the checkout, on a disk that the nodes share, and with this package on PATH: sbatch scripts/slurm.sh
 # The default model needs 32 GPUs of 80 GB.
+# By the memory plan, each trainer rank takes 40 GB, and the checkpoints up to 828 GB of disk.
 # Set any variable below, or DTYPE or EVAL_LIMIT. For your own task, set DATA, ENVIRONMENT=dataset and REWARD.
 # Arguments go to grpo-train.
 #SBATCH --nodes=4 --gpus-per-node=8 --exclusive --requeue
