@@ -161,7 +161,7 @@ def trainer_stages(reply: bytes, config: TrainConfig) -> dict[str, float]:
     marks.append(time.process_time())
     samples = [sample for group in groups for sample in samples_of(group, config)]
     marks.append(time.process_time())
-    packs = packs_of(samples, config.micro_batch_tokens)
+    packs = packs_of(samples, config.token_budget)
     marks.append(time.process_time())
     assert sum(len(each.samples) for each in packs) == len(groups) * GROUP_SIZE
     stages = {name: marks[at + 1] - marks[at] for at, name in enumerate(("decode", "report", "samples", "packs"))}

@@ -63,7 +63,7 @@ def main(
         scorer.packs = packs
         policy.zero_grad()
         started = clock()
-        Batch(samples, scorer, Loss(config), config.micro_batch_tokens, None).accumulate_gradients()
+        Batch(samples, scorer, Loss(config), config.token_budget, None).accumulate_gradients()
         synchronize(policy.device)
         return clock() - started, torch.cat([each.grad.flatten() for each in policy.parameters()])
 
@@ -75,7 +75,7 @@ def main(
         packed.append(ours)
     for name, packs, seconds in (("plain", False, plain), ("packed", True, packed)):
         scorer.packs = packs
-        tokens = sum(len(each.tokens) for each in scorer.split(samples, config.micro_batch_tokens))
+        tokens = sum(len(each.tokens) for each in scorer.split(samples, config.token_budget))
         print(f"{name:<9} {statistics.median(seconds):6.2f} s  {tokens} tokens through the model")
     ratios = [theirs / ours for theirs, ours in zip(plain, packed, strict=True)]
     print(f"{'speed-up':<9} {statistics.median(ratios):6.2f}    from {min(ratios):.2f} to {max(ratios):.2f}")

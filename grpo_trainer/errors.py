@@ -22,6 +22,10 @@ class Unsupported(UserError):
     STATUS = 501
 
 
+class OutOfMemory(UserError):
+    """The trainer has run out of memory, and the same flags would do so again."""
+
+
 class GraderBroken(Exception):
     """The message is the traceback from the grader's own process."""
 

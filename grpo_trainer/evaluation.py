@@ -21,6 +21,7 @@ from grpo_trainer.models.files import require_model
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.planning.run import OWN_GPU_SHARE
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 FORMAT_VERSION = 1
@@ -95,5 +96,7 @@ def _server(config: EvalConfig) -> Iterator[str]:
             model = str(folder / "merged")
         require_model(model)
         [port] = free_ports(1)
-        held.enter_context(serving(part(ServeConfig, config, model_name=model, port=port), folder))
+        share = config.gpu_memory_utilization or OWN_GPU_SHARE  # No trainer will come.
+        server = part(ServeConfig, config, model_name=model, port=port, gpu_memory_utilization=share)
+        held.enter_context(serving(server, folder))
         yield f"http://{LOOPBACK}:{port}"

@@ -9,12 +9,9 @@ import pytest
 import torch
 from transformers import get_scheduler
 
-from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.models.memory_estimate import announce_estimate, estimate_bytes
-from grpo_trainer.trainer.logprobs import Scorer
+from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.loss import Loss
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, round_stochastically
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import Sample
 from tests.support.learning import (
     VERSION,
     config_of,
@@ -23,7 +20,6 @@ from tests.support.learning import (
     learner_of,
     our_pass,
     sampled_group,
-    saved_bytes,
     step_groups,
     weights,
 )
@@ -212,28 +208,22 @@ def test_a_run_that_cannot_learn_is_told_so_once(caplog, change, steps, said):
     assert [said in each for each in caplog.messages] == ([True] if said else [])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "flags"),
-    [
-        (torch.float32, {}),
-        (torch.bfloat16, {"optimizer": "adamw_8bit"}),
-        (torch.bfloat16, {"train_layer_indices": "0"}),
-    ],
-)
-def test_the_memory_estimate_is_near_what_training_holds(model_folder, dtype, flags, monkeypatch):
-    monkeypatch.setattr("grpo_trainer.models.memory_estimate.LOGITS_PER_CHUNK", 0)  # They pass, and are not kept.
-    flags |= {"batch_size": 4, "seq_len": 100}
-    parts = estimate_bytes(weightless_model(model_folder("qwen2"), dtype), config_of(**flags), shared=False)
-    learner = learner_of(model := load(model_folder("qwen2")).to(dtype), **flags)
+@pytest.mark.parametrize("sums_on_device", [False, True])
+@pytest.mark.parametrize("precision", ["float32", "stochastic"])
+def test_an_offloaded_optimizer_makes_the_same_steps(monkeypatch, precision, sums_on_device):
+    monkeypatch.setattr("grpo_trainer.ranks.host_memory.STAGED_VALUES", 1000)  # A tensor takes several pieces.
+    models = (model := random_model("llama").bfloat16()), copy.deepcopy(model)
+    groups, origin = step_groups(model), weights(model)
+    for each, offloads in zip(models, (False, True), strict=True):
+        config = config_of(lr=1e-3, micro_batch_tokens=80, update_precision=precision, offload_optimizer=offloads)
+        learner = Learner(config, each, Loss(config), 0, sums_on_device)
+        for step in (1, 2):
+            learner.learn(step, groups)
+    assert torch.equal(*map(weights, models)) and not torch.equal(weights(model), origin)
+
+
+def test_an_8_bit_optimizer_keeps_the_embeddings_state_in_32_bits():
+    learner = learner_of(model := random_model("qwen2"), optimizer="adamw_8bit")
     learner.learn(1, step_groups(model))
-    state = sum(each.nbytes for _, held in learner.optimizer.state() for each in held.values() if torch.is_tensor(each))
-    [pack] = packs_of([Sample([first] * 101, 1.0, None, 1, [100], [], []) for first in range(4)], 400)
-    assert parts["weights"] == sum(each.nbytes for each in model.parameters())
-    assert parts["master weights"] + parts["optimizer state"] == pytest.approx(state, rel=0.05)
-    assert parts["activations"] == pytest.approx(saved_bytes(Scorer(model), pack), rel=0.35)
-
-
-def test_a_model_that_will_not_fit_gets_advice_that_has_not_been_taken(model_folder, caplog):
-    options = config_of(batch_size=1000, seq_len=10**6, gradient_checkpointing=True)
-    announce_estimate(weightless_model(model_folder("qwen2"), torch.float32), options, True, torch.device("cpu"))
-    assert caplog.messages[0].endswith("GB are free; try a lower --batch-size or --seq-len")
+    dtypes = {name: state["state1"].dtype for name, state in learner.optimizer.state()}
+    assert (dtypes["model.embed_tokens.weight"], dtypes["lm_head.weight"]) == (torch.float32, torch.uint8)

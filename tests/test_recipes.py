@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from grpo_trainer.models.memory_estimate import device_bytes, estimate_bytes
 from transformers import Qwen2Config
 
 from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.models.memory_estimate import device_bytes, estimate_bytes
 from grpo_trainer.net.ports import free_ports
 from tests.support.learning import config_of
 from tests.support.roles import BIN, Role, read_metrics, running

@@ -160,12 +160,12 @@ def test_a_group_size_that_does_not_divide_the_batch_is_refused_before_anything_
     assert not (tmp_path / "run").exists()
 
 
-def test_on_a_gpu_vllm_is_left_only_a_share_of_the_memory():
+def test_on_a_gpu_vllm_is_started_with_what_the_bridge_needs():
     def flags(*arguments):
         config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *arguments])
         return server_flags(role_configs(config, lay_out(config, ["0"]))["serve"], on_cpu=False)
 
-    assert {"--gpu-memory-utilization=0.35", "--dtype=bfloat16"} <= set(flags())
+    assert "--dtype=bfloat16" in flags()
     lora = flags("--weight-bridge-mode", "lora_only", "--lora-r", "20")
     assert {"--enable-lora", "--max-lora-rank=32"} <= set(lora) and "--enforce-eager" not in lora
     assert "--enable-sleep-mode" in flags("--colocate")

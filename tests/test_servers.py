@@ -197,6 +197,7 @@ def test_on_a_cpu_only_a_lone_rank_is_told_to_keep_freed_memory(flags, keeps):
 
 
 def planned(*flags, gpus=8):
+    """A share of None is left to the memory plan."""
     config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *flags])
     layout = lay_out(config, list(map(str, range(gpus))))
     servers = [each for role, each in role_configs(config, layout).items() if role.startswith("serve")]
@@ -207,11 +208,12 @@ def planned(*flags, gpus=8):
 @pytest.mark.parametrize(
     ("flags", "gpus", "expected"),
     [
-        ("", 1, (["0"], "0", {0.35})),
+        ("", 1, (["0"], "0", {None})),
         ("--num-servers 2 --tensor-parallel-size 2", 8, (["0,1", "2,3"], "4,5,6,7", {0.8})),
+        ("--weight-bridge-mode lora_only --tensor-parallel-size 2", 2, (["0,1"], "0,1", {None})),
         ("--trainer-procs 2", 8, (["0"], "1,2", {0.8})),
-        ("--single-copy --tensor-parallel-size 2", 8, (["0,1"], "0,1", {0.35})),
-        ("--colocate --num-servers 4", 4, (["0", "1", "2", "3"], "0,1,2,3", {0.35})),
+        ("--single-copy --tensor-parallel-size 2", 8, (["0,1"], "0,1", {None})),
+        ("--colocate --num-servers 4", 4, (["0", "1", "2", "3"], "0,1,2,3", {None})),
         ("--trainer-gpus 0,1 --num-servers 2", 4, (["2", "3"], "0,1", {0.8})),
         ("--vllm-gpu 3", 4, (["3"], "0,1,2", {0.8})),
     ],

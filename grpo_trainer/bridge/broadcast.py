@@ -29,8 +29,12 @@ class BroadcastBridge(ProbedBridge):
         super().__init__(servers, team.keep(own_model, config.model_name, servers.served.dtype))
         self._sender = Sender(servers, team.keep(Outbox, self.model), config)
         self._sparse = SparseSender(servers, self.model) if config.sparse_sync else None
+        self._model_loaded()
         servers.in_turn(self._welcome)
         self._sync(self.version)  # Whatever the servers held, they now hold this trainer's model.
+
+    def _model_loaded(self) -> None:
+        """Called once, before the first sync."""
 
     def _welcome(self, link: ServerLink) -> None:
         self._sender.connect(link)
@@ -50,7 +54,13 @@ class ColocatedBridge(BroadcastBridge):
     _parking: Parking | None = None
 
     def take_turns_with(self, state: Callable[[], Iterable[Tensor]]) -> None:
-        self._parking = team.keep(Parking, state)
+        if self._parking:
+            team.everywhere(self._parking.hold, state)
+
+    def _model_loaded(self) -> None:
+        """The first publish already wakes the cache. Where the GPU has room for both sides, nothing need move."""
+        if team.current.must_park:
+            self._parking = team.keep(Parking, self.model.parameters)
 
     @contextmanager
     def readable(self) -> Iterator[None]:

@@ -33,14 +33,15 @@ log = logging.getLogger(__name__)
 
 
 class LoraBridge(ProbedBridge):
-    def __init__(self, servers: Servers, config: TrainConfig) -> None:
+    def __init__(self, servers: Servers, config: TrainConfig, shared: SharedModel | None) -> None:
+        """Without `shared`, the trainer loads a base of its own."""
         self._servers, self._config = servers, config
         self._dtype: torch.dtype = getattr(torch, servers.served.dtype)
         self._settings = _settings(config, weightless_model(config.model_name, self._dtype))
         for link in servers.links:
             _require_room(link, config.lora_r)
-        if config.single_copy:
-            base = SharedModel(servers.links[0], config.model_name).proved()
+        if shared:
+            base = shared.proved()
             self._resume(servers.links[0])
         else:
             base = team.keep(own_model, config.model_name, servers.served.dtype)
@@ -53,8 +54,12 @@ class LoraBridge(ProbedBridge):
         log.info(
             "LoRA: mapped %d parameters of rank %d (%.1f MB a version), on a base that is %s",
             *(len(self._adapter()), config.lora_r, report.sent_bytes / 1e6),
-            "shared with the server" if config.single_copy else "the trainer's own",
+            "shared with the server" if shared else "the trainer's own",
         )
+
+    def holds_weights(self) -> bool:
+        """The adapter lies in each rank's own memory, so it outlives the server and the other ranks."""
+        return True
 
     def before_step(self) -> None:
         if self._config.lora_dropout:
@@ -111,8 +116,12 @@ def _require_room(link: ServerLink, rank: int) -> None:
 
 
 def _adapted(base: PreTrainedModel, settings: peft.LoraConfig) -> PreTrainedModel:
-    """The adapter is small, so every rank holds all of it, and begins with the leader's."""
-    model = peft.get_peft_model(base, settings).eval()
+    """The adapter is small, so every rank holds all of it, and begins with the leader's.
+
+    It has the base's dtype, as in the server, and the optimizer keeps its float32 masters. A float32 adapter would
+    make every layer keep a float32 copy of its input.
+    """
+    model = peft.get_peft_model(base, settings, autocast_adapter_dtype=False).eval()
     if mesh := team.current.mesh:
         for parameter in filter(lambda each: each.requires_grad, model.parameters()):
             dist.broadcast(parameter.data, src=0, group=mesh.get_group())

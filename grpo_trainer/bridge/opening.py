@@ -4,8 +4,11 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from grpo_trainer.bridge.broadcast import BroadcastBridge, ColocatedBridge
 from grpo_trainer.bridge.interface import Bridge
+from grpo_trainer.bridge.manifest import mapped_views
 from grpo_trainer.bridge.memory import device_id
 from grpo_trainer.bridge.placement import take_devices, trainer_devices
 from grpo_trainer.bridge.restart import RestartBridge
@@ -13,7 +16,10 @@ from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.bridge.single_copy import SharedModel, SingleCopyBridge
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import BridgeMode
-from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.errors import Refused, Unsupported, UserError
+from grpo_trainer.launcher.roles import torchrun_size
+from grpo_trainer.models.loading import weightless_model
+from grpo_trainer.wire.weights import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +36,47 @@ def _open_lora(servers: Servers, config: TrainConfig, held: ExitStack) -> Bridge
     if config.weight_bridge_mode == "lora_restart":
         log.warning("lora_restart is lora_only here, as a swap needs no restart; start grpo-serve with --enable-lora")
     servers.attach(held)
-    take_devices(servers, config, held, shared=config.single_copy)
-    return LoraBridge(servers, config)
+    shared, in_parts = None, bool(config.single_copy)
+    if config.single_copy is None:
+        try:
+            shared = _base_if_shareable(servers, config)
+            in_parts = shared is None
+        except (UserError, Refused) as error:
+            log.warning("the trainer loads a base of its own, as it cannot share the server's: %s", _cause(error))
+    take_devices(servers, config, held, shared=in_parts or shared is not None)
+    return LoraBridge(servers, config, SharedModel(servers.links[0], config.model_name) if in_parts else shared)
+
+
+def _base_if_shareable(servers: Servers, config: TrainConfig) -> SharedModel | None:
+    """The server's base, mapped; None if it can be mapped by a rank for each worker. Raises if it cannot be shared."""
+    if torchrun_size() > 1:
+        raise Unsupported("torchrun has placed its ranks (--single-copy shares it if they are beside the workers)")
+    own = [device_id(each) for each in trainer_devices(servers.workers, config)]
+    theirs = [each.device for each in servers.workers]
+    if servers.several:
+        raise Unsupported("there are several servers")
+    if not set(own) <= set(theirs):
+        raise Unsupported(f"it is on {', '.join(own)}, and the server on {', '.join(theirs)}")
+    if [device_id(each) for each in trainer_devices(servers.workers, config, shared=True)] != theirs:
+        raise Unsupported("it does not see all of the server's GPUs")
+    link = servers.links[0]
+    if len(theirs) == 1:
+        return SharedModel(link, config.model_name)
+    # A refusal inside the ranks' collectives would end them, so one worker's tensors are tried before they start.
+    outline = weightless_model(config.model_name, getattr(torch, link.served.dtype))
+    mapped_views(outline, link.ask("export", list[Manifest])[0], cut=True)
+    return None
+
+
+def _cause(error: Exception) -> str:
+    """Without the remedy, which the caller is about to apply."""
+    return str(error).rpartition("; ")[0] or str(error)
 
 
 def _open_in_place(servers: Servers, config: TrainConfig, held: ExitStack) -> Bridge:
     servers.attach(held)
-    named = config.colocate or config.single_copy or config.use_shared_memory or config.sparse_sync
-    shared = None if named else _shared_if_possible(servers, config)
-    take_devices(servers, config, held, shared=config.single_copy or shared is not None)
+    shared = None if config.names_a_bridge else _shared_if_possible(servers, config)
+    take_devices(servers, config, held, shared=bool(config.single_copy) or shared is not None)
     if config.single_copy or shared:
         return SingleCopyBridge(servers, shared or SharedModel(servers.links[0], config.model_name))
     return (ColocatedBridge if config.colocate else BroadcastBridge)(servers, config)
@@ -54,7 +92,7 @@ def _shared_if_possible(servers: Servers, config: TrainConfig) -> SharedModel | 
     try:
         shared = SharedModel(servers.links[0], config.model_name)
     except (UserError, Refused) as error:
-        log.info("chose broadcast, as single-copy was refused: %s", str(error).rpartition("; ")[0] or error)
+        log.info("chose broadcast, as single-copy was refused: %s", _cause(error))
         return None
     log.info("chose single-copy, as the trainer and the server are both on this host's %s", own[0])
     return shared

@@ -6,14 +6,12 @@ from contextlib import ExitStack
 
 import torch
 
+from grpo_trainer.bridge.fitting import fit_to_devices
 from grpo_trainer.bridge.memory import device_id
 from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.roles import torchrun_size
-from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.models.memory_estimate import announce_estimate
-from grpo_trainer.ranks import team
 from grpo_trainer.ranks.starting import ranks_on
 from grpo_trainer.wire.weights import WorkerInfo
 
@@ -46,7 +44,7 @@ def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool
 
 
 def take_devices(servers: Servers, config: TrainConfig, held: ExitStack, shared: bool = False) -> None:
-    """Start the ranks, and say how much memory each may need."""
+    """Start the ranks, and plan their memory."""
     devices = trainer_devices(servers.workers, config, shared)
     if len(devices) > 1 and config.optimizer != "adamw" and not config.uses_lora:
         raise UserError(
@@ -56,5 +54,4 @@ def take_devices(servers: Servers, config: TrainConfig, held: ExitStack, shared:
     if devices[0].type == "cpu" and servers.workers[0].device != "cpu":
         log.warning("the server is on a GPU, but the trainer sees none, and would crawl; check CUDA_VISIBLE_DEVICES")
     held.enter_context(ranks_on(devices, config))
-    outline = weightless_model(config.model_name, getattr(torch, servers.served.dtype))
-    announce_estimate(outline, config, shared, team.current.device, len(devices))
+    fit_to_devices(servers, config, held, shared)

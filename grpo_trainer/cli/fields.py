@@ -30,7 +30,7 @@ def flags_of(config_type: type) -> list[Flag]:
             aliases = [name for mark in marks for name in getattr(mark, "aliases", None) or ()]
             names = () if _is_marked(marks, Positional) else (*aliases, flag(field.name))
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-            found.append(Flag(field.name, names, plain, default))
+            found.append(Flag(field.name, names, bool if plain == bool | None else plain, default))
     return found
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from grpo_trainer.config.checks import flag
+from grpo_trainer.config.training import OpenSwitch
 from grpo_trainer.errors import UserError
 
 FORMAT_VERSION = 1
@@ -91,9 +92,9 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
     if name == "resume" and value.lower() in _BOOLEANS:
         return [flag(name)] if _BOOLEANS[value.lower()] else []
-    if field_type in (bool, None) and value.lower() in _BOOLEANS:
+    if field_type in (bool, OpenSwitch, None) and value.lower() in _BOOLEANS:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
-    if field_type is bool:
+    if field_type in (bool, OpenSwitch):
         raise UserError(f"In {path}, '{name}' is '{value}'; write true or false.")
     return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
 

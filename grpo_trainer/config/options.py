@@ -35,14 +35,14 @@ class ModelOptions(CodeOptions):
 class EngineOptions(Options):
     engine: EngineName = "auto"
     """auto takes vLLM where it is installed, and else the embedded transformers engine."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is float32 on a CPU and bfloat16 on a GPU."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16", "half"] = "auto"
+    """auto is float32 on a CPU, bfloat16 on a GPU, and float16 on a GPU without that, such as a T4. half is float16."""
     max_model_len: int | None = None
     """The longest prompt plus answer. By default the model's own length, or as much as fits vLLM's cache."""
     tensor_parallel_size: int = 1
     """How many workers split the model."""
     gpu_memory_utilization: Annotated[float | None, arg(aliases=["--vllm-gpu-memory-utilization"])] = None
-    """The engine's share of a GPU's memory. A server that is started for you takes 0.35, or 0.8 of its own GPUs."""
+    """The engine's share of a GPU's memory. By default the memory plan chooses it, and leaves room for a trainer."""
     vllm_gpu: str | None = None
     """The servers' GPUs, as CUDA_VISIBLE_DEVICES would list them."""
     served_model_name: str | None = None
@@ -63,10 +63,10 @@ class EngineOptions(Options):
         in_range(self, "max_lora_rank", low=1, high=512)
         in_range(self, "gpu_memory_utilization", low=0, high=1, above=True)
 
-    def dtype_on(self, device_type: str) -> str:
+    def dtype_on(self, device_type: str, has_bfloat16: bool = True) -> str:
         if self.dtype != "auto":
-            return self.dtype
-        return "float32" if device_type == "cpu" else "bfloat16"
+            return "float16" if self.dtype == "half" else self.dtype
+        return "float32" if device_type == "cpu" else "bfloat16" if has_bfloat16 else "float16"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -144,9 +144,20 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
     """In place of --training-steps: how often to go through the problems, rounded down to whole steps."""
     extra_envs: tuple[Path, ...] = ()
     """More environments, each a YAML file of grpo-env's flags, such as env, data, reward and weight."""
+    plan: bool = False
+    """Print the memory plan, and start nothing. The exit code is 2 if the run does not fit the GPU."""
+    gpu_memory_gb: float | None = None
+    """With --plan: plan for a GPU of this size, in place of this machine's."""
+    json: bool = False
+    """With --plan: print it as one JSON object."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        in_range(self, "gpu_memory_gb", low=1, high=100_000)
+        require(
+            self.plan or not (self.json or self.gpu_memory_gb),
+            "--gpu-memory-gb and --json are for --plan; add that, or leave them out.",
+        )
         is_port(self, "vllm_port")
         _refuse_address(self)
         in_range(self, "max_restarts", low=0)
@@ -224,7 +235,7 @@ class MergeConfig(CodeOptions):
     """The folder to make."""
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
     """The base. By default the one that the adapter names."""
-    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    dtype: Literal["float32", "bfloat16", "float16", "half"] = "float32"
     """16 bits halve the size, and round away part of a small adapter."""
 
 

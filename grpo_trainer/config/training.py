@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from tyro.conf import DisallowNone
+
 from grpo_trainer.config.checks import flag, in_range, layer_indices, require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
@@ -13,6 +15,10 @@ from grpo_trainer.wire import limits
 NEWEST = "newest"
 """What --resume means alone."""
 BridgeMode = Literal["shared_vllm", "lora_only", "lora_restart", "none"]
+OpenSwitch = DisallowNone[bool | None]
+"""--FLAG turns it on and --no-FLAG off. With neither it is None, and is chosen for the hardware."""
+FULL_LR = 1e-5
+LORA_LR = 3e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,12 +26,14 @@ class BridgeOptions(Options):
     weight_bridge_mode: BridgeMode = "none"
     """How new weights reach the server: shared_vllm updates them in place, lora_only swaps an adapter, and none
     restarts a server of the trainer's own. lora_restart is lora_only."""
-    single_copy: bool = False
-    """Use the server's own tensors: train them in place, or with LoRA, as the frozen base."""
+    single_copy: OpenSwitch = None
+    """Use the server's own tensors, or fail: train them in place, or with LoRA, as the frozen base. By default they
+    are used wherever they can be. With LoRA, --no-single-copy loads a base of the trainer's own."""
     use_shared_memory: bool = False
     """With shared_vllm: keep a second copy, and broadcast it."""
-    colocate: bool = False
-    """With shared_vllm: keep a second copy on the server's GPU, and have the server sleep during each step."""
+    colocate: OpenSwitch = None
+    """With shared_vllm: keep a second copy on the server's GPU, and have the server sleep during each step. By
+    default grpo-run does so where nothing else fits."""
     sync_every: int = 1
     """Steps between published versions."""
     vllm_restart_interval: int | None = None
@@ -78,6 +86,16 @@ class BridgeOptions(Options):
         return self.weight_bridge_mode in ("lora_only", "lora_restart")
 
     @property
+    def may_share_base(self) -> bool:
+        """True under LoRA with neither --single-copy nor --no-single-copy: the base is shared if it can be."""
+        return self.uses_lora and self.single_copy is None
+
+    @property
+    def names_a_bridge(self) -> bool:
+        """True if a flag says how shared_vllm moves the weights, which leaves nothing to choose."""
+        return bool(self.colocate or self.single_copy or self.use_shared_memory or self.sparse_sync)
+
+    @property
     def steps_per_publish(self) -> int:
         return self.vllm_restart_interval or self.sync_every
 
@@ -123,8 +141,8 @@ class ObjectiveOptions(Options):
 class OptimizerOptions(Options):
     optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = "adamw"
     """Their state takes 8, 2 and almost 0 bytes a parameter."""
-    lr: float = 1e-5
-    """The highest learning rate."""
+    lr: float | None = None
+    """The highest learning rate. By default 1e-5, and with LoRA 3e-5."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How it falls after the warm-up."""
     warmup_steps: int = 0
@@ -136,7 +154,7 @@ class OptimizerOptions(Options):
     update_precision: Literal["float32", "stochastic"] = "float32"
     """For 16-bit weights: keep float32 master weights, or save their 4 bytes a parameter by rounding stochastically."""
     offload_optimizer: bool = False
-    """Keep gradients, master weights and optimizer state on the CPU."""
+    """Keep master weights and optimizer state on the CPU, and the gradients too unless the GPU has room for them."""
     adafactor_scale_parameter: bool = False
     """Multiply Adafactor's rate by each tensor's root mean square."""
 
@@ -149,6 +167,10 @@ class OptimizerOptions(Options):
             self.optimizer != "adamw_8bit" or find_spec("bitsandbytes") is not None,
             "--optimizer adamw_8bit needs bitsandbytes; install this package's '8bit' extra.",
         )
+
+    @property
+    def peak_lr(self) -> float:
+        return FULL_LR if self.lr is None else self.lr
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,21 +206,27 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
     gradient_accumulation_steps: int = 32
     """See --batch-size."""
     seq_len: int = 2048
-    """The longest sequence. A micro-batch holds at most batch-size x seq-len tokens."""
+    """The longest sequence."""
+    micro_batch_tokens: int | None = None
+    """The most tokens in one pass; a longer sequence goes alone. It does not change the gradient. By default
+    batch-size x seq-len, or as many as fit."""
     max_staleness: int = 1
     """How many published versions old a group may be. 0 is strictly on-policy."""
     trainer_procs: int | None = None
     """How many ranks share the model, under FSDP. By default one for each of the trainer's GPUs."""
     stall_timeout: float = 3600.0
     """How many seconds to wait for another role, or for the next step, before taking it for a hang."""
-    gradient_checkpointing: bool = False
-    """Keep only each layer's input, and compute the layer again in the backward pass."""
+    gradient_checkpointing: OpenSwitch = None
+    """Keep only each layer's input, and compute the layer again in the backward pass. By default only where the
+    memory is needed."""
     train_layer_indices: str | None = None
     """The layers to train, such as 0-3,28. All else is then frozen, the embedding and the head too."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", low=1)
+        if self.lr is None:  # Settled here, so that a stored config holds the rate that its run had.
+            object.__setattr__(self, "lr", LORA_LR if self.uses_lora else FULL_LR)
+        in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", "micro_batch_tokens", low=1)
         in_range(self, "seq_len", low=2, high=limits.TOKENS_A_SEQUENCE)
         in_range(self, "stall_timeout", low=1)
         in_range(self, "trainer_procs", low=1, high=1024)
@@ -216,5 +244,6 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
         return self.batch_size * self.gradient_accumulation_steps
 
     @property
-    def micro_batch_tokens(self) -> int:
-        return self.batch_size * self.seq_len
+    def token_budget(self) -> int:
+        """The most tokens in a micro-batch."""
+        return self.micro_batch_tokens or self.batch_size * self.seq_len

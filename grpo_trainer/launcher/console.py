@@ -18,7 +18,7 @@ from grpo_trainer.monitoring.tail import Tail
 from grpo_trainer.report.records import decode_record
 
 _ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
-_TRAINER_NEWS = "chose |saved |resumed |the trainer may need |waiting for (a batch|grpo-serve)"
+_TRAINER_NEWS = "chose |saved |resumed |memory plan|waiting for (a batch|grpo-serve)"
 _WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
 _WAITING = re.compile(r"[\d:]+ grpo-\w+: waiting for ")
 

@@ -3,10 +3,12 @@
 import os
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from grpo_trainer.config.checks import require
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.config.tasks import GraderOptions
+from grpo_trainer.grading.specs import MODEL
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,13 @@ class Layout:
 
     servers: list[list[str]]
     trainer: list[str]
+    graders: list[str] = field(default_factory=list)
+    """The GPU of a reward model, if one is left for it."""
+
+    @property
+    def gpus(self) -> list[str]:
+        """Those of the servers and the trainer."""
+        return list(dict.fromkeys(gpu for each in (*self.servers, self.trainer) for gpu in each))
 
     def is_shared(self, server: int) -> bool:
         """Whether the server has to leave room on its GPUs."""
@@ -25,7 +34,8 @@ class Layout:
         if not self.trainer:
             return f"with no GPU, the roles share the CPU's {len(os.sched_getaffinity(0))} cores"
         places = [f"server {number} on GPU {','.join(each)}" for number, each in enumerate(self.servers, 1)]
-        return "; ".join([*places, f"the trainer on GPU {','.join(self.trainer)}"])
+        places.append(f"the trainer on GPU {','.join(self.trainer)}")
+        return "; ".join(places + [f"the reward model on GPU {each}" for each in self.graders])
 
 
 def visible_gpus() -> list[str]:
@@ -52,7 +62,10 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
     )
     if not trainer:
         rest = [] if together else [each for each in gpus if each not in served]
-        trainer = rest[: config.trainer_procs] or list(dict.fromkeys(served))[: None if together else 1]
+        if has_reward_model(config) and len(rest) > (config.trainer_procs or 1):
+            rest.pop()
+        beside_each_worker = together or (config.may_share_base and config.num_servers == 1)
+        trainer = rest[: config.trainer_procs] or list(dict.fromkeys(served))[: None if beside_each_worker else 1]
     require(
         (config.trainer_procs or 0) <= len(trainer),
         f"--trainer-procs {config.trainer_procs} needs as many GPUs, not {len(trainer)}; lower it, or pass --colocate.",
@@ -61,7 +74,18 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
         not together or set(served) <= set(trainer),
         "With --single-copy or --colocate the trainer runs on the servers' GPUs; leave out --trainer-gpus.",
     )
-    return Layout([served[at : at + size] for at in range(0, needed, size)], trainer)
+    spare = [each for each in gpus if each not in (*served, *trainer) and has_reward_model(config)]
+    return Layout([served[at : at + size] for at in range(0, needed, size)], trainer, spare[-1:])
+
+
+def has_reward_model(config: GraderOptions) -> bool:
+    return any(spec.startswith(MODEL) for spec in config.reward)
+
+
+def cpu_ranks(config: RunConfig) -> int:
+    """How many ranks the trainer will have without a GPU. To share weights, it has one beside each worker."""
+    shares = config.single_copy or (config.may_share_base and config.num_servers == 1)
+    return config.trainer_procs or (config.tensor_parallel_size if shares else 1)
 
 
 def cpu_threads(config: RunConfig) -> tuple[int, int]:

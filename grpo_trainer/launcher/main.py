@@ -15,6 +15,7 @@ from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.specs import require_grader
 from grpo_trainer.launcher.layout import lay_out, visible_gpus
+from grpo_trainer.launcher.memory import announce, plan_for, print_plan
 from grpo_trainer.launcher.plan import env_configs, role_configs, role_variables, server_for, with_steps_for_epochs
 from grpo_trainer.launcher.roles import serving
 from grpo_trainer.launcher.supervisor import Supervisor
@@ -28,18 +29,23 @@ log = logging.getLogger(__name__)
 
 def main(config: RunConfig) -> None:
     require_model(config.model_name)
+    if config.plan:
+        return print_plan(config)
     if config.dry_run:
         return _dry_run(config)
     _require_files(config)
     config = with_steps_for_epochs(config)
     layout = lay_out(config, visible_gpus())
-    roles = role_configs(config, layout)
+    planned = plan_for(config, layout) if layout.gpus else None
+    roles = role_configs(config, layout, planned and planned.plan)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
         save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])
         engine, port = choose_engine(config), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
         log.info("%s", layout)
+        if planned:
+            announce(planned)
         try:
             Supervisor(config, roles, role_variables(config, layout), run_dir).run(checkpoint)
         except SystemExit:

@@ -1,6 +1,7 @@
 """Splits a config into one for each role that its command starts."""
 
 import dataclasses
+import logging
 import os
 from typing import Any
 from urllib.parse import urlsplit
@@ -14,18 +15,22 @@ from grpo_trainer.config.roles import ApiConfig, EnvConfig, RouterConfig, RunCon
 from grpo_trainer.config.tasks import SamplingOptions
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
-from grpo_trainer.launcher.layout import Layout, cpu_threads
+from grpo_trainer.launcher.layout import Layout, cpu_ranks, cpu_threads, has_reward_model
 from grpo_trainer.net.ports import LOOPBACK, free_ports, listen
+from grpo_trainer.planning.run import OWN_GPU_SHARE, Plan
 from grpo_trainer.routing.balancer import require_router
 
-VLLM_SHARE_OF_GPU = 0.35
-"""The trainer needs the rest, for gradients, optimizer state and activations."""
-VLLM_SHARE_OF_OWN_GPU = 0.8
+log = logging.getLogger(__name__)
+
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 """Else glibc hands gradients and activations back after each step, and faulting them in takes a tenth of the next."""
 
 
-def role_configs(config: RunConfig, layout: Layout) -> dict[str, Any]:
+def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) -> dict[str, Any]:
+    """Without GPUs there is no `plan`, and the trainer makes its own."""
+    given_share = config.gpu_memory_utilization
+    if plan:
+        config = dataclasses.replace(config, **plan.flags)
     front_port, api_port, *server_ports = free_ports(2 + config.num_servers * (config.num_servers > 1))
     if config.vllm_port is not None:
         front_port = config.vllm_port
@@ -34,7 +39,15 @@ def role_configs(config: RunConfig, layout: Layout) -> dict[str, Any]:
         api_port = urlsplit(config.atropos_url).port or api_port
         listen(LOOPBACK, api_port, "--atropos-url").close()
     peers = {"vllm_port": front_port, "atropos_url": f"http://{LOOPBACK}:{api_port}"}
-    servers = [_placed(config, layout, number, port) for number, port in enumerate(server_ports or [front_port])]
+    servers = [server_for(config, port) for port in server_ports or [front_port]]
+    for number, gpus in enumerate(layout.servers):
+        # The plan is that of the fullest GPU. A server on a GPU of its own can take more.
+        share = config.gpu_memory_utilization
+        if not (given_share or layout.is_shared(number)):
+            share = max(share or 0, OWN_GPU_SHARE) if plan is None or plan.placement.together else share
+        servers[number] = dataclasses.replace(
+            servers[number], vllm_gpu=",".join(gpus) or None, gpu_memory_utilization=share
+        )
     roles: dict[str, Any] = {
         f"serve-{number}" if number > 1 else "serve": each for number, each in enumerate(servers, 1)
     }
@@ -54,17 +67,18 @@ def role_configs(config: RunConfig, layout: Layout) -> dict[str, Any]:
 def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str]]:
     """For each kind of role. What the user has set stands, apart from the GPUs."""
     if layout.trainer:
-        return {"train": {"CUDA_VISIBLE_DEVICES": ",".join(layout.trainer)}}
+        gpus = {"train": layout.trainer}
+        if has_reward_model(config):  # Left to itself it would take the first server's GPU, which the plan has filled.
+            gpus["env"] = layout.graders
+            if not layout.graders:
+                log.warning(
+                    "no GPU is left for the reward model, so it runs on the CPU; for a large one, start grpo-reward "
+                    "under a CUDA_VISIBLE_DEVICES of its own, and give its URL to --reward"
+                )
+        return {role: {"CUDA_VISIBLE_DEVICES": ",".join(each)} for role, each in gpus.items()}
     serving, training = ({"OMP_NUM_THREADS": str(count)} for count in cpu_threads(config))
-    ranks = config.tensor_parallel_size if config.single_copy else config.trainer_procs or 1
-    chosen = {"serve": serving, "train": training | (KEEP_FREED_MEMORY if ranks == 1 else {})}
+    chosen = {"serve": serving, "train": training | (KEEP_FREED_MEMORY if cpu_ranks(config) == 1 else {})}
     return {role: {name: os.environ.get(name, value) for name, value in each.items()} for role, each in chosen.items()}
-
-
-def _placed(config: RunConfig, layout: Layout, number: int, port: int) -> ServeConfig:
-    share = config.gpu_memory_utilization or (VLLM_SHARE_OF_GPU if layout.is_shared(number) else VLLM_SHARE_OF_OWN_GPU)
-    gpus = ",".join(layout.servers[number]) or None
-    return dataclasses.replace(server_for(config, port), vllm_gpu=gpus, gpu_memory_utilization=share)
 
 
 def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
@@ -93,11 +107,10 @@ def server_for(config: RunConfig | TrainConfig, port: int) -> ServeConfig:
         config,
         port=port,
         engine=choose_engine(config),
-        gpu_memory_utilization=config.gpu_memory_utilization or VLLM_SHARE_OF_GPU,
         enable_lora=config.enable_lora or config.uses_lora,
         max_lora_rank=config.max_lora_rank or (config.lora_r if config.uses_lora else None),
         vllm_args=(f"--max-loras={config.max_staleness + 2}",) * more_adapters + config.vllm_args,
-        enable_sleep_mode=config.enable_sleep_mode or config.colocate,
+        enable_sleep_mode=config.enable_sleep_mode or bool(config.colocate),
         served_model_name=config.served_model_name or config.model_name,
     )
 

@@ -24,11 +24,14 @@ from grpo_trainer.launcher.roles import failure, torchrun_size
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.net.ports import LOOPBACK, address_towards, is_loopback, listen
 from grpo_trainer.ranks import team
+from grpo_trainer.ranks.exhaustion import explaining_out_of_memory
 
 log = logging.getLogger(__name__)
 
 IDLE_TIMEOUT = timedelta(days=20)
 """A follower waits for as long as its leader lives."""
+NCCL_TIMEOUT_SECONDS = 600.0
+"""Every long wait is on gloo, so a rank that NCCL has waited this long for is dead."""
 LAST_WORDS_SECONDS = 15.0
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _M_MMAP_THRESHOLD = -3
@@ -50,7 +53,7 @@ def ranks_on(devices: list[torch.device], config: TrainConfig) -> Iterator[None]
                 _start_followers(len(devices), config.save_path / "logs", held)
             held.callback(_part)
             log.info("the model is sharded over %d ranks", len(devices))
-        team.everywhere(_settle, devices, config.stall_timeout)
+        team.everywhere(_settle, devices, config.stall_timeout, config.offload_optimizer)
         yield
 
 
@@ -59,7 +62,8 @@ def follow(store: dist.Store | None = None, rank: int = 0, size: int = 0) -> Non
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     _join(store, rank, size)
-    team.follow()
+    with explaining_out_of_memory(None):
+        team.follow()
     dist.destroy_process_group()
 
 
@@ -94,13 +98,16 @@ def _choose_interface(leader: str) -> None:
             os.environ.setdefault(_INTERFACE_VARIABLE, name)
 
 
-def _settle(devices: list[torch.device], timeout_seconds: float) -> None:
+def _settle(devices: list[torch.device], timeout_seconds: float, offloads: bool) -> None:
     device = devices[team.current.rank]
     if device.type == "cuda" and device.index is None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     team.current.device = device
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        timeout_seconds = min(timeout_seconds, NCCL_TIMEOUT_SECONDS)
+        if offloads and torchrun_size() > 1 and torch.get_num_threads() == 1:  # torchrun's default starves AdamW.
+            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // int(os.environ["LOCAL_WORLD_SIZE"]), 1))
     if team.current.size > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
         group = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_seconds))

@@ -8,8 +8,8 @@ Alone, `everywhere`, `on_each` and `keep` are plain calls, so the trainer has on
 
 import io
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.launcher.processes import signals_deferred
+from grpo_trainer.planning.trainer import TrainerPlan
 
 Result = TypeVar("Result")
 
@@ -36,6 +37,10 @@ class Team:
     explain: Callable[[], UserError | None] = lambda: None
     """The error of a follower that has ended."""
     kept: list[Any] = field(default_factory=list)
+    plan: TrainerPlan | None = None
+    """On the leader: the settings that fit the ranks' devices."""
+    must_park: bool = True
+    """On the leader: False if a colocated rank's state fits beside a server that is awake."""
 
 
 current = Team()
@@ -62,6 +67,16 @@ def collect(value: Result) -> list[Result]:
     if current.size > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Let the leader work as a trainer of one process, on what it holds whole."""
+    size, current.size = current.size, 1
+    try:
+        yield
+    finally:
+        current.size = size
 
 
 class LeadersCall:

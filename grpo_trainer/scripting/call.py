@@ -48,7 +48,8 @@ def train(
 ) -> Result:
     """Do what grpo-run does, and return when it has finished. Each other flag is a keyword, as in `lr=2e-5`.
 
-    Raises UserError if the run cannot start or go on.
+    Raises UserError if the run cannot start or go on. With `plan=True` it only prints the memory plan, and raises
+    UserError if the run does not fit.
     """
     if CALLER_VARIABLE in os.environ:
         raise UserError(
@@ -65,6 +66,9 @@ def train(
     words = [each.replace(_INPUTS, str(folder)) for each in words]
     require_model(config.model_name)
     run_dir = RunDirectory(config)
+    if config.plan:
+        _run_launcher(words)
+        return Result(run_dir.path, run_dir.checkpoint(config.training_steps), [], [])
     with run_dir.claimed("run"):  # Another run's inputs must not be overwritten.
         inputs.write(folder)
     _run_launcher(words)

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from grpo_trainer.errors import UserError
 from grpo_trainer.monitoring.checkpoints import ABOUT_FILE, Checkpoint, Progress
 from grpo_trainer.ranks import team
+from grpo_trainer.ranks.exhaustion import is_out_of_memory
 from grpo_trainer.ranks.saving import save_model
 from grpo_trainer.ranks.stored import load_into
 from grpo_trainer.trainer.learner import Learner
@@ -64,15 +65,20 @@ def require_shared_disk(folder: Path) -> None:
 def restore(learner: Learner, checkpoint: Checkpoint) -> None:
     """On every rank."""
     model, folder = learner.model, checkpoint.folder
+    weights = {}
     try:
         if hasattr(model, "active_peft_config"):
             from peft import set_peft_model_state_dict
 
-            set_peft_model_state_dict(model, load_file(folder / "adapter_model.safetensors"))
+            set_peft_model_state_dict(model, adapter := load_file(folder / "adapter_model.safetensors"))
+            # An adapter that was saved in float32 has no masters, and a 16-bit model has just rounded it.
+            weights = {name.removesuffix("weight") + "default.weight": each for name, each in adapter.items()}
         else:
             load_into(model, str(folder))
-        load_optimizer(learner.optimizer, folder / STATE_FOLDER)
+        load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
     except (OSError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"Cannot resume from {folder} ({cause}); give --resume another checkpoint.") from error
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:

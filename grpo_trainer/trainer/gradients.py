@@ -54,7 +54,6 @@ class _MicroBatch:
     pack: Pack
     teaches: bool
     reference_logprobs: Tensor | None = None
-    first_logprobs: Tensor | None = None
 
 
 class Batch:
@@ -68,16 +67,25 @@ class Batch:
         reference: Reference | None = None,
     ) -> None:
         """`version` names the policy's weights, if they are published."""
-        self._policy, self._loss = policy, loss
+        self._policy, self._loss, self._reference = policy, loss, reference
         self._weights = dict(zip(samples, loss.token_weights(samples), strict=True))
         self._on_policy = {each for each in samples if version is not None and each.version == version}
         # A sample without an advantage adds no gradient, but on-policy it still shows the gap.
-        teaching = [each for each in samples if loss.learns_from(each)]
-        watched = [each for each in samples if not loss.learns_from(each) and each in self._on_policy]
-        self._parts = [
-            _MicroBatch(each, True, reference and reference(each)) for each in self._own_packs(teaching, max_tokens)
-        ]
-        self._parts += [_MicroBatch(each, False) for each in self._own_packs(watched, max_tokens)]
+        self._teaching = [each for each in samples if loss.learns_from(each)]
+        self._watched = [each for each in samples if not loss.learns_from(each) and each in self._on_policy]
+        self._first_logprobs: dict[Sample, Tensor] = {}
+        """The trainer's own, from the first pass that was finished."""
+        self.cut(max_tokens)
+
+    def cut(self, max_tokens: int) -> None:
+        """Divide the batch into micro-batches, or divide it anew."""
+        self._parts = [_MicroBatch(each, True) for each in self._own_packs(self._teaching, max_tokens)]
+        self._parts += [_MicroBatch(each, False) for each in self._own_packs(self._watched, max_tokens)]
+
+    @property
+    def widest_pack(self) -> int:
+        """The tokens of the largest micro-batch that could be cut further, or 0 if each holds one sample."""
+        return max((len(each.pack.tokens) for each in self._parts if len(each.pack.samples) > 1), default=0)
 
     def _own_packs(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
         """Every pass gathers each layer from all ranks, so a rank with fewer packs makes up the number."""
@@ -88,13 +96,16 @@ class Batch:
         """Add the gradient of the loss to the model's. The weights are the whole step's, so the cuts do not matter."""
         stats = PassStats(tokens=sum(len(sample.positions) for sample in self._weights))
         scoring = partial(self._policy.scoring, entropy_gradient=bool(self._loss.options.entropy_coef))
+        first_logprobs = dict(self._first_logprobs)
         for part in self._parts:
+            if self._reference and part.teaches and part.reference_logprobs is None:
+                part.reference_logprobs = self._reference(part.pack)
             with torch.set_grad_enabled(part.teaches), scoring(part.pack) as (logprobs, entropy):
                 if part.pack.samples == [_FILLER]:
                     if part.teaches:
                         (logprobs.sum() * 0).backward()
                     continue
-                tokens = self._observe(part, logprobs, entropy, stats)
+                tokens = self._observe(part, logprobs, entropy, first_logprobs, stats)
                 if part.teaches:
                     losses, clipped = self._loss.per_token(tokens)
                     weights = part.pack.repeated([self._weights[sample] for sample in part.pack.samples])
@@ -102,11 +113,15 @@ class Batch:
                     (loss * loss_scale).backward()
                     stats.loss += loss.item()
                     stats.clipped_tokens += int(clipped.sum())
+        self._first_logprobs = first_logprobs
         return reduce(PassStats.merged, team.collect(stats))
 
-    def _observe(self, part: _MicroBatch, logprobs: Tensor, entropy: Tensor, stats: PassStats) -> Tokens:
+    def _observe(
+        self, part: _MicroBatch, logprobs: Tensor, entropy: Tensor, firsts: dict[Sample, Tensor], stats: PassStats
+    ) -> Tokens:
         samples, now = part.pack.samples, logprobs.detach()
-        first = part.first_logprobs = now if part.first_logprobs is None else part.first_logprobs
+        lengths = [len(sample.positions) for sample in samples]
+        first = torch.cat([firsts.setdefault(*each) for each in zip(samples, now.split(lengths), strict=True)])
         sent = now.new_tensor(np.concatenate([sample.sampler_logprobs for sample in samples]))
         unknown = sent.isnan()
         on_policy = unknown.new_tensor(part.pack.repeated([sample in self._on_policy for sample in samples]))
@@ -118,5 +133,4 @@ class Batch:
         if reference is not None:
             stats.kl_sum = (stats.kl_sum or 0.0) + float(kl_estimate(now, reference).sum())
         advantages = now.new_tensor(np.concatenate([sample.advantages for sample in samples]))
-        lengths = [len(sample.positions) for sample in samples]
         return Tokens(lengths, logprobs, entropy, advantages, first, torch.where(unknown, first, sent), reference)

@@ -3,13 +3,14 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 
 from grpo_trainer.bridge.interface import Bridge, SyncReport
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.errors import PeerFailure, Refused
+from grpo_trainer.errors import OutOfMemory, PeerFailure, Refused, UserError
 from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.ranks import team
+from grpo_trainer.ranks.exhaustion import explaining_out_of_memory
 from grpo_trainer.trainer.checkpoint import restore
 from grpo_trainer.trainer.journal import Journal
 from grpo_trainer.trainer.learner import Learner
@@ -44,7 +45,7 @@ class Trainer:
 
     def run(self) -> None:
         config, progress = self._config, self._progress
-        with closing(self._journal), self._saving_at_a_stop():
+        with closing(self._journal), self._saving_at_a_stop(), explaining_out_of_memory(config):
             self._begin()
             while progress.step < config.training_steps:
                 first, last = progress.step + 1, min(progress.step + config.steps_per_publish, config.training_steps)
@@ -108,12 +109,18 @@ class Trainer:
 
     @contextmanager
     def _saving_at_a_stop(self) -> Iterator[None]:
-        """After a signal or the loss of a peer, what has been learned is sound."""
+        """After a signal, the loss of a peer or running out of memory, what has been learned is sound."""
         with self._stop.handled():
             try:
                 yield
-            except (Stopped, PeerFailure, Refused):
-                self._stop.hold()
-                if not self._mid_step and self._bridge.holds_weights():
-                    self._journal.save()
+            except (Stopped, UserError, Refused) as error:
+                if team.current.broken or isinstance(error, Stopped | PeerFailure | Refused | OutOfMemory):
+                    self._stop.hold()
+                    self._save_if_whole()
                 raise
+
+    def _save_if_whole(self) -> None:
+        if not self._mid_step and self._bridge.holds_weights():
+            # Without the other ranks, only an adapter is still whole, since each rank holds all of it.
+            with team.alone() if team.current.broken else nullcontext():
+                self._journal.save()

@@ -1,5 +1,6 @@
 """grpo-train."""
 
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -54,6 +55,7 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
 
             from grpo_trainer.bridge.opening import open_bridge
             from grpo_trainer.ranks import team
+            from grpo_trainer.ranks.exhaustion import explaining_out_of_memory
             from grpo_trainer.trainer.checkpoint import require_shared_disk
             from grpo_trainer.trainer.learner import Learner
             from grpo_trainer.trainer.loop import Trainer
@@ -67,10 +69,14 @@ def open_trainer(config: TrainConfig) -> Iterator["Trainer"]:
         save_config(config, run_dir.path / STORED_CONFIGS["grpo-train"])
         rollouts = connect(config)
         torch.manual_seed(progress.seed)
-        with open_bridge(config, resuming=checkpoint is not None) as bridge:
+        with explaining_out_of_memory(config), open_bridge(config, resuming=checkpoint is not None) as bridge:
             require_shared_disk(run_dir.path)
+            plan = team.current.plan
+            assert plan is not None
+            config = dataclasses.replace(config, **plan.flags)
             with bridge.readable():
-                learner = team.keep(Learner, config, bridge.model, team.keep(Loss, config), progress.seed)
+                loss = team.keep(Loss, config)
+                learner = team.keep(Learner, config, bridge.model, loss, progress.seed, plan.sums_on_device)
                 bridge.take_turns_with(learner.tensors)
             trainer = Trainer(config, bridge, learner, rollouts, progress)
             if checkpoint:

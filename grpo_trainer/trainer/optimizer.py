@@ -1,8 +1,7 @@
 """Updates in float32, whatever the dtype of the weights: in 16 bits, most small steps would be rounded away."""
 
 import math
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from grpo_trainer.config.training import OptimizerOptions
 from grpo_trainer.ranks import team
+from grpo_trainer.ranks.host_memory import Staging
 from grpo_trainer.ranks.sharding import is_sharded, local
 
 ROUNDED_AT_ONCE = 2**22
@@ -20,8 +20,19 @@ ROUNDED_AT_ONCE = 2**22
 class Optimizer:
     """Each parameter has an optimizer of its own, so that only one at a time need exist in float32."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], options: OptimizerOptions) -> None:
-        self._slots = {name: _Slot(parameter, options) for name, parameter in parameters.items()}
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        options: OptimizerOptions,
+        embeddings: Collection[Tensor] = (),
+        sums_on_device: bool = False,
+    ) -> None:
+        """Its state is allocated now, so that a run that has no room for it fails before its first step."""
+        staging = Staging(local(next(iter(parameters.values()))).device) if options.offload_optimizer else None
+        self._slots = {
+            name: _Slot(each, options, any(each is other for other in embeddings), staging, sums_on_device)
+            for name, each in parameters.items()
+        }
 
     def clip_gradient(self, max_norm: float, loss_scale: float = 1.0) -> float:
         """Also undoes the loss scale. Returns the norm before clipping."""
@@ -32,6 +43,8 @@ class Optimizer:
         if math.isfinite(norm) and (factor := max_norm / max(norm, max_norm) / loss_scale) != 1:
             for gradient in gradients:
                 gradient.mul_(factor)
+        for slot in slots:  # Now, as a single-copy server is paused for the step.
+            slot.offload_gradient()
         return norm
 
     @torch.no_grad()
@@ -53,20 +66,28 @@ class Optimizer:
         return self._slots[name].whole_parameter
 
     @torch.no_grad()
-    def load_state(self, name: str, state: dict[str, Any]) -> None:
-        """The parameter must hold its saved value already."""
+    def load_state(self, name: str, state: dict[str, Any], stored: Tensor | None = None) -> None:
+        """The parameter must hold its saved value already. `stored` is that value, if it was saved in more bits."""
         slot = self._slots[name]
-        master = state.pop("master", slot.parameter)
+        master = state.pop("master", slot.parameter if stored is None else stored)
         if slot.keeps_copy:
             slot.master.copy_(master)
-        slot.optimizer.state[slot.master] = {
-            key: value.to(slot.master.device, copy=True) if isinstance(value, Tensor) else value
-            for key, value in state.items()
-        }
+        if state:  # Else the parameter has had no step, and keeps its fresh state.
+            (own := slot.optimizer.state[slot.master]).clear()  # First, so that the device never holds both.
+            for key, value in state.items():
+                own[key] = value.to(slot.master.device, copy=True) if isinstance(value, Tensor) else value
 
 
 class _Slot:
-    def __init__(self, parameter: Tensor, options: OptimizerOptions) -> None:
+    def __init__(
+        self,
+        parameter: Tensor,
+        options: OptimizerOptions,
+        is_embedding: bool,
+        staging: Staging | None,
+        sums_on_device: bool,
+    ) -> None:
+        """With `staging`, the optimizer is offloaded."""
         narrow = parameter.dtype != torch.float32
         device = torch.device("cpu") if options.offload_optimizer else parameter.device
         self.sharded = is_sharded(parameter)
@@ -77,7 +98,9 @@ class _Slot:
         self.master = self.parameter.detach()
         if self.keeps_copy or self._rounds:
             self.master = self.master.to(device, torch.float32, copy=True)
-        self.optimizer = _new_optimizer(self.master, options)
+        self.optimizer = _new_optimizer(self.master, options, is_embedding)
+        self._staging, self._sums_on_device = staging, sums_on_device or staging is None
+        self._host_gradient = torch.empty_like(self.master) if staging else None
         parameter.register_post_accumulate_grad_hook(self._take_gradient)
         self._forget_master()
 
@@ -89,7 +112,13 @@ class _Slot:
             self.gradient.copy_(total)
         return self.gradient
 
+    def offload_gradient(self) -> None:
+        """Move a gradient that was summed on the device to an offloaded optimizer."""
+        if self.gradient is not None and self.gradient is not self._host_gradient:
+            self._download(self.gradient, add=False)
+
     def step(self, lr: float) -> None:
+        self.offload_gradient()
         if self._rounds:
             self.master.data = self.parameter.to(self.master.device, torch.float32)
         self.optimizer.param_groups[0]["lr"] = lr
@@ -100,6 +129,8 @@ class _Slot:
             pieces = (each.view(-1).split(ROUNDED_AT_ONCE) for each in (self.parameter.detach(), self.master))
             for narrow, exact in zip(*pieces, strict=True):
                 narrow.copy_(round_stochastically(exact, narrow.dtype))
+        elif self._staging:
+            self._staging.upload(self.master, self.parameter)
         elif self.keeps_copy:
             self.parameter.copy_(self.master)
         self._forget_master()
@@ -110,21 +141,36 @@ class _Slot:
 
     def _take_gradient(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        gradient, parameter.grad = local(parameter.grad).to(self.master.device), None
-        self.gradient = gradient.float() if self.gradient is None else self.gradient.add_(gradient)
+        gradient, parameter.grad = local(parameter.grad), None
+        if self._sums_on_device:
+            self.gradient = gradient.float() if self.gradient is None else self.gradient.add_(gradient)
+        else:
+            self._download(gradient, add=self.gradient is not None)
+
+    def _download(self, gradient: Tensor, add: bool) -> None:
+        if self._staging and self._host_gradient is not None:
+            self._staging.download(gradient, self._host_gradient, add)
+            self.gradient = self._host_gradient
 
 
-def _new_optimizer(master: Tensor, options: OptimizerOptions) -> torch.optim.Optimizer:
-    make: Any = partial(torch.optim.AdamW, fused=True)
+def _new_optimizer(master: Tensor, options: OptimizerOptions, is_embedding: bool) -> torch.optim.Optimizer:
+    """An optimizer of one tensor, with its state in place. Adafactor's is too small to matter."""
+    settings: dict[str, Any] = {"lr": options.peak_lr, "weight_decay": options.weight_decay}
+    if options.optimizer == "adafactor":
+        from transformers import Adafactor
+
+        return Adafactor([master], relative_step=False, scale_parameter=options.adafactor_scale_parameter, **settings)
     if options.optimizer == "adamw_8bit":
-        from bitsandbytes.optim import AdamW8bit
+        from bitsandbytes.optim import AdamW8bit, AdamW32bit
 
-        make = AdamW8bit
-    elif options.optimizer == "adafactor":
-        from transformers.optimization import Adafactor
-
-        make = partial(Adafactor, relative_step=False, scale_parameter=options.adafactor_scale_parameter)
-    return make([master], lr=options.lr, weight_decay=options.weight_decay)
+        # An embedding's rows are updated rarely and unevenly, which 8 bits for each block cannot follow.
+        quantised = (AdamW32bit if is_embedding else AdamW8bit)([master], **settings)
+        quantised.init_state(quantised.param_groups[0], master, 0, 0)
+        return quantised
+    adamw = torch.optim.AdamW([master], fused=True, **settings)
+    moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
+    adamw.state[master] = {"step": master.new_zeros(()), **moments}
+    return adamw
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
@@ -138,7 +184,7 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
 def learning_rate(options: OptimizerOptions, step: int, total_steps: int) -> float:
     """Steps count from 1, and neither the first nor the last has a rate of zero."""
     if step <= options.warmup_steps:
-        return options.lr * step / options.warmup_steps
+        return options.peak_lr * step / options.warmup_steps
     done = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)
     shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return options.lr * shares[options.lr_schedule]
+    return options.peak_lr * shares[options.lr_schedule]

@@ -5,8 +5,8 @@ torch.distributed.checkpoint does that, in its safetensors form, since its usual
 
 import json
 import warnings
-from collections.abc import Callable
-from itertools import accumulate
+from collections.abc import Callable, Mapping
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -45,22 +45,33 @@ def save_optimizer(optimizer: Optimizer, folder: Path) -> None:
         (folder / ABOUT_FILE).write_text(json.dumps(about))
 
 
-def load_optimizer(optimizer: Optimizer, folder: Path) -> None:
+def load_optimizer(optimizer: Optimizer, folder: Path, weights: Mapping[str, Tensor]) -> None:
+    """The host holds about one file's worth at a time. `weights` serve as masters where the state has none."""
     about = json.loads((folder / ABOUT_FILE).read_bytes())
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
-    tensors = {}
-    for name, entry in about.items():
-        parameter = optimizer.parameter(name)
-        for key in entry["tensors"]:
-            found = stored[f"{name}/{key}"]
-            shape = local(parameter).shape if found.size == parameter.shape else found.size
-            tensors[f"{name}/{key}"] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
-    if tensors:
-        _call(dcp.load, tensors, storage_reader=reader, no_dist=True)
-    for name, entry in about.items():
-        state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
-        optimizer.load_state(name, state | {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]})
+    for names in _portions(optimizer, about):
+        tensors = {}
+        for name in names:
+            parameter = optimizer.parameter(name)
+            for key in about[name]["tensors"]:
+                found = stored[f"{name}/{key}"]
+                shape = local(parameter).shape if found.size == parameter.shape else found.size
+                tensors[f"{name}/{key}"] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
+        if tensors:
+            _call(dcp.load, tensors, storage_reader=reader, no_dist=True)
+        for name in names:
+            entry = about[name]
+            state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
+            state |= {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]}
+            optimizer.load_state(name, state, weights.get(name))
+
+
+def _portions(optimizer: Optimizer, about: dict[str, Any]) -> list[list[str]]:
+    """The parameters' names, in runs whose state on this rank comes to about FILE_BYTES."""
+    sizes = (4 * len(entry["tensors"]) * local(optimizer.parameter(name)).numel() for name, entry in about.items())
+    numbered = zip(about, (end // FILE_BYTES for end in accumulate(sizes)), strict=True)
+    return [[name for name, _ in run] for _, run in groupby(numbered, key=lambda each: each[1])]
 
 
 def _file_numbers(tensors: dict[str, Tensor]) -> dict[str, int]:

@@ -20,7 +20,7 @@ def gradient_of(learner, groups, version):
     """The whole gradient, its norm, and the pass's figures."""
     config = learner._config
     samples = [each for group in groups for each in samples_of(group, config)]
-    batch = Batch(samples, learner._policy, learner._loss, config.micro_batch_tokens, version, learner._reference)
+    batch = Batch(samples, learner._policy, learner._loss, config.token_budget, version, learner._reference)
     stats, norm = learner._gradient(batch)
     slots = learner.optimizer._slots.values()
     flat = torch.cat([whole(placed_like(each.whole_parameter, each.gradient)).flatten() for each in slots])

@@ -19,7 +19,8 @@ BRIDGES = {
     "broadcast": {"weight_bridge_mode": "shared_vllm", "use_shared_memory": True, "sync_bucket_mb": 0.1},
     "colocated": {"weight_bridge_mode": "shared_vllm", "colocate": True, "sync_bucket_mb": 0.1},
     "auto": {"weight_bridge_mode": "shared_vllm"},
-    "lora": {"weight_bridge_mode": "lora_only"},
+    "lora": {"weight_bridge_mode": "lora_only", "single_copy": False},
+    "lora-auto": {"weight_bridge_mode": "lora_only"},
     "lora-single-copy": {"weight_bridge_mode": "lora_only", "single_copy": True},
     "restart": {"weight_bridge_mode": "none"},
 }

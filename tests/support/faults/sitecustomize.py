@@ -1,4 +1,7 @@
-"""With this folder on PYTHONPATH, a server's last worker has the fault that the file GRPO_TEST_FAULT names."""
+"""With this folder on PYTHONPATH, a server's last worker has the fault that the file GRPO_TEST_FAULT names.
+
+With GRPO_TEST_MEMORY_TOKENS, a trainer's rank runs out of memory in every larger pass from step 3 on.
+"""
 
 import os
 import sys
@@ -21,25 +24,54 @@ def faulty(tensors):
             yield name, tensor
 
 
+def is_faulty(rank):
+    return rank == int(os.environ.get("GRPO_TEST_FAULTY_RANK", "0"))
+
+
+def break_receiver(module):
+    construct = module.Receiver.__init__
+
+    def with_fault(receiver, model):
+        if is_faulty(model.rank):
+            load = model.load
+            model.load = lambda tensors: load(faulty(tensors))
+        construct(receiver, model)
+
+    module.Receiver.__init__ = with_fault
+
+
+def starve_learner(module):
+    if "GRPO_TEST_MEMORY_TOKENS" not in os.environ:
+        return
+    original = module.Learner.learn
+
+    def refuse(_module, inputs):
+        if inputs[0].shape[1] > int(os.environ["GRPO_TEST_MEMORY_TOKENS"]):
+            raise module.torch.OutOfMemoryError("CUDA out of memory.")
+
+    def learn(learner, step, *arguments):
+        if step == 3 and is_faulty(module.team.current.rank):
+            *_, last = (each for name, each in learner.model.named_modules() if name.endswith(".mlp"))
+            last.register_forward_pre_hook(refuse)
+        return original(learner, step, *arguments)
+
+    module.Learner.learn = learn
+
+
+PATCHES = {"grpo_trainer.bridge.receiver": break_receiver, "grpo_trainer.trainer.learner": starve_learner}
+
+
 class PatchOnImport:
     @staticmethod
     def find_spec(name, path, target=None):
-        if name != "grpo_trainer.bridge.receiver":
+        if name not in PATCHES:
             return None
         spec = PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def exec_module(module):
             execute(module)
-            construct = module.Receiver.__init__
-
-            def with_fault(receiver, model):
-                if model.rank == int(os.environ.get("GRPO_TEST_FAULTY_RANK", "0")):
-                    load = model.load
-                    model.load = lambda tensors: load(faulty(tensors))
-                construct(receiver, model)
-
-            module.Receiver.__init__ = with_fault
+            PATCHES[name](module)
 
         spec.loader.exec_module = exec_module
         return spec

@@ -1,0 +1,169 @@
+"""Running out of memory costs a pass, or ends the run with its work saved. The errors are injected."""
+
+import copy
+import weakref
+
+import pytest
+import torch
+
+from grpo_trainer.errors import OutOfMemory
+from grpo_trainer.ranks.exhaustion import is_out_of_memory
+from tests.support.learning import VERSION, distance, learner_of, step_groups, weights
+from tests.support.models import load, random_model
+from tests.support.roles import fault_switch, read_metrics
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
+
+
+def no_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+def limit_passes(model, most_tokens, where, spared=0):
+    """Passes of more tokens fail, half-way through their forward or backward pass, after the first `spared`."""
+    sizes = []
+
+    def hook(_module, _inputs, output):
+        sizes.append(output.shape[1])
+        if len(sizes) > spared and sizes[-1] > most_tokens:
+            if where == "forward":
+                no_memory()
+            if output.requires_grad:
+                output.register_hook(no_memory)
+
+    model.model.layers[0].mlp.register_forward_hook(hook)
+    return sizes
+
+
+def gradients_at_each_update(learner):
+    found, step = [], learner.optimizer.step
+
+    def recording_step(lr):
+        found.append(torch.cat([each.gradient.flatten() for each in learner.optimizer._slots.values()]))
+        step(lr)
+
+    learner.optimizer.step = recording_step
+    return found
+
+
+@pytest.mark.parametrize(
+    ("where", "flags"),
+    [
+        ("forward", {}),
+        ("backward", {}),
+        ("backward", {"micro_batch_tokens": 95, "objective": "gspo", "offload_optimizer": True}),
+        ("forward", {"kl_coef": 0.1, "gradient_checkpointing": True, "updates_per_batch": 2}),
+    ],
+)
+def test_a_step_that_runs_out_of_memory_has_the_same_gradient(model_folder, caplog, where, flags):
+    models = load(model_folder("qwen2")), load(model_folder("qwen2"))
+    batches = [step_groups(models[0], seed=step) for step in range(4)]
+    learners = [learner_of(each, model_name=model_folder("qwen2"), lr=1e-4, **flags) for each in models]
+    expected, found = map(gradients_at_each_update, learners)
+    metrics = []
+    for step, groups in enumerate(batches, 1):
+        if step == 3:
+            sizes, before = (
+                limit_passes(models[1], 70, where, spared=int("micro_batch_tokens" in flags)),
+                weights(models[1]),
+            )
+        metrics += [[each.learn(step, groups, VERSION) for each in learners]]
+        if step == 3:
+            failures, third = caplog.text.count("out of memory"), len(found) - flags.get("updates_per_batch", 1)
+            assert not torch.equal(before, weights(models[1]))
+    print(f"step 3's gradient is off by {distance(found[third], expected[third]):.1e}")
+    assert max(map(distance, found[: third + 1], expected)) < 1e-5 and distance(found[-1], expected[-1]) < 1e-3
+    assert failures > 0 and max(sizes) > 70 >= sizes[-1]
+    for key in ("policy/loss", "policy/entropy", "policy/clipped_share", "train/tokens"):
+        assert metrics[2][1][key] == pytest.approx(metrics[2][0][key], rel=1e-4, abs=1e-6)
+
+
+def test_a_later_update_on_a_batch_keeps_the_first_ones_logprobs_through_a_new_cut():
+    models = (model := random_model("llama")), copy.deepcopy(model)
+    learners = [learner_of(each, lr=1e-3, updates_per_batch=2, importance_cap=2) for each in models]
+    expected, found = map(gradients_at_each_update, learners)
+    groups, sizes = step_groups(model), limit_passes(models[1], 70, "forward", spared=1)
+    for learner in learners:
+        learner.learn(1, groups)
+    assert len(sizes) > 3 and distance(found[1], expected[1]) < 1e-5
+
+
+def test_the_failed_pass_is_freed_before_the_next_and_the_smaller_size_lasts():
+    learner, outputs, alive = learner_of(model := random_model("llama")), [], []
+    groups = step_groups(model)
+
+    def watch(_module, _inputs, output):
+        alive.append(sum(each() is not None for each in outputs))
+        outputs.append(weakref.ref(output.untyped_storage()))
+
+    model.model.layers[0].input_layernorm.register_forward_hook(watch)
+    sizes = limit_passes(model, 100, "forward")
+    learner.learn(1, groups)
+    assert sizes[0] > 100 and set(alive) == {0}
+    sizes.clear()
+    learner.learn(2, groups)
+    assert max(sizes) <= 100
+
+
+def test_a_sequence_that_cannot_fit_ends_with_advice_and_the_weights_untouched():
+    learner = learner_of(model := random_model("llama"), offload_optimizer=True)
+    groups, before = step_groups(model), weights(model)
+    limit_passes(model, 10, "backward")
+    with pytest.raises(OutOfMemory, match=r"on a single sequence.*--gradient-checkpointing") as raised:
+        learner.learn(1, groups)
+    assert "--offload-optimizer" not in str(raised.value) and torch.equal(before, weights(model))
+
+
+def test_the_cpus_own_refusal_counts_and_other_errors_do_not():
+    with pytest.raises(RuntimeError) as refusal:
+        torch.empty(2**60, dtype=torch.uint8)
+    with pytest.raises(RuntimeError) as other:
+        torch.ones(2) + torch.ones(3)
+    assert is_out_of_memory(refusal.value) and not is_out_of_memory(other.value)
+
+
+@pytest.mark.parametrize("flags", [{}, {"optimizer": "adamw_8bit"}])
+def test_the_optimizers_state_is_there_before_the_first_step(flags):
+    learner = learner_of(model := random_model("qwen2"), **flags)
+    before = sum(each.nbytes for each in learner.tensors())
+    learner.learn(1, step_groups(model))
+    assert sum(each.nbytes for each in learner.tensors()) == before > 1.4 * weights(model).nbytes
+
+
+@pytest.fixture
+def run_short_of_memory(start, model_folder, tmp_path):
+    """grpo-run, in which a rank's passes of over so many tokens fail from step 3 on."""
+
+    def run(most_tokens, rank=0, **flags):
+        variables = fault_switch(tmp_path / "no other fault", rank) | {"GRPO_TEST_MEMORY_TOKENS": str(most_tokens)}
+        flags |= {"model": model_folder("qwen2"), "engine": "transformers", "training_steps": 4, "max_staleness": 0}
+        return start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", env=variables, **flags | SAMPLING | SMALL_STEPS)
+
+    return run
+
+
+def test_a_run_that_runs_out_of_memory_in_step_3_finishes(run_short_of_memory, tmp_path):
+    (run := run_short_of_memory(45)).succeeds()
+    steps, _ = read_metrics(tmp_path / "run")
+    assert [each["weight_version"] for each in steps] == [1, 2, 3, 4]
+    assert "out of memory; computing the step again" in run.output and "Restarting" not in run.output
+    assert "memory plan: micro-batches of up to 4096 tokens" in run.output
+
+
+@pytest.mark.parametrize(
+    ("flags", "saved"),
+    [
+        ({}, ["step_2"]),
+        ({"weight_bridge_mode": "lora_only", "trainer_procs": 2, "rank": 1}, ["adapter_step_2"]),
+        pytest.param(
+            {"weight_bridge_mode": "lora_only", "trainer_procs": 2}, ["adapter_step_2"], marks=pytest.mark.slow
+        ),
+        pytest.param({"trainer_procs": 2, "rank": 1}, [], marks=pytest.mark.slow),
+    ],
+)
+def test_a_run_that_cannot_fit_saves_what_it_can_and_is_not_restarted(run_short_of_memory, tmp_path, flags, saved):
+    run = run_short_of_memory(1, **flags)
+    assert run.wait() == 2 and "Restarting" not in run.output
+    assert "ran out of memory" in run.refusal() and "--gradient-checkpointing" in run.refusal()
+    assert [each.name for each in (tmp_path / "run").glob("*step_*")] == saved
+    assert len(read_metrics(tmp_path / "run")[0]) == 2
+    assert all(load(tmp_path / "run" / each) for each in saved)
