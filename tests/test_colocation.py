@@ -4,8 +4,12 @@ from statistics import mean
 
 import psutil
 import pytest
+import torch
 
+from grpo_trainer.bridge import placement
+from grpo_trainer.bridge.link import ServerLink
 from grpo_trainer.errors import Refused
+from grpo_trainer.ranks import parking, team
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import read_metrics
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
@@ -83,3 +87,44 @@ def test_vllm_on_a_cpu_says_that_it_cannot_sleep_and_goes_on_serving(shared_serv
     with pytest.raises(Refused, match="vLLM cannot sleep on a CPU"), bridge_to(server, "colocated"):
         pass
     server.generate(PROMPT)
+
+
+def test_without_room_the_weights_are_parked_before_the_first_publish_wakes_the_cache(embedded_server, monkeypatch):
+    fit, publish, held = placement.fit_to_devices, ServerLink.publish, []
+
+    def with_no_room(*arguments):
+        fit(*arguments)
+        team.current.must_park = True
+
+    def watched_publish(link, version):
+        held.append(sum(each.untyped_storage().nbytes() for each in models[0].parameters()))
+        return publish(link, version)
+
+    models = [load(embedded_server.model).to(torch.float64).float()]  # In memory of its own, as on a GPU.
+    monkeypatch.setattr("grpo_trainer.bridge.broadcast.own_model", lambda *_: models[0])
+    monkeypatch.setattr(placement, "fit_to_devices", with_no_room)
+    monkeypatch.setattr(ServerLink, "publish", watched_publish)
+    with bridge_to(embedded_server, "colocated") as bridge:
+        update(bridge)
+        [(ids, logprobs)], _ = embedded_server.generate(PROMPT)
+        with bridge.readable():
+            assert (
+                gap(bridge.model, PROMPT, ids, logprobs)
+                < 1e-4
+                < gap(load(embedded_server.model), PROMPT, ids, logprobs)
+            )
+    assert held == [0, 0, 0]
+
+
+def test_parking_reuses_its_memory_and_gives_every_byte_back(monkeypatch):
+    monkeypatch.setattr(parking, "SLAB_BYTES", 64)
+    tensors = [torch.randn(size).to(dtype) for size in (1, 16, 45, 7) for dtype in (torch.bfloat16, torch.float32)]
+    lot, slabs = parking.Parking(lambda: [*tensors, tensors[3][2:]]), []
+    for _ in range(2):
+        expected = [each.add_(1).clone() for each in tensors]
+        lot.park("cpu")
+        assert not any(each.untyped_storage().nbytes() for each in tensors)
+        slabs.append([each.data_ptr() for each in lot._slabs])
+        lot.fetch()
+        assert all(map(torch.equal, tensors, expected))
+    assert slabs[0] == slabs[1] and len(slabs[0]) == -(-6 * 69 // 64)

@@ -63,7 +63,7 @@ def test_a_step_that_runs_out_of_memory_has_the_same_gradient(model_folder, capl
     for step, groups in enumerate(batches, 1):
         if step == 3:
             sizes, before = (
-                limit_passes(models[1], 70, where, spared=int("micro_batch_tokens" in flags)),
+                limit_passes(models[1], 55, where, spared=int("micro_batch_tokens" in flags)),
                 weights(models[1]),
             )
         metrics += [[each.learn(step, groups, VERSION) for each in learners]]
@@ -72,7 +72,7 @@ def test_a_step_that_runs_out_of_memory_has_the_same_gradient(model_folder, capl
             assert not torch.equal(before, weights(models[1]))
     print(f"step 3's gradient is off by {distance(found[third], expected[third]):.1e}")
     assert max(map(distance, found[: third + 1], expected)) < 1e-5 and distance(found[-1], expected[-1]) < 1e-3
-    assert failures > 0 and max(sizes) > 70 >= sizes[-1]
+    assert failures > 0 and max(sizes) > 55 >= sizes[-1]
     for key in ("policy/loss", "policy/entropy", "policy/clipped_share", "train/tokens"):
         assert metrics[2][1][key] == pytest.approx(metrics[2][0][key], rel=1e-4, abs=1e-6)
 
@@ -81,7 +81,7 @@ def test_a_later_update_on_a_batch_keeps_the_first_ones_logprobs_through_a_new_c
     models = (model := random_model("llama")), copy.deepcopy(model)
     learners = [learner_of(each, lr=1e-3, updates_per_batch=2, importance_cap=2) for each in models]
     expected, found = map(gradients_at_each_update, learners)
-    groups, sizes = step_groups(model), limit_passes(models[1], 70, "forward", spared=1)
+    groups, sizes = step_groups(model), limit_passes(models[1], 55, "forward", spared=1)
     for learner in learners:
         learner.learn(1, groups)
     assert len(sizes) > 3 and distance(found[1], expected[1]) < 1e-5

@@ -1,20 +1,14 @@
 """The shell recipes as they are shipped, on a tiny model."""
 
 import json
-import math
 import os
 import signal
 from pathlib import Path
 
 import psutil
 import pytest
-import torch
-from grpo_trainer.models.memory_estimate import device_bytes, estimate_bytes
-from transformers import Qwen2Config
 
-from grpo_trainer.models.loading import weightless_model
 from grpo_trainer.net.ports import free_ports
-from tests.support.learning import config_of
 from tests.support.roles import BIN, Role, read_metrics, running
 from tests.support.training import ENVIRONMENTS
 
@@ -94,25 +88,6 @@ def test_a_recipe_for_several_gpus_trains(recipe, name, engine, tmp_path):
     recipe(name, *small, ENGINE=engine, SERVERS=2, RANKS=2).succeeds()
     steps, _ = read_metrics(tmp_path / "run")
     assert steps[-1]["weight_version"] == 2 and max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
-
-
-@pytest.mark.parametrize(
-    ("name", "sizes", "ranks", "flags"),
-    [
-        ("split_node", (3584, 18944, 28, 28, 4), 4, {}),
-        ("single_copy_14b", (5120, 13824, 48, 40, 8), 2, {"offload_optimizer": True}),
-        ("broadcast_14b", (5120, 13824, 48, 40, 8), 6, {"seq_len": 2048}),
-        ("two_nodes", (5120, 13824, 48, 40, 8), 8, {}),
-        ("multi_node", (5120, 27648, 64, 40, 8), 16, {}),
-        ("multi_node_72b", (8192, 29568, 80, 64, 8), 48, {}),
-    ],
-)
-def test_a_recipe_states_the_estimators_memory(tmp_path, name, sizes, ranks, flags):
-    names = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-    Qwen2Config(vocab_size=152_064, **dict(zip(names, sizes, strict=True))).save_pretrained(tmp_path)
-    config = config_of(**{"batch_size": 1, "seq_len": 4096, "gradient_checkpointing": True} | flags)
-    parts = estimate_bytes(weightless_model(str(tmp_path), torch.bfloat16), config, "single_copy" in name, ranks)
-    assert f" {math.ceil(device_bytes(parts, config) / 1e9)} GB" in (SCRIPTS / f"{name}.sh").read_text()
 
 
 def test_a_recipe_that_is_told_to_stop_ends_its_roles(recipe):

@@ -56,6 +56,8 @@ class ColocatedBridge(BroadcastBridge):
     def take_turns_with(self, state: Callable[[], Iterable[Tensor]]) -> None:
         if self._parking:
             team.everywhere(self._parking.hold, state)
+        elif team.current.device.type == "cpu":  # It frees nothing there, but keeps a GPU's path in use.
+            self._parking = team.keep(Parking, state)
 
     def _model_loaded(self) -> None:
         """The first publish already wakes the cache. Where the GPU has room for both sides, nothing need move."""

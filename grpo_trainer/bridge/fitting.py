@@ -52,7 +52,7 @@ def fit_to_devices(servers: Servers, config: TrainConfig, held: ExitStack, share
     room = min((each.in_turns if config.colocate else each.at_once for each in rooms), default=host_free)
 
     plan = team.current.plan = fit_trainer(trainer, room, on_gpu)
-    team.current.must_park = not on_gpu or with_allowances(trainer.resting()) > min(each.at_once for each in rooms)
+    team.current.must_park = any(with_allowances(trainer.resting()) > each.at_once for each in rooms)
     if on_gpu and not config.colocate:
         held.callback(_limit_allocator, [1.0] * len(seats))
         team.everywhere(_limit_allocator, [each.allocator_share for each in rooms])

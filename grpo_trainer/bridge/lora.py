@@ -1,6 +1,7 @@
 """The LoRA bridge: each version is a new adapter, which the server loads while it goes on generating."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 import peft
@@ -37,7 +38,8 @@ class LoraBridge(ProbedBridge):
         """Without `shared`, the trainer loads a base of its own."""
         self._servers, self._config = servers, config
         self._dtype: torch.dtype = getattr(torch, servers.served.dtype)
-        self._settings = _settings(config, weightless_model(config.model_name, self._dtype))
+        ignored = {kind for link in servers.links for kind in link.served.unadaptable}
+        self._settings = _settings(config, weightless_model(config.model_name, self._dtype), ignored)
         for link in servers.links:
             _require_room(link, config.lora_r)
         if shared:
@@ -134,10 +136,16 @@ def _set_dropout(model: PreTrainedModel, on: bool) -> None:
             module.lora_dropout.train(on)
 
 
-def _settings(config: TrainConfig, model: PreTrainedModel) -> peft.LoraConfig:
-    layers = linear_layers(model)
+def _settings(config: TrainConfig, model: PreTrainedModel, ignored: Collection[str] = ()) -> peft.LoraConfig:
+    """`ignored` are the kinds of layer on which a server would sample without the adapter."""
+    layers = {name: each for name, each in linear_layers(model).items() if name.rpartition(".")[2] not in ignored}
     chosen = layers
     if kinds := [kind for listed in config.lora_target_modules for kind in listed.split(",")]:
+        for kind in (each for each in kinds if each.rpartition(".")[2] in ignored):
+            raise UserError(
+                f"The server would ignore an adapter on {kind} when it decodes; "
+                "leave it out of --lora-target-modules, or serve with vLLM 0.35."
+            )
         chosen = {name: layer for kind in kinds for name, layer in _of_kind(layers, kind).items()}
     if config.lora_layer_indices:
         count = model.config.get_text_config().num_hidden_layers

@@ -169,9 +169,10 @@ def cache_bytes_a_token(shape: ModelShape, width: int, workers: int = 1) -> int:
     return 2 * shape.layers * max(shape.key_heads // workers, 1) * shape.head_size * width
 
 
-def server_workspace(shape: ModelShape, width: int, gpu_bytes: int) -> int:
-    """An allowance for a server's largest pass, its sampler and its CUDA graphs, at vLLM's default batch sizes."""
-    tokens, sequences = (8192, 1024) if gpu_bytes >= 70 * 2**30 else (2048, 256)
+def server_workspace(shape: ModelShape, width: int, gpu_bytes: int, engine: str) -> int:
+    """An allowance for a server's largest pass, its sampler and its CUDA graphs, at the default batch sizes."""
+    larger = engine == "vllm" and gpu_bytes >= 70 * 2**30  # As vLLM's are on an H100.
+    tokens, sequences = 8192 if larger or engine != "vllm" else 2048, 1024 if larger else 256
     return tokens * (6 * shape.hidden + 3 * shape.mlp_width) * width + sequences * shape.vocab * 24 + GRAPH_BYTES
 
 

@@ -145,7 +145,8 @@ class _Planner:
 
     def _fixed(self, gpu: Gpu) -> int:
         """What a worker's share holds beside the cache."""
-        config, size = self._config, self._weights + needs.server_workspace(self._shape, self._width, gpu.total)
+        config, engine = self._config, self._placement.engine
+        size = self._weights + needs.server_workspace(self._shape, self._width, gpu.total, engine)
         if config.uses_lora or config.enable_lora:
             rank = config.max_lora_rank or (config.lora_r if config.uses_lora else needs.DEFAULT_MAX_LORA_RANK)
             size += needs.adapter_slots(self._shape, self._width, rank, max(config.max_staleness + 2, 3))

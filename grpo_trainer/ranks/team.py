@@ -39,8 +39,8 @@ class Team:
     kept: list[Any] = field(default_factory=list)
     plan: TrainerPlan | None = None
     """On the leader: the settings that fit the ranks' devices."""
-    must_park: bool = True
-    """On the leader: False if a colocated rank's state fits beside a server that is awake."""
+    must_park: bool = False
+    """On the leader: True if a rank's state does not fit on its GPU beside a server that is awake."""
 
 
 current = Team()

@@ -46,7 +46,7 @@ def starve_learner(module):
     original = module.Learner.learn
 
     def refuse(_module, inputs):
-        if inputs[0].shape[1] > int(os.environ["GRPO_TEST_MEMORY_TOKENS"]):
+        if module.torch.is_grad_enabled() and inputs[0].shape[1] > int(os.environ["GRPO_TEST_MEMORY_TOKENS"]):
             raise module.torch.OutOfMemoryError("CUDA out of memory.")
 
     def learn(learner, step, *arguments):
