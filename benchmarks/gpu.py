@@ -1,6 +1,7 @@
 """The trainer's speed and memory, and each bridge's pause, on a random model of Qwen3-0.6B's shape.
 
-It downloads nothing. The figure to beat on an H100 is prime-rl's 11,900 tokens a second, at 16k tokens a sequence.
+It downloads nothing. prime-rl gives 11,900 tokens a second on an H100, at 16k tokens a sequence. That figure is with
+recomputation, so only a run with --gradient-checkpointing is comparable.
 """
 
 import dataclasses
@@ -51,17 +52,19 @@ def save_random_model(folder: Path, shape: dict[str, int], length: int) -> str:
     return str(folder)
 
 
-def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: int, seed: int) -> Group:
+def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: range, seed: int) -> Group:
+    """Answers differ in length, as in a real run, so a kernel that is planned anew for each shape shows its cost."""
     rng, vocabulary = random.Random(seed), range(model.config.vocab_size)
     prompt = rng.choices(vocabulary, k=prompt_tokens)
-    answers = [rng.choices(vocabulary, k=answer_tokens) for _ in range(GROUP_SIZE)]
+    answers = [rng.choices(vocabulary, k=rng.choice(answer_tokens)) for _ in range(GROUP_SIZE)]
     masks = [[-100] * prompt_tokens + each for each in answers]
     return Group(tokens=[prompt + each for each in answers], masks=masks, scores=[0.0, 1.0] * (GROUP_SIZE // 2))
 
 
-def work_of(model: PreTrainedModel, group: Group, config: TrainConfig) -> tuple[int, int]:
+def work_of(model: PreTrainedModel, groups: list[Group], config: TrainConfig) -> tuple[int, int]:
     """The tokens that go through the model, and their FLOPs. What is masked, or computed again, does not count."""
-    packs, shape = packs_of(samples_of(group, config), config.micro_batch_tokens), model.config
+    packs = [pack for group in groups for pack in packs_of(samples_of(group, config), config.token_budget)]
+    shape = model.config
     tokens = sum(len(each.tokens) for each in packs)
     layers = tokens * sum(each.weight.numel() for each in linear_layers(model).values())
     head = sum(len(each.predictors) for each in packs) * shape.vocab_size * shape.hidden_size
@@ -97,22 +100,26 @@ def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> 
     model = load_model(config.model_name, getattr(torch, config.dtype_on(device.type)), device)
     peak = peak_tflops or matrix_product_tflops(device, model.dtype)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    print(f"{name}, {model.dtype}; peak {peak:.3g} TFLOP/s, {'as given' if peak_tflops else 'by a matrix product'}")
-    learner = Learner(config, model, Loss(config), seed=0)
+    source = "as given" if peak_tflops else "by a matrix product"
+    print(f"Measured on {name}, in {model.dtype}; peak {peak:.3g} TFLOP/s, {source}")
+    if config.gradient_checkpointing:
+        print("With recomputation, as prime-rl's 11,900 tokens/s are (an H100, sequences of 16,384 tokens)")
+    else:
+        print("Without recomputation, so not comparable with prime-rl's figure; add --gradient-checkpointing for that")
+    learner, longest = Learner(config, model, Loss(config), seed=0), length // 2 // GROUP_SIZE
     kinds = {
-        f"sequences of {length} tokens": (1, length - 1),
-        f"a group packed into {length}": (length // 2, length // 2 // GROUP_SIZE),
+        f"sequences of up to {length}": (1, range(length - length // 16, length)),
+        f"a group packed into {length}": (length // 2, range(longest // 2 + 1, longest + 1)),
     }
     for kind, (prompt_tokens, answer_tokens) in kinds.items():
-        seconds = []
-        for step in range(1, steps + 2):
-            group = random_group(model, prompt_tokens, answer_tokens, step)
+        groups, seconds = [random_group(model, prompt_tokens, answer_tokens, seed) for seed in range(steps + 1)], []
+        for step, group in enumerate(groups, 1):
             started = time.perf_counter()
             if skipped := learner.learn(step, [group])["train/skipped"]:
                 raise SystemExit(f"A step was skipped ({skipped}), so its time means nothing.")
             synchronize(device)
             seconds.append(time.perf_counter() - started)
-        (tokens, flops), took = work_of(model, group, config), statistics.median(seconds[1:])
+        (tokens, flops), took = work_of(model, groups[1:], config), sum(seconds[1:])
         share, gigabytes = flops / took / peak / 1e12, peak_bytes(device) / 1e9
         print(f"{kind:<28} {tokens / took:8.0f} tokens/s  {share:6.1%} of peak  {gigabytes:5.1f} GB at most")
 
@@ -124,7 +131,7 @@ def time_bridge(name: str, config: TrainConfig, steps: int) -> None:
         learner = Learner(config, bridge.model, Loss(config), seed=0)
         for step in range(1, steps + 2):
             bridge.before_step()
-            learner.learn(step, [random_group(bridge.model, 8, 8, step)], before_write=bridge.before_write)
+            learner.learn(step, [random_group(bridge.model, 8, range(4, 9), step)], before_write=bridge.before_write)
             reports.append(bridge.publish())
     pause = statistics.median(each.pause_seconds for each in reports[1:])
     sync = statistics.median(each.sync_seconds for each in reports[1:])
