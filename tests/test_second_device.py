@@ -29,7 +29,7 @@ STEPS = {
     "bfloat16": (torch.bfloat16, {}),
     "lora-kl-recomputed": (torch.bfloat16, LORA),
     "float16": (torch.float16, {"objective": "cispo"}),
-    "offloaded": (torch.bfloat16, {"offload_optimizer": True, "batch_size": 1, "seq_len": 64}),
+    "offloaded": (torch.bfloat16, {"offload_optimizer": True, "micro_batch_tokens": 64}),
     "adafactor": (torch.bfloat16, {"optimizer": "adafactor", "objective": "gspo", "entropy_coef": 0.01}),
     "stochastic-rounding": (torch.bfloat16, {"update_precision": "stochastic", "dual_clip": 3.0}),
 }

@@ -1,5 +1,8 @@
 """The fast paths that only a GPU takes, against the plain ones."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 
@@ -13,11 +16,12 @@ from tests.test_packing import sample
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_decoding_has_the_plain_logprobs_with_graphs_or_without(family):
-    model = random_model(family).cuda()
+def test_decoding_has_the_plain_logprobs_with_graphs_or_without(device, family):
+    model = random_model(family).to(device)
     assert largest_gap(model, run(served(model)[0], traffic())) < 2e-4
 
 
+@pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
 def test_graphs_run_no_python_and_see_new_weights(family, caplog):
     scheduler, own = served(model := random_model(family).cuda())
@@ -31,20 +35,27 @@ def test_graphs_run_no_python_and_see_new_weights(family, caplog):
     assert passes == [(1, len(SYSTEM))]
 
 
-def test_decoding_goes_on_after_a_failed_capture(caplog):
+def gap_of_a_model_that_cannot_be_captured():
     scheduler, own = served(model := random_model("qwen2").cuda())
     own.model.norm.register_forward_hook(lambda _, __, output: output if output.isfinite().all() else None)
-    assert largest_gap(model, run(scheduler, traffic())) < 2e-4
-    assert caplog.text.count("CUDA graphs do not suit this model") == 1
+    return largest_gap(model, run(scheduler, traffic()))
+
+
+@pytest.mark.usefixtures("cuda")
+def test_decoding_goes_on_after_a_failed_capture(capfd):
+    # In a process of its own, as torch 2.11 leaves its allocator in the middle of the capture.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        assert child.submit(gap_of_a_model_that_cannot_be_captured).result() < 2e-4
+    assert capfd.readouterr().err.count("CUDA graphs do not suit this model") == 1
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.1)])
 @pytest.mark.parametrize("family", ["qwen3", "gemma3", "granite"])
-def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(family, dtype, tolerance, recomputed):
+def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(device, family, dtype, tolerance, recomputed):
     torch.compiler.reset()  # A run has one model. These many would pass torch's limit on a function's kernels.
-    scorer = Scorer(model := random_model(family, use_cache=False).to("cuda", dtype))
-    assert scorer.packs and flex.suits(model)
+    scorer = Scorer(model := random_model(family, use_cache=False).to(device, dtype))
+    assert scorer.packs and flex.suits(model) == (device.type == "cuda")
     if recomputed:
         recompute_layers(model)
     for length in (140, 200, 300):  # The third must take the kernel that the second compiled.
