@@ -34,6 +34,8 @@ class Hub(ThreadingHTTPServer):
         self.shards = sorted(each for each in self.files if each.endswith(".safetensors"))
         self.statuses = {}
         """What to answer for a file instead of the file."""
+        self.explains = True
+        """False for a mirror, whose 404 does not say what is missing."""
         self.requests = []
         self.before_sending = lambda name: None
 
@@ -45,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         status = hub.statuses.get(name, 200 if name in hub.files else 404)
         content = hub.files[name] if status == 200 else b""
         self.send_response(status)
-        if status == 404:
+        if status == 404 and hub.explains:
             self.send_header("X-Error-Code", "EntryNotFound" if NAME in self.path else "RepoNotFound")
         self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
@@ -101,7 +103,9 @@ def unplug(hub):
     hub.server_close()
 
 
-def test_a_fingerprint_is_of_samples_from_every_shard_in_order_wherever_they_lie(hub, folder):
+@pytest.mark.parametrize("kind", ["hub", "mirror"])
+def test_a_fingerprint_is_of_samples_from_every_shard_in_order_wherever_they_lie(hub, folder, kind):
+    hub.explains = kind == "hub"
     shards = [hub.files[name] for name in hub.shards]
     samples = [each[part * len(each) // 256 :][:1024] for each in shards for part in range(256)]
     assert fingerprint(NAME) == fingerprint(str(folder)) == hashlib.sha256(b"".join(samples)).hexdigest()

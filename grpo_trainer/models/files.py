@@ -36,14 +36,18 @@ def find_file(model: str, filename: str, revision: str | None = None) -> Path | 
 
     try:
         return Path(hf_hub_download(model, filename, revision=revision))
-    except errors.RemoteEntryNotFoundError:
-        return None
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise _not_a_model(model) from error
     except Exception as error:  # Those of the hub, of its HTTP client and of the disk share no base class.
-        if try_to_load_from_cache(model, filename, revision=revision) is not None:
-            return None  # The cache remembers that the hub had no such file.
-        raise _not_fetched(model, filename, error.__cause__ or error) from error
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        # A mirror's 404 comes wrapped as an outage does. In an outage, the cache may remember an earlier 404.
+        if status == 404 or try_to_load_from_cache(model, filename, revision=revision) is not None:
+            return None
+        if status in (401, 403):
+            raise _not_a_model(model) from error
+        reason = f"status {status}" if status else str(cause).strip().partition("\n")[0][:100] or repr(cause)
+        raise _not_fetched(model, filename, reason) from error
 
 
 def weight_files(model: str) -> list[Path]:
@@ -109,11 +113,7 @@ def _download(model: str, snapshot: Path, paths: list[Path]) -> None:
         pool.starmap(find_file, [(model, str(each.relative_to(snapshot)), commit) for each in paths], chunksize=1)
 
 
-def _not_fetched(model: str, filename: str, cause: BaseException) -> UserError:
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if status in (401, 403):
-        return _not_a_model(model)
-    reason = f"status {status}" if status else str(cause).strip().partition("\n")[0][:100] or repr(cause)
+def _not_fetched(model: str, filename: str, reason: str) -> UserError:
     return UserError(
         f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from the "
         f"Hugging Face hub ({reason}); try again when the hub can be reached, or check the name."
