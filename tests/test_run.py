@@ -1,5 +1,6 @@
 """grpo-run: one command, and nothing left behind."""
 
+import re
 import socket
 
 import psutil
@@ -78,6 +79,8 @@ def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
     steps, evaluations = read_metrics(tmp_path / "run")
     assert ([each["weight_version"] for each in steps], len(evaluations)) == ([0, 1, 1, 2], 2)
     assert (tmp_path / "run/logs/serve.log").read_text().count("listening on") == 3
+    restarted_on = re.findall(r"engine for (\S+\.served\S+)", (tmp_path / "run/logs/serve.log").read_text())
+    assert (len(restarted_on), len(set(restarted_on))) == (2, 1)  # vLLM's compile cache goes by the path.
 
 
 def test_the_death_of_the_trainers_own_server_ends_the_run(run):

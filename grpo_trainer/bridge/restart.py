@@ -45,12 +45,15 @@ class RestartBridge(ProbedBridge):
         require_running("serve", self._server)
 
     def _deliver(self, version: WeightVersion) -> int:
-        folder = self._folder / f"version_{version.number}"
-        save_model(self.model, self._config.model_name, folder)
+        # The path is in the key of vLLM's compile cache, so every version is served from the same one.
+        saved, folder = self._folder / "next", self._folder / "model"
+        shutil.rmtree(saved, ignore_errors=True)  # A trainer that was killed may have left one.
+        save_model(self.model, self._config.model_name, saved)
         self._link.paused_at = time.monotonic()
         self._running.close()
-        for older in set(self._folder.iterdir()) - {folder}:
+        for older in set(self._folder.iterdir()) - {saved}:
             shutil.rmtree(older)
+        saved.rename(folder)
         release_cached_gpu_memory()
         self._start(str(folder))
         self._verify()
