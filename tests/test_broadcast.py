@@ -4,6 +4,7 @@ import logging
 import math
 import subprocess
 import sys
+import threading
 import time
 from itertools import pairwise
 
@@ -13,12 +14,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
+from grpo_trainer.bridge import sender
 from grpo_trainer.bridge.buckets import plan_buckets
+from grpo_trainer.bridge.channels import Collective
 from grpo_trainer.bridge.checksums import checksums, mismatches
+from grpo_trainer.bridge.memory import nccl_cumem
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.models.outline import Outline
+from grpo_trainer.serving.updates import _require_fit
 from grpo_trainer.wire.transfers import OpenGroup
+from grpo_trainer.wire.weights import WorkerInfo
 from tests.support.models import FAMILIES, gap, load
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
 from tests.support.training import bridge_to, start_trainer, update
@@ -122,6 +128,33 @@ def test_what_would_hang_a_collective_is_refused_before_it(server, change, named
         body = {"attempt": bridge.version.attempt} | group | tensors | change
         reply = server.request("POST", "/init_weight_update_communicator", body)
     assert (reply.status_code, named in reply.text) == (422, True), reply.text
+
+
+def test_a_trainer_and_a_server_that_disagree_on_nccl_cumem_are_refused_before_a_collective(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.delenv("NCCL_CUMEM_ENABLE", raising=False)
+    group = OpenGroup("a", "host", 1, 2, "nccl", [], [], [], nccl_cumem=nccl_cumem(gpu))
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "1")
+    _require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
+    with pytest.raises(UserError, match="Only the server has NCCL_CUMEM_ENABLE=0"):
+        _require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
+
+
+def test_a_first_broadcast_that_blocks_its_caller_ends_at_the_deadline(embedded_server, monkeypatch):
+    """So NCCL does while it connects to a peer that has failed."""
+    released = threading.Event()
+    monkeypatch.setattr(Collective, "start", lambda *_: released.wait(30))
+    monkeypatch.setattr(sender, "EXPLANATION_SECONDS", 0)
+    try:
+        with (
+            pytest.raises((Refused, UserError), match=r"waited 1 s for (the group's connections|a bucket)"),
+            bridge_to(embedded_server, "broadcast", sync_timeout=1),
+        ):
+            pass
+    finally:
+        released.set()
+    assert embedded_server.get("/v1/weights")["state"] == "serving"  # It came before the pause.
 
 
 def test_shared_vllm_alone_picks_a_bridge_and_says_why(shared_server, faulty_server, caplog):

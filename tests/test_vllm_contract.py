@@ -16,7 +16,7 @@ OURS = Path(__file__).parents[1] / "vllm_patching"
 # For each module: what we call, as we call it; and the attributes that we read. An import is checked by itself.
 USED = {
     "v1.engine.async_llm": [
-        "generate(prompt, params, id, lora_request=0)",
+        "generate(prompt, params, id, lora_request=0, priority=0)",
         "pause_generation(mode=0, clear_cache=0)",
         "resume_generation()",
         "update_weight_version(label)",
@@ -29,6 +29,7 @@ USED = {
     "outputs": ["weight_versions", "prompt_logprobs", "finish_reason", "token_ids", "logprobs", "index", "text"],
     "sampling_params": [
         "output_kind",
+        "flat_logprobs",
         "FINAL_ONLY",
         "logit_bias",
         "min_tokens",
@@ -39,6 +40,7 @@ USED = {
         *("get_vocab_size()", "using_transformers_backend()", "is_moe", "use_mla", "quantization", "max_model_len"),
         *(
             "enable_sleep_mode",
+            "hf_config",
             "logprobs_mode",
             "generation_config",
             "override_generation_config",
@@ -46,6 +48,9 @@ USED = {
         ),
     ],
     "config.cache": ["gpu_memory_utilization"],
+    "config.scheduler": ["policy"],
+    "utils.nccl": ["unpinned_nccl_env()"],
+    "model_executor.layers.fused_moe.unquantized_fused_moe_method": ["w13_weight", "w2_weight"],
     "config.lora": ["max_lora_rank", "max_loras"],
     "config.parallel": ["world_size", "worker_extension_cls", "data_parallel_size"],
     "config.vllm": ["set_current_vllm_config(config)", "lora_config", "parallel_config"],

@@ -23,6 +23,9 @@ from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 from vllm_patching.launch import CANNOT_SLEEP, installed_version, unadaptable_layers
 from vllm_patching.model import lora_request
 
+FIRST_PRIORITY = -(2**63)
+"""vLLM takes the lowest first, and a caller of its OpenAI routes may give a priority too."""
+
 
 class VllmEngine:
     info: ModelInfo
@@ -67,12 +70,24 @@ class VllmEngine:
         return self._tokenizer.decode(token_ids)
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+        return await self._generate(prompt, sampling, priority=0)
+
+    async def generate_first(self, prompt: list[int], sampling: Sampling) -> Generation:
+        return await self._generate(prompt, sampling, priority=FIRST_PRIORITY)
+
+    async def _generate(self, prompt: list[int], sampling: Sampling, priority: int) -> Generation:
         fields = msgspec.structs.asdict(sampling) | {"logit_bias": sampling.logit_bias or None}
         try:
-            params = SamplingParams(**fields, output_kind=RequestOutputKind.FINAL_ONLY)
+            params = SamplingParams(**fields, output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True)
+            if hasattr(params, "_detokenize_logprobs"):  # From 0.35. We never read a log-prob's text.
+                params._detokenize_logprobs = False
             with self.adapters.lease() as adapter:
                 stream = self._stream(
-                    tokens_input(prompt), params, uuid.uuid4().hex, lora_request=_request_for(adapter)
+                    tokens_input(prompt),
+                    params,
+                    uuid.uuid4().hex,
+                    lora_request=_request_for(adapter),
+                    priority=priority,
                 )
                 *_, output = [each async for each in stream]
         except EngineDeadError:
@@ -91,7 +106,7 @@ class VllmEngine:
         generation = Generation(completions, adapter.version if adapter else _oldest(labels))
         if sampling.prompt_logprobs is not None:
             scored = zip(prompt, output.prompt_logprobs, strict=True)
-            generation.prompt_logprobs = [at and _logprobs(token, at) for token, at in scored]
+            generation.prompt_logprobs = [_logprobs(token, at) if at else None for token, at in scored]
         return generation
 
     async def pause(self) -> None:

@@ -8,6 +8,7 @@ from argparse import Namespace
 from importlib import metadata
 from typing import Any, NoReturn
 
+from grpo_trainer.bridge.allocator import drop_unshareable_settings
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
@@ -22,6 +23,8 @@ NEWEST_VERSION = (0, 35)
 PLUGIN_NAME = "grpo_trainer"
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DEFAULT_MAX_LORA_RANK = 64
+DEFAULT_GPU_SHARE = 0.8
+"""Given no share, vLLM from 0.34 on takes the whole GPU, and leaves no room for an update's buffers."""
 CANNOT_SLEEP = "vLLM cannot sleep on a CPU; colocate with --engine transformers, or choose another bridge."
 
 _OPENING_VARIABLES = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_INSECURE_SERIALIZATION")
@@ -44,6 +47,7 @@ def serve(config: ServeConfig) -> None:
     version = installed_version()
     if warning := check_version(version):
         log.warning("%s", warning)
+    drop_unshareable_settings()
     on_cpu = _runs_on_cpu(version)
     _set_environment(config, on_cpu)
 
@@ -104,10 +108,11 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         "tensor_parallel_size": config.tensor_parallel_size,
         "seed": secrets.randbelow(2**31),  # With vLLM's fixed default, a restarted server would replay its samples.
         "allowed_origins": "[]",
+        "scheduling_policy": "priority",  # For the probe. Requests of equal priority still go in order of arrival.
         **{name: _FIXED[name][0][0] for name in ("logprobs_mode", "generation_config", "worker_extension_cls")},
     }
-    if config.gpu_memory_utilization is not None and not on_cpu:
-        settings["gpu_memory_utilization"] = config.gpu_memory_utilization
+    if not on_cpu:
+        settings["gpu_memory_utilization"] = config.gpu_memory_utilization or DEFAULT_GPU_SHARE
     if on_cpu:  # With its usual 128, each sample of a short prompt would compute it again.
         settings["block_size"] = 32
     if config.served_model_name:
@@ -120,6 +125,10 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         raise Unsupported(
             "With adapters, vLLM runs a mixture of experts only on a GPU; "
             "use --engine transformers, or --use-shared-memory."
+        )
+    if config.enable_lora and not on_cpu and settings["dtype"] == "float32":
+        raise Unsupported(
+            "On a GPU, vLLM computes adapters only in 16 bits; use a 16-bit --dtype, or --engine transformers."
         )
     if config.enable_sleep_mode and on_cpu:
         raise Unsupported(CANNOT_SLEEP)
@@ -141,7 +150,10 @@ def _runs_on_cpu(version: str) -> bool:
     import torch
 
     if not torch.cuda.is_available():
-        raise UserError(f"vLLM {version} is built for a GPU, and none is visible; pass --engine transformers.")
+        raise UserError(
+            f"vLLM {version} is built for a GPU, and none is visible; check CUDA_VISIBLE_DEVICES and the driver "
+            "(CUDA 13 needs 580 or newer, and nvidia-smi shows yours), or pass --engine transformers."
+        )
     return False
 
 

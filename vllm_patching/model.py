@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from grpo_trainer.errors import Unsupported, UserError, listed
 from grpo_trainer.models.outline import Outline
 from grpo_trainer.wire.transfers import adapter_key
+from vllm_patching.experts import expert_views
 from vllm_patching.layout import checkpoint_views
 
 _COPY_INSTEAD = "use --weight-bridge-mode shared_vllm --use-shared-memory"
@@ -34,12 +35,21 @@ class VllmModel:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         self._require_unquantised("replaced")
+        if self._config.hf_config.model_type == "gpt_oss":
+            raise Unsupported(
+                f"vLLM's loader for gpt-oss would drop an update to the experts of '{self._config.model}'; "
+                "use --weight-bridge-mode none."
+            )
         return self._outline.shapes
 
     def views(self) -> Mapping[str, Tensor]:
         if self._config.quantization:
             return {}
-        return {self._own_name(name): view for name, view in checkpoint_views(self._model).items()}
+        views = {self._own_name(name): view for name, view in checkpoint_views(self._model).items()}
+        if self._config.is_moe:
+            workers = self._worker.vllm_config.parallel_config.tensor_parallel_size
+            views |= expert_views(views, self._outline.shapes, workers)
+        return views
 
     def shareable(self) -> Iterable[Tensor]:
         config = self._config
@@ -107,7 +117,7 @@ class VllmModel:
         if method := self._config.quantization:
             raise Unsupported(
                 f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}; "
-                "use --weight-bridge-mode lora_only without --single-copy."
+                "use --weight-bridge-mode lora_only with --no-single-copy."
             )
 
 

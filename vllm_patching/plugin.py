@@ -1,8 +1,10 @@
 """The endpoint plugin: adds /generate and the weight routes to vLLM's app."""
 
 import asyncio
+import logging
 from argparse import Namespace
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,11 +14,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.guard import check_caller
 from grpo_trainer.net.routes import TOO_LARGE, Route, error_body
+from grpo_trainer.net.waiting import RETRY_SECONDS
 from grpo_trainer.serving.generate import generate_route
 from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
 from grpo_trainer.wire.limits import BODY_BYTES
 from vllm_patching.engine import VllmEngine
 from vllm_patching.launch import PLUGIN_NAME
+
+log = logging.getLogger(__name__)
 
 
 class EndpointPlugin:
@@ -34,6 +39,19 @@ class EndpointPlugin:
 
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         self._engine.connect(engine_client, args.model)
+        log.info("the patches to vLLM are in place")
+        await self._updates.start()
+        self._announcing = asyncio.create_task(_announce(args.host, args.port))
+
+
+async def _announce(host: str, port: int) -> None:
+    """Log a ready line once the port takes connections. Uvicorn logs none for a socket that is handed to it."""
+    while True:
+        with suppress(OSError):
+            _, connection = await asyncio.open_connection(host, port)
+            connection.close()
+            return log.info("ready: Uvicorn running on http://%s:%d", host, port)
+        await asyncio.sleep(RETRY_SECONDS)
 
 
 class _Gate:

@@ -1,5 +1,7 @@
 """The worker extension. vLLM imports it in each worker before the model loads, and mixes it into the worker's class."""
 
+from vllm.utils.nccl import unpinned_nccl_env
+
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.serving.worker import Worker
 from vllm_patching.model import VllmModel
@@ -16,5 +18,6 @@ class WorkerExtension:
     def grpo_answer(self, method: str, arguments: str) -> str:
         if self._grpo_worker is None:
             log_to_stderr("grpo-serve")
-            self._grpo_worker = Worker(VllmModel(self))
+            # Under VLLM_BATCH_INVARIANT, vLLM pins NCCL's protocol and channels, and a trainer without them would hang.
+            self._grpo_worker = Worker(VllmModel(self), unpinned_nccl_env)
         return self._grpo_worker.answer(method, arguments)

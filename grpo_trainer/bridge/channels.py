@@ -42,6 +42,25 @@ class Collective:
         self._backend.abort()
 
 
+def open_collective(
+    store: dist.Store, group: OpenGroup, rank: int, device: torch.device, deadline: Deadline
+) -> Collective:
+    """Join the group, and make its connections within the deadline.
+
+    NCCL connects its transports in the first broadcast, and blocks the caller meanwhile. So that one is a single byte,
+    sent from a thread that can be left behind.
+    """
+    collective = deadline.call(lambda: Collective(store, group, rank, device), "the group")
+    if group.warm_up:
+        byte = torch.empty(1, dtype=torch.uint8, device=device)
+        try:
+            deadline.call(lambda: collective.start(byte, deadline), "the group's connections")()
+        except BaseException:
+            collective.close()
+            raise
+    return collective
+
+
 class ExportedBucket:
     """Blocks that both sides map, filled and emptied in turn. NCCL refuses two ranks on one GPU."""
 
@@ -90,5 +109,5 @@ def _nccl(store: dist.Store, group: OpenGroup, rank: int, device: torch.device) 
     options: Any = dist.ProcessGroupNCCL.Options()
     options._timeout = timedelta(seconds=2 * group.timeout)
     backend = dist.ProcessGroupNCCL(store, rank, group.world_size, options)
-    backend.eager_connect_single_device(device)  # Else the first broadcast would connect, with no deadline.
+    backend.eager_connect_single_device(device)  # Else the first broadcast would make the communicator.
     return backend

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
+from grpo_trainer.bridge.allocator import unshareable_settings
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.wire.weights import CudaAllocation, SharedFile
 
@@ -41,18 +42,19 @@ def nccl_version(device: torch.device) -> str | None:
     return ".".join(map(str, torch.cuda.nccl.version())) if device.type == "cuda" else None
 
 
-@contextmanager
-def own_stream(device: torch.device) -> Iterator[None]:
-    """For a thread beside an engine's, which would otherwise work on GPU 0, and on the engine's stream."""
-    if device.type != "cuda":
-        yield
-        return
-    torch.cuda.set_device(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        try:
-            yield
-        finally:
-            synchronize(device)
+def nccl_cumem(device: torch.device) -> bool | None:
+    """Whether NCCL allocates with CUDA's cuMem calls. Two processes on one host that disagree cannot connect."""
+    return os.environ.get("NCCL_CUMEM_ENABLE") != "0" if device.type == "cuda" else None
+
+
+def use_own_stream(device: torch.device) -> None:
+    """Put the calling thread on this GPU, and on a stream apart from the engine's.
+
+    Call it once in a thread's life: torch reuses freed memory only on the stream that allocated it.
+    """
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))
 
 
 def release_cached_gpu_memory() -> None:
@@ -112,14 +114,13 @@ def _open_shared_file(block: SharedFile) -> Tensor:
 
 
 def _share_cuda(tensors: list[Tensor]) -> dict[int, Block]:
-    for variable in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
-        setting = os.environ.get(variable, "").replace(" ", "").lower()
-        if "expandable_segments:true" in setting or "backend:cudamallocasync" in setting:
-            raise Unsupported(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
+    for variable, setting in unshareable_settings():
+        raise Unsupported(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
     blocks: dict[int, Block] = {}
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if storage.data_ptr() not in blocks:
-            index, *handles = storage._share_cuda_()
+            with _cuda_ipc():
+                index, *handles = storage._share_cuda_()
             blocks[storage.data_ptr()] = CudaAllocation(_gpu_uuid(index), *handles)
     return blocks
 
@@ -128,22 +129,35 @@ def _open_cuda(block: CudaAllocation) -> Tensor:
     # The two processes may number their GPUs differently.
     index = next((each for each in range(torch.cuda.device_count()) if _gpu_uuid(each) == block.gpu_uuid), None)
     if index is None:
-        raise UserError(
+        raise Unsupported(
             f"The weights are on GPU-{block.gpu_uuid}, which the trainer and the server do not both see; "
             "run them on one host, with that GPU in CUDA_VISIBLE_DEVICES."
         )
     torch.cuda.init()
-    storage = torch.UntypedStorage._new_shared_cuda(
-        index,
-        block.handle,
-        block.size_bytes,
-        block.offset_bytes,
-        block.counter_handle,
-        block.counter_offset,
-        block.event_handle,
-        block.event_sync_required,
-    )
+    with _cuda_ipc():
+        storage = torch.UntypedStorage._new_shared_cuda(
+            index,
+            block.handle,
+            block.size_bytes,
+            block.offset_bytes,
+            block.counter_handle,
+            block.counter_offset,
+            block.event_handle,
+            block.event_sync_required,
+        )
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+@contextmanager
+def _cuda_ipc() -> Iterator[None]:
+    """Turn a failure of CUDA IPC, which WSL2 and some containers lack, into a refusal that a bridge can get around."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise Unsupported(
+            f"CUDA IPC does not work here ({cause}); use --use-shared-memory, or lora_only with --no-single-copy."
+        ) from error
 
 
 def _gpu_uuid(index: int) -> str:

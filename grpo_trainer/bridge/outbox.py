@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from grpo_trainer.bridge.buckets import Bucket
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.memory import Block, device_id, share, synchronize
+from grpo_trainer.errors import Unsupported
 from grpo_trainer.models.loading import distinct_tensors
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.sharding import is_sharded, local, whole
@@ -16,7 +17,8 @@ class Outbox:
     def __init__(self, model: nn.Module) -> None:
         self.tensors = distinct_tensors(model)
         self._spares: dict[int, Tensor] = {}
-        self._exported: tuple[Tensor, Block] | None = None
+        self._exports: dict[bool, tuple[Tensor, Block]] = {}
+        """By whether the block is in the host's memory."""
 
     def checksums(self) -> Checksums:
         """Of the shards, before any gathering, so that this is proved too."""
@@ -40,14 +42,19 @@ class Outbox:
         if team.current.device.type == "cuda":  # A CPU's would cost their page faults again.
             self._spares.clear()
 
-    def export(self, size_bytes: int) -> tuple[str, Block]:
-        """This rank's device, and a block on it that a worker beside it can map."""
-        if self._exported is None:
-            block = torch.empty(size_bytes, dtype=torch.uint8, device=team.current.device)
-            self._exported = block, next(iter(share([block]).values()))
-        return device_id(team.current.device), self._exported[1]
+    def export(self, size_bytes: int, on_host: bool) -> tuple[str, Block] | Unsupported:
+        """This rank's device, and a block that a worker beside it can map: on that device, or in the host's memory.
 
-    def fill_export(self, start: int, length: int) -> None:
-        assert self._exported
-        self._exported[0][:length].copy_(self._packed[start : start + length])
+        A refusal is returned, since a rank that raised it would leave the other ranks for good.
+        """
+        if on_host not in self._exports:
+            block = torch.empty(size_bytes, dtype=torch.uint8, device="cpu" if on_host else team.current.device)
+            try:
+                self._exports[on_host] = block, next(iter(share([block]).values()))
+            except Unsupported as refusal:
+                return Unsupported(str(refusal))  # Without the traceback, which holds the block.
+        return device_id(team.current.device), self._exports[on_host][1]
+
+    def fill_export(self, on_host: bool, start: int, length: int) -> None:
+        self._exports[on_host][0][:length].copy_(self._packed[start : start + length])
         synchronize(team.current.device)

@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -13,15 +14,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_trainer.bridge.buckets import Bucket, plan_buckets
-from grpo_trainer.bridge.channels import Channel, Collective, ExportedBucket
+from grpo_trainer.bridge.channels import Channel, ExportedBucket, open_collective
 from grpo_trainer.bridge.checksums import checksum, checksums
 from grpo_trainer.bridge.deadline import Deadline
 from grpo_trainer.bridge.held import HeldModel
-from grpo_trainer.bridge.memory import aligned, open_block, own_stream, release_freed_memory
+from grpo_trainer.bridge.memory import (
+    aligned,
+    open_block,
+    release_cached_gpu_memory,
+    release_freed_memory,
+    synchronize,
+    use_own_stream,
+)
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
 
 log = logging.getLogger(__name__)
+
+GroupEnvironment = Callable[[], AbstractContextManager[None]]
+"""Hides, while a group connects, the NCCL variables that an engine has set for its own groups and a trainer has not."""
 
 
 class Receiver:
@@ -29,28 +40,39 @@ class Receiver:
 
     def __init__(self, model: HeldModel) -> None:
         self._model = model
-        self._thread = ThreadPoolExecutor(1, "weight-updater", initializer=self._announce)
+        self._thread = ThreadPoolExecutor(1, "weight-updater", initializer=self._set_up_thread)
         self._abandoned = threading.Event()
         self._joined: tuple[OpenGroup, Channel] | None = None
         self._kept_memory: Tensor | None = None
 
-    def join(self, group: OpenGroup) -> Future[Checksums]:
+    def join(self, group: OpenGroup, environment: GroupEnvironment = nullcontext) -> Future[Checksums]:
         self.leave()
-        return self._submit(lambda abandoned: self._join(group, abandoned))
+        return self._submit(lambda abandoned: self._join(group, environment, abandoned))
 
     def receive(self) -> Future[Checksums]:
         """The result is that of the tensors as the engine then holds them."""
-        return self._submit(self._receive)
+        return self._submit(self._receive, afterwards=self._give_back_memory)
 
     def leave(self) -> Future[Checksums]:
         self._abandoned.set()
         self._abandoned = threading.Event()
         return self._submit(lambda _: self._leave())
 
-    def _announce(self) -> None:
+    def _set_up_thread(self) -> None:
+        use_own_stream(self._model.device)
         log.info("worker %d: the weight-updater thread is up, on %s", self._model.rank, self._model.device)
 
-    def _submit(self, job: Callable[[Callable[[], None]], Checksums]) -> Future[Checksums]:
+    def _give_back_memory(self) -> None:
+        """Wait for the writes, and free the buffers' room for NCCL, or for a trainer on the same GPU.
+
+        Only after an update, when the engine is paused: either call would break a CUDA graph that is being captured.
+        """
+        synchronize(self._model.device)
+        release_cached_gpu_memory()
+
+    def _submit(
+        self, job: Callable[[Callable[[], None]], Checksums], afterwards: Callable[[], None] = lambda: None
+    ) -> Future[Checksums]:
         abandoned = self._abandoned
 
         def check() -> None:
@@ -58,7 +80,7 @@ class Receiver:
                 raise UserError("the update was abandoned")
 
         def run() -> Checksums:
-            with torch.no_grad(), own_stream(self._model.device):
+            with torch.no_grad():
                 try:
                     return job(check)
                 except Exception as error:
@@ -67,11 +89,12 @@ class Receiver:
                     traceback.clear_frames(error.__traceback__)  # They hold the buckets and the connections.
                     raise
                 finally:
+                    afterwards()
                     release_freed_memory()
 
         return self._thread.submit(run)
 
-    def _join(self, group: OpenGroup, check: Callable[[], None]) -> Checksums:
+    def _join(self, group: OpenGroup, environment: GroupEnvironment, check: Callable[[], None]) -> Checksums:
         deadline, rank = Deadline(group.timeout, check), group.rank_offset + self._model.rank
         # Made directly, since under torchrun a rendezvous would look for the agent's store instead.
         address: dict[str, Any] = {"host_name": group.master_address, "port": group.master_port}
@@ -79,7 +102,8 @@ class Receiver:
         block = open_block(group.exported_buckets[self._model.rank]) if group.exported_buckets else None
         store.add(f"{group.group_name}/joined", 1)
         if block is None:
-            self._joined = group, deadline.call(lambda: Collective(store, group, rank, self._model.device), "the group")
+            with environment():
+                self._joined = group, open_collective(store, group, rank, self._model.device, deadline)
         else:
             self._joined = group, ExportedBucket(store, group, block)
         log.info(

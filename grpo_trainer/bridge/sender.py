@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_trainer.bridge.buckets import plan_buckets
-from grpo_trainer.bridge.channels import Channel, Collective, ExportedBucket
+from grpo_trainer.bridge.channels import Channel, ExportedBucket, open_collective
 from grpo_trainer.bridge.checksums import added
 from grpo_trainer.bridge.deadline import Deadline
 from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.memory import Block, device_id, dtype_name, nccl_version
+from grpo_trainer.bridge.memory import Block, device_id, dtype_name, nccl_cumem, nccl_version
 from grpo_trainer.bridge.outbox import Outbox
 from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.errors import PeerFailure, Refused, UserError
+from grpo_trainer.errors import PeerFailure, Refused, Unsupported, UserError
 from grpo_trainer.net.ports import address_towards, is_loopback, listen
 from grpo_trainer.ranks import team
 from grpo_trainer.threads import in_background
@@ -48,19 +48,28 @@ class Sender:
         return added(team.on_each(self._outbox.checksums))
 
     def connect(self, link: ServerLink) -> None:
-        """Open its group, until the link ends."""
-        store, group = self._rendezvous(), self._group_for(link)
+        """Open the server's group, until the link ends. Without CUDA IPC, a bucket on a shared GPU takes a detour."""
+        try:
+            self._connect(link, on_host=False)
+        except (Unsupported, Refused) as error:
+            unsupported = isinstance(error, Unsupported) or error.status == Unsupported.STATUS
+            if not (unsupported and self._is_beside(link)):
+                raise
+            self._connect(link, on_host=True)  # If the refusal was not about CUDA IPC, it comes again.
+            cause = str(error).rpartition("; ")[0] or error
+            log.warning("the weights pass through the host's memory, which is slower: %s", cause)
+
+    def _connect(self, link: ServerLink, on_host: bool) -> None:
+        store, group = self._rendezvous(), self._group_for(link, on_host)
         self._buckets = plan_buckets(group)
         request = self._post(link, OPEN_GROUP_PATH, group)
         with request.explained() as deadline:
             deadline.wait(lambda: store.add(f"{group.group_name}/joined", 0) == group.world_size - 1, "the workers")
             if group.exported_buckets:
-                fill = partial(team.everywhere, self._outbox.fill_export)
+                fill = partial(team.everywhere, self._outbox.fill_export, on_host)
                 self._channels[link] = ExportedBucket(store, group, fill)
             else:
-                self._channels[link] = deadline.call(
-                    lambda: Collective(store, group, 0, team.current.device), "the group"
-                )
+                self._channels[link] = open_collective(store, group, 0, team.current.device, deadline)
         link.held.callback(lambda: self._channels.pop(link).close())
         request.confirm()
         log.info(
@@ -101,13 +110,17 @@ class Sender:
             )
         return self._store
 
-    def _group_for(self, link: ServerLink) -> OpenGroup:
-        assert self._store
-        device, options, tensors = team.current.device, self._options, self._outbox.tensors
-        # NCCL refuses two ranks on one GPU.
-        beside = options.colocate or (
+    def _is_beside(self, link: ServerLink) -> bool:
+        """True if the trainer and a worker share a GPU, where NCCL refuses two ranks."""
+        device = team.current.device
+        return self._options.colocate or (
             device.type == "cuda" and device_id(device) in [each.device for each in link.workers]
         )
+
+    def _group_for(self, link: ServerLink, on_host: bool) -> OpenGroup:
+        assert self._store
+        device, options, tensors = team.current.device, self._options, self._outbox.tensors
+        beside = self._is_beside(link)
         self._groups_opened += 1
         return OpenGroup(
             attempt=link.attempt,
@@ -123,12 +136,18 @@ class Sender:
             # A sound server must outwait our giving up on another.
             timeout=min(options.sync_timeout * (3 if self._servers.several else 1), 86_400),
             nccl_version=nccl_version(device),
-            exported_buckets=tuple(self._blocks_for(link)) if beside else (),
+            exported_buckets=tuple(self._blocks_for(link, on_host)) if beside else (),
+            nccl_cumem=nccl_cumem(device),
+            warm_up=True,
         )
 
-    def _blocks_for(self, link: ServerLink) -> list[Block]:
+    def _blocks_for(self, link: ServerLink, on_host: bool) -> list[Block]:
         """For each worker, the block of a rank on its device."""
-        exports, blocks = team.on_each(self._outbox.export, self._options.bucket_bytes), []
+        exports, blocks = [], []
+        for export in team.on_each(self._outbox.export, self._options.bucket_bytes, on_host):
+            if isinstance(export, Unsupported):
+                raise export
+            exports.append(export)
         for number, worker in enumerate(link.workers, self._groups_opened - 1):
             near = [block for device, block in exports if device == worker.device] or [exports[0][1]]
             blocks.append(near[number % len(near)])

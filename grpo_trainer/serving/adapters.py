@@ -20,6 +20,7 @@ from grpo_trainer.wire.weights import WeightVersion
 
 FOLDER_PREFIX = "grpo-adapters-"
 ADAPTER_FILE = "adapter_model.safetensors"
+POLL_SECONDS = 0.01
 LINGER_SECONDS = 0.5
 """An engine may compute a request for one more step after its caller has gone."""
 
@@ -71,7 +72,9 @@ class Adapters:
             adapter.folder.mkdir()
             self.incoming.rename(adapter.folder / ADAPTER_FILE)
             (adapter.folder / "adapter_config.json").write_text(json.dumps(request.config))
-            held = await self._workers.ask("add_adapter", number, str(adapter.folder), reply_type=Checksums)
+            await self._workers.ask("add_adapter", number, str(adapter.folder))
+            while None in (held := await self._workers.ask("adapter_checksums", reply_type=Checksums | None)):
+                await asyncio.sleep(POLL_SECONDS)
             wrong = mismatches(request.checksums, held) + [name for name in held[0] if name not in request.checksums]
             if wrong or not request.checksums:
                 raise UserError(

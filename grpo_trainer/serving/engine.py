@@ -1,6 +1,6 @@
 """What the routes need from an inference engine."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from grpo_trainer.serving.adapters import Adapters
 from grpo_trainer.serving.workers import Workers
@@ -35,3 +35,11 @@ class Engine(Protocol):
 
     async def wake_weights(self) -> None:
         """Take their memory back, and stay paused."""
+
+
+@runtime_checkable
+class Prioritising(Protocol):
+    """An engine that can let a request pass those that wait."""
+
+    async def generate_first(self, prompt: list[int], sampling: Sampling) -> Generation:
+        """As `Engine.generate`, but the request takes the first place that becomes free."""

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route, error_body
-from grpo_trainer.net.server import build_app, json_response, serve_until_signalled
+from grpo_trainer.net.server import build_app, json_response, listening, until_signalled
 from grpo_trainer.serving.generate import generate_route
 from grpo_trainer.serving.openai import OpenAiRoutes, TokenizingEngine
 from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
@@ -32,6 +32,7 @@ async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
 
     app = build_app(routes(engine, updates, config.served_model_name or config.model_name))
     app.middlewares.append(refuse_when_torn)
-    listener = listen(config.host, config.port)
-    log.info("listening on http://%s:%d", config.host, config.port)
-    await serve_until_signalled(app, listener)
+    await updates.start()
+    async with listening(app, listen(config.host, config.port)):
+        log.info("ready: listening on http://%s:%d", config.host, config.port)
+        await until_signalled()

@@ -7,7 +7,7 @@ import msgspec
 
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
-from grpo_trainer.serving.engine import Engine
+from grpo_trainer.serving.engine import Engine, Prioritising
 from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -19,8 +19,11 @@ def generate_route(engine: Engine) -> Route:
     return Route("POST", "/generate", partial(generate, engine), dict[str, Any], cancellable=True)
 
 
-async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling) -> Generation:
-    """Refuse what would crash an engine, and cut the answer to the context that is left."""
+async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling, urgent: bool = False) -> Generation:
+    """Refuse what would crash an engine, and cut the answer to the context that is left.
+
+    An urgent request passes those that wait, on an engine that allows it.
+    """
     info = engine.info
     if not 0 < len(prompt) < info.max_model_len:
         raise Refused(400, f"The prompt has {len(prompt)} tokens; send from 1 to {info.max_model_len - 1}.")
@@ -34,6 +37,8 @@ async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampli
     room = info.max_model_len - len(prompt)
     max_tokens = min(sampling.max_tokens or room, room)
     fitted = msgspec.structs.replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
+    if urgent and isinstance(engine, Prioritising):
+        return await engine.generate_first(prompt, fitted)
     return await engine.generate(prompt, fitted)
 
 
@@ -49,7 +54,7 @@ def refuse_streaming(request: dict[str, Any]) -> None:
         raise Refused(400, "This route does not stream; leave out 'stream'.")
 
 
-async def generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
+async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False) -> GenerateReply:
     refuse_streaming(request)
     if "prompt" not in request:
         raise Refused(422, "prompt is missing; send text, token ids, or {'prompt_token_ids': [...]}.")
@@ -60,7 +65,7 @@ async def generate(engine: Engine, request: dict[str, Any]) -> GenerateReply:
     oldest = msgspec.convert(request.pop("oldest_version", None), WeightVersion | None)
     sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
 
-    generation = await checked_generation(engine, prompt, sampling)
+    generation = await checked_generation(engine, prompt, sampling, urgent)
     completions, version = generation.completions, generation.weight_version
     if oldest and not (version and version.attempt == oldest.attempt and version.number >= oldest.number):
         raise Refused(503, f"The server has yet to get version {oldest.number} from the trainer; ask again.")

@@ -9,7 +9,7 @@ from typing import TypeVar
 from grpo_trainer.bridge.checksums import mismatches
 from grpo_trainer.errors import Refused, Unsupported, UserError, listed
 from grpo_trainer.net.routes import Route
-from grpo_trainer.serving.engine import Engine
+from grpo_trainer.serving.engine import Engine, Prioritising
 from grpo_trainer.serving.generate import generate
 from grpo_trainer.serving.state import WeightState
 from grpo_trainer.wire import transfers
@@ -32,6 +32,8 @@ from grpo_trainer.wire.weights import (
 log = logging.getLogger(__name__)
 
 TORN = "The weights may be torn, or were discarded, and no trainer has proved new ones; start a trainer to mend them."
+PROBE_TOKENS = 4
+"""How many tokens the probe samples, since decoding runs other kernels and graphs than scoring a prompt does."""
 Result = TypeVar("Result")
 
 
@@ -66,6 +68,11 @@ class WeightUpdates:
             Route("POST", transfers.WAKE_PATH, self.wake, Wake),
             Route("GET", "/is_sleeping", self.is_sleeping),
         ]
+
+    async def start(self) -> None:
+        """Start each worker's weight-updater thread, so that the log shows the bridge before any trainer comes."""
+        workers = len(await self._engine.workers.run_job("leave"))
+        log.info("the weight bridge is ready, with a weight updater in %d worker(s), and waits for a trainer", workers)
 
     async def unless_torn(self, path: str, work: Callable[[], Awaitable[Result]]) -> Result:
         """Torn weights close every route but those that mend them, also to the requests that a pause has frozen."""
@@ -106,9 +113,10 @@ class WeightUpdates:
         """The probe, which a closed server answers too."""
         if self._state.name != "serving":
             raise Refused(409, f"The server is {self._state.name}; publish a version first.")
-        return await generate(
-            self._engine, {"prompt": request.prompt, "prompt_logprobs": 0, "max_tokens": 1, "temperature": 0}
-        )
+        # Decoding needs a place in the batch, for which the probe must not queue.
+        length = PROBE_TOKENS if isinstance(self._engine, Prioritising) else 1
+        sampling = {"prompt_logprobs": 0, "max_tokens": length, "ignore_eos": True, "seed": request.seed}
+        return await generate(self._engine, {"prompt": request.prompt, **sampling}, urgent=True)
 
     async def heartbeat(self, claim: Claim) -> None:
         self._state.heard_from(claim.attempt)
@@ -216,6 +224,8 @@ class WeightUpdates:
                 raise Refused(409, "The server cannot sleep while a trainer shares its weights; stop that trainer.")
             self._require_owner(request.attempt)
             self._engine.require_sleep()
+            if request.level == 2:  # It discards the weights.
+                await self._engine.workers.ask("require_replaceable")
             if request.attempt or request.level == 2:
                 await self._pause(request.attempt or state.writer)
             state.asleep, state.whole = "weights and cache", state.whole and request.level == 1
@@ -278,3 +288,6 @@ def _require_fit(group: OpenGroup, workers: list[WorkerInfo]) -> None:
             f"The trainer has NCCL {group.nccl_version} and the server {workers[0].nccl_version}; "
             "install the same torch for both."
         )
+    if group.backend == "nccl" and group.nccl_cumem not in (None, workers[0].nccl_cumem):
+        side = "server" if group.nccl_cumem else "trainer"
+        raise UserError(f"Only the {side} has NCCL_CUMEM_ENABLE=0, so NCCL could not connect; set it alike for both.")

@@ -2,6 +2,7 @@
 
 import logging
 from concurrent.futures import Future, wait
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -11,10 +12,11 @@ import torch
 from grpo_trainer.bridge.checksums import checksums
 from grpo_trainer.bridge.export import export, read_sentinels
 from grpo_trainer.bridge.held import HeldModel
-from grpo_trainer.bridge.memory import device_id, nccl_version
+from grpo_trainer.bridge.memory import device_id, nccl_cumem, nccl_version
 from grpo_trainer.bridge.patching import apply_delta
-from grpo_trainer.bridge.receiver import Receiver
+from grpo_trainer.bridge.receiver import GroupEnvironment, Receiver
 from grpo_trainer.errors import Unsupported, UserError, listed
+from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
 from grpo_trainer.wire.weights import Manifest, Sentinels, WorkerInfo
 
@@ -26,11 +28,13 @@ POLL_SECONDS = 0.1
 class Worker:
     """The routes name its methods; no request can. `join`, `receive` and `leave` begin a job, which `outcome` ends."""
 
-    def __init__(self, model: HeldModel) -> None:
+    def __init__(self, model: HeldModel, group_environment: GroupEnvironment = nullcontext) -> None:
         self._model = model
+        self._group_environment = group_environment
         self._receiver = Receiver(model)
         self._manifest: Manifest | None = None
         self._job: Future[Checksums] = Future()
+        self._adapter_sums: Future[Checksums] = Future()
 
     def answer(self, method: str, arguments: str) -> str:
         """JSON in and out, so that nothing is pickled. An exception would reach the front end without its type."""
@@ -47,7 +51,8 @@ class Worker:
         return msgspec.json.encode(reply).decode()
 
     def describe(self) -> WorkerInfo:
-        return WorkerInfo(device_id(self._model.device), nccl_version(self._model.device))
+        device = self._model.device
+        return WorkerInfo(device_id(device), nccl_version(device), nccl_cumem(device))
 
     def export(self) -> Manifest:
         self._manifest = self._manifest or export(self._model.shareable(), self._model.views)
@@ -68,6 +73,10 @@ class Worker:
         apply_delta(Path(path), model.views(), model.shapes(), model.rank, workers)
         return self.checksums()
 
+    def require_replaceable(self) -> None:
+        """Raise Unsupported if no update could replace the weights."""
+        self._model.shapes()
+
     def check_tensors(self, group: OpenGroup) -> None:
         own, sent = self._model.shapes(), dict(zip(group.names, group.shapes, strict=False))
         if not len(group.names) == len(group.shapes) == len(group.dtypes) == len(sent):
@@ -83,7 +92,7 @@ class Worker:
                 raise UserError(f"The dtype of {name} is '{dtype}'; give a name such as bfloat16.")
 
     def join(self, group: OpenGroup) -> None:
-        self._job = self._receiver.join(group)
+        self._job = self._receiver.join(group, self._group_environment)
 
     def receive(self) -> None:
         self._job = self._receiver.receive()
@@ -95,15 +104,23 @@ class Worker:
         """None while the job runs. It waits only a moment, as the engine can do nothing else meanwhile."""
         if not wait([self._job], POLL_SECONDS).done:
             return None
-        if error := self._job.exception():
+        if isinstance(error := self._job.exception(), Unsupported):
+            raise error
+        if error:
             raise UserError(self._failure("did not take the weights", error))
         return self._job.result()
 
-    def add_adapter(self, number: int, folder: str) -> Checksums:
+    def add_adapter(self, number: int, folder: str) -> None:
+        """Load the adapter. Its checksums are computed on another thread, so that the engine can go on meanwhile."""
         try:
-            return checksums(self._model.add_adapter(number, Path(folder)))
+            held = {name: each.cpu() for name, each in self._model.add_adapter(number, Path(folder)).items()}
         except Exception as error:
             raise UserError(f"The engine refuses the adapter ({error}); try other --lora-target-modules.") from None
+        self._adapter_sums = in_background(lambda: checksums(held))
+
+    def adapter_checksums(self) -> Checksums | None:
+        """Those of the last adapter, as the engine holds it. None until they are ready."""
+        return self._adapter_sums.result() if self._adapter_sums.done() else None
 
     def remove_adapter(self, number: int) -> None:
         self._model.remove_adapter(number)

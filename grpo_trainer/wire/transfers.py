@@ -38,6 +38,10 @@ class OpenGroup(Claim):
     nccl_version: str | None = None
     exported_buckets: tuple[SharedFile | CudaAllocation, ...] = ()
     """With the backend `ipc`: for each worker, the memory through which everything passes."""
+    nccl_cumem: bool | None = None
+    """False if the trainer has NCCL_CUMEM_ENABLE=0."""
+    warm_up: bool = False
+    """Whether the group begins with a broadcast of one byte, in which NCCL makes its connections."""
 
 
 class Update(Claim):

@@ -58,13 +58,18 @@ class Attach(Claim):
 
 
 class Scoring(Struct):
+    """The probe: the prompt's log-probs, and those of a few tokens that are sampled after it with this seed."""
+
     prompt: str | list[int]
+    seed: int = 0
 
 
 class WorkerInfo(Struct):
     device: str
     """A GPU's UUID, or else cpu."""
     nccl_version: str | None
+    nccl_cumem: bool | None = None
+    """False if the worker has NCCL_CUMEM_ENABLE=0."""
 
 
 class Attached(Struct):

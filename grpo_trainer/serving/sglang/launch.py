@@ -112,6 +112,7 @@ def _set_environment(config: ServeConfig, on_cpu: bool, folder: str) -> None:
     # Its workers would otherwise meet at --nccl-port, which listens on every interface whatever its --host.
     os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     defaults = {"SGLANG_HOST_IP": LOOPBACK, "GLOO_SOCKET_IFNAME": "lo"}
+    defaults["NCCL_CUMEM_ENABLE"] = "1"  # SGLang would turn it off, and a trainer has it on.
     if config.host == LOOPBACK:  # Else a trainer may be on another machine.
         defaults["NCCL_SOCKET_IFNAME"] = "lo"
     if on_cpu and (workers := config.tensor_parallel_size) > 1:  # Else SGLang wants a NUMA node for each.

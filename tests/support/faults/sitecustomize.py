@@ -20,6 +20,8 @@ def faulty(tensors):
             os.kill(os.getpid(), 9)
         while fault == "stall" and switch.exists():
             sleep(0.05)
+        if ".experts." in name and switch.exists() and switch.read_text() == "change experts":
+            tensor = 2 * tensor  # After it has arrived whole, so only a look at what the engine holds can tell.
         if fault != "skip":
             yield name, tensor
 
