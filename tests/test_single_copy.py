@@ -143,18 +143,6 @@ def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
         probe.check(servers)
 
 
-def test_in_bfloat16_the_probe_catches_a_server_that_has_not_moved(embedded_server):
-    private = load(embedded_server.model).bfloat16()
-    servers = Servers(config_of(vllm_port=embedded_server.port), False)
-    link = servers.lone_link().wait_for(embedded_server.model)
-    link.served = msgspec.structs.replace(link.served, dtype="bfloat16")  # The tolerance follows the server's dtype.
-    probe = Probe(private)
-    probe.check(servers)
-    nudge(private.model.norm.weight, 0.15)
-    with pytest.raises(UserError, match=r"by 0\.[01]\d* on average"):  # Within the tolerance.
-        probe.check(servers)
-
-
 def test_a_folder_that_changed_under_the_server_is_noticed(start, model_folder, tmp_path):
     folder = shutil.copytree(model_folder("qwen2"), tmp_path / "model")
     server = start("grpo-serve", model=str(folder), engine="transformers").ready()

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -14,7 +15,8 @@ from grpo_trainer.errors import PeerFailure, Refused, UserError
 from grpo_trainer.models.files import canonical_name
 from grpo_trainer.net.client import PATIENT_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Client
 from grpo_trainer.net.ports import is_loopback
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
+from grpo_trainer.net.waiting import REPEAT_SECONDS, RETRY_SECONDS, Waiting
+from grpo_trainer.threads import in_background
 from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.transfers import Checksums, FilePart, Update
 from grpo_trainer.wire.weights import (
@@ -115,8 +117,15 @@ class ServerLink:
         for offset in range(0, len(file), PART_BYTES):
             self.post(f"{WEIGHTS_PATH}/part", FilePart(self.attempt, offset, file[offset : offset + PART_BYTES]))
 
-    def score(self, prompt: str | list[int]) -> GenerateReply:
-        return self.post(f"{WEIGHTS_PATH}/score", Scoring(prompt), GenerateReply)
+    def score(self, request: Scoring) -> GenerateReply:
+        """The probe. A busy server may take long to find it a place, so it waits while heartbeats are answered."""
+        waiting = Waiting(quiet_seconds=REPEAT_SECONDS)
+        reply = in_background(lambda: self.post(f"{WEIGHTS_PATH}/score", request, GenerateReply, timeout=None))
+        while not wait([reply], RETRY_SECONDS).done:
+            if time.monotonic() - self._heard_at > TIMEOUT_SECONDS:
+                raise PeerFailure(f"{self.peer} answers neither the probe nor heartbeats; see its log.")
+            waiting.say(f"{self.peer} to find a place for the probe")
+        return reply.result()
 
     def open(self) -> None:
         self.closed = False
