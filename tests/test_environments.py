@@ -163,14 +163,22 @@ def test_a_dry_run_prints_prompts_answers_and_rewards_and_writes_nothing(command
 @pytest.mark.skipif("GSM8K_DIR" not in os.environ, reason="set GSM8K_DIR to a folder with train.jsonl and test.jsonl")
 @pytest.mark.parametrize("mode", ["shared_vllm", "lora_only"])
 def test_smollm_trains_and_is_evaluated_on_gsm8k_on_vllm(mode, start, tmp_path):
+    """So small a model is seldom right, so a small reward for not repeating itself breaks the ties."""
+    (tmp_path / "variety.py").write_text(
+        "def variety(completion):\n    words = completion.split()\n    return len(set(words)) / max(len(words), 1)\n"
+    )
     flags = (
-        "--model HuggingFaceTB/SmolLM2-135M-Instruct --engine vllm --env gsm8k --reward gsm8k last_number "
-        "--reward-weights 1 0.5 --training-steps 3 --batch-size 1 --gradient-accumulation-steps 32 "
-        "--max-new-tokens 128 --max-model-len 512 --eval-limit 32 --max-staleness 0 --seed 1 --save-path run"
+        "--model HuggingFaceTB/SmolLM2-135M-Instruct --engine vllm --env gsm8k "
+        "--reward gsm8k last_number variety.py:variety --reward-weights 1 0.5 0.1 --training-steps 3 --batch-size 1 "
+        "--gradient-accumulation-steps 16 --max-new-tokens 96 --max-model-len 512 --eval-limit 8 --max-staleness 0 "
+        "--seed 1 --save-path run"
     )
     run = start("grpo-run", *flags.split(), data=os.environ["GSM8K_DIR"], weight_bridge_mode=mode)
     run.succeeds(seconds=1800)
-    print(run.output)
     steps, evaluations = read_metrics(tmp_path / "run")
-    assert max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
-    assert steps[-1]["weight_version"] > 0 and [each["eval/prompts"] for each in evaluations] == [32, 32]
+    gaps = [each["policy/logprob_gap_max"] for each in steps]
+    print(f"{run.output}\n{mode}: largest gap by step {gaps}")
+    assert [each["weight_version"] for each in steps] == [1, 2, 3] and max(gaps) < 1e-3
+    assert all(each["train/grad_norm"] > 0 for each in steps)
+    assert mode == "lora_only" or {each["sync/bytes"] for each in steps} == {0}, "The weights were copied."
+    assert [each["eval/prompts"] for each in evaluations] == [8, 8]
