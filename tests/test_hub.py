@@ -92,6 +92,7 @@ def hub(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(socket, "getaddrinfo", partial(only_loopback, socket.getaddrinfo))
         no_backoff = SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
         monkeypatch.setattr("huggingface_hub.utils._http.time", no_backoff)
+        monkeypatch.setattr("huggingface_hub.utils._http.close_session", lambda: None)  # A new one is slow to make.
         assert hf_hub_url(NAME, INDEX).startswith(url) and len(hub.shards) > 2
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         yield hub

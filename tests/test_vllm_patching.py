@@ -13,8 +13,10 @@ from grpo_trainer.bridge.checksums import checksums, mismatches
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.models.loading import distinct_tensors
+from grpo_trainer.net.ports import free_ports
 from grpo_trainer.serving import worker
 from grpo_trainer.serving.embedded.server import load_engine
+from grpo_trainer.serving.main import main as serve
 from grpo_trainer.serving.updates import WeightUpdates
 from grpo_trainer.wire.transfers import Sleep, StageAdapter, adapter_key
 from grpo_trainer.wire.weights import Attach
@@ -41,12 +43,12 @@ def test_adapters_in_float32_on_a_gpu_are_refused_before_vllm_starts():
         flags_on_a_gpu(enable_lora=True, dtype="float32")
 
 
-def test_a_cuda_build_that_sees_no_gpu_names_the_driver_and_has_dropped_expandable_segments(monkeypatch):
+def test_a_cuda_build_that_sees_no_gpu_names_the_driver_and_has_dropped_expandable_segments(monkeypatch, model_folder):
     monkeypatch.setattr(launch, "installed_version", lambda: "0.35.0")
     monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with pytest.raises(UserError, match=r"driver \(CUDA 13 needs 580"):
-        launch.serve(ServeConfig(model_name="m"))
+        serve(ServeConfig(model_name=model_folder("llama"), engine="vllm", port=free_ports(1)[0]))
     assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
 
 

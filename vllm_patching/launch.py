@@ -8,7 +8,6 @@ from argparse import Namespace
 from importlib import metadata
 from typing import Any, NoReturn
 
-from grpo_trainer.bridge.allocator import drop_unshareable_settings
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
@@ -47,7 +46,6 @@ def serve(config: ServeConfig) -> None:
     version = installed_version()
     if warning := check_version(version):
         log.warning("%s", warning)
-    drop_unshareable_settings()
     on_cpu = _runs_on_cpu(version)
     _set_environment(config, on_cpu)
 

@@ -26,7 +26,7 @@ BRIDGES: dict[str, dict[str, Any]] = {
     "single-copy": {"weight_bridge_mode": "shared_vllm", "single_copy": True},
     "broadcast": {"weight_bridge_mode": "shared_vllm", "use_shared_memory": True},
     "colocated": {"weight_bridge_mode": "shared_vllm", "colocate": True},
-    "lora": {"weight_bridge_mode": "lora_only"},
+    "lora": {"weight_bridge_mode": "lora_only", "single_copy": False},
     "lora-single-copy": {"weight_bridge_mode": "lora_only", "single_copy": True},
     "restart": {"weight_bridge_mode": "none"},
 }

@@ -53,8 +53,9 @@ def run_trial(config: TrainConfig) -> Figures:
         with open_bridge(config) as bridge:
             served = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).served
             sync, reply = _update_and_sample(bridge, server, 1 if config.weight_bridge_mode == "none" else UPDATES)
-            save_model(bridge.model, config.model_name, Path(saved))
-            device = bridge.model.device
+            with bridge.readable():
+                save_model(bridge.model, config.model_name, Path(saved))
+                device = bridge.model.device
         del bridge  # A GPU may have no room for another copy.
         gc.collect()
         release_cached_gpu_memory()

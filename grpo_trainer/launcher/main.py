@@ -37,7 +37,7 @@ def main(config: RunConfig) -> None:
     config = with_steps_for_epochs(config)
     layout = lay_out(config, visible_gpus())
     planned = plan_for(config, layout) if layout.gpus else None
-    roles = role_configs(config, layout, planned and planned.plan)
+    roles = role_configs(config, layout, planned.plan if planned else None)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
         save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])

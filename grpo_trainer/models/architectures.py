@@ -8,7 +8,6 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from grpo_trainer.models.internals import is_marked_stateful
 
-LOGITS_PER_CHUNK = 2**26
 _ATTENTION = {"full_attention", "sliding_attention"}
 
 

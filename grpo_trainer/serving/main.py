@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 
+from grpo_trainer.bridge.allocator import drop_unshareable_settings
 from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
@@ -26,6 +27,7 @@ def main(config: ServeConfig) -> None:
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
     if config.vllm_gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = config.vllm_gpu
+    drop_unshareable_settings()
     if visible_gpus():
         config = fitted_to_gpu(config, engine)
     with heavy_imports():

@@ -12,14 +12,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from grpo_trainer.models.architectures import (
-    LOGITS_PER_CHUNK,
-    avoid_cudnn_attention,
-    base_of,
-    can_be_packed,
-    final_logits,
-)
+from grpo_trainer.models.architectures import avoid_cudnn_attention, base_of, can_be_packed, final_logits
 from grpo_trainer.models.cpu_linear import use_cpu_linear
+from grpo_trainer.planning.needs import LOGITS_PER_CHUNK
 from grpo_trainer.ranks.sharding import gathering
 from grpo_trainer.trainer.attention import packed_attention
 from grpo_trainer.trainer.packing import Pack, packs_of

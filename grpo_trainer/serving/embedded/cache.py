@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Cache
+from transformers import Cache, PreTrainedModel
 
 from grpo_trainer.bridge.memory import release_cached_gpu_memory
 from grpo_trainer.models.internals import cache_keyword
@@ -126,13 +126,13 @@ class Window(Cache):
         return seen
 
 
-def next_logits(model: torch.nn.Module, window: Window, ids: Tensor, padding: Tensor) -> Tensor:
+def next_logits(model: PreTrainedModel, window: Window, ids: Tensor, padding: Tensor) -> Tensor:
     """Feed `ids` [row, token]. `padding` [row, 1] is the number of the window's columns before each row begins."""
     columns = torch.arange(window.columns.stop - window.columns.start, device=ids.device)
     positions = (columns[: ids.shape[1]] + window.offset - padding).clamp(min=0)
     inputs = {
         "attention_mask": (columns >= padding).long(),
         "position_ids": positions,
-        cache_keyword(type(model)): window,
+        cache_keyword(model.__class__): window,
     }
     return model(ids, **inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
