@@ -30,13 +30,21 @@ FORMAT_VERSION = 1
 def main(config: EvalConfig) -> None:
     task = load_task(config)
     if not task.held_out:
-        raise UserError(f"{task.name} has no held-out problems; give it some, by --eval-data or eval_problems().")
+        raise UserError(
+            f"{task.name} has no held-out problems",
+            "give it some, by --eval-data or eval_problems()",
+            code="no_held_out",
+        )
     with _server(config) as url, first_error():
         server = Client("grpo-serve", url)
         before = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)
         found = asyncio.run(_evaluate(config, task, url))
         if server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).weight_version != before.weight_version:
-            raise UserError("A trainer changed the server's weights meanwhile; evaluate a checkpoint, with --model.")
+            raise UserError(
+                "A trainer changed the server's weights meanwhile",
+                "evaluate a checkpoint, with --model",
+                code="weights_changed",
+            )
     scores = summarise(found.correct_counts, config.samples)
     scores |= {"parts": found.part_means, "grader_errors": found.grader_errors}
     if config.json:

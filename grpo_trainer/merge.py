@@ -22,7 +22,7 @@ def merge(config: MergeConfig) -> None:
     base = config.model_name or named
     require_model(base)
     if config.output.exists() and (config.output.is_file() or any(config.output.iterdir())):
-        raise UserError(f"{config.output} exists already; choose another --output.")
+        raise UserError(f"{config.output} exists already", "choose another --output", code="would_overwrite")
 
     with heavy_imports():
         import peft
@@ -37,10 +37,18 @@ def merge(config: MergeConfig) -> None:
         stored = peft.load_peft_weights(str(config.adapter), device="cpu")
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise UserError(f"Cannot put {config.adapter} on '{base}' ({cause}); give its own base as --model.") from None
+        raise UserError(
+            f"Cannot put {config.adapter} on '{base}' ({cause})",
+            "give its own base as --model",
+            code="adapter_base_differs",
+        ) from None
     # peft passes over tensors that fit no layer, and leaves layers without tensors as they were.
     if unmatched := sorted(set(stored) ^ set(peft.get_peft_model_state_dict(adapted, save_embedding_layers=False))):
-        raise UserError(f"The adapter and '{base}' do not both have {unmatched[0]}; give its own base as --model.")
+        raise UserError(
+            f"The adapter and '{base}' do not both have {unmatched[0]}",
+            "give its own base as --model",
+            code="adapter_base_differs",
+        )
 
     partial = config.output.resolve().with_name(f".{config.output.resolve().name}.partial")
     try:
@@ -48,7 +56,9 @@ def merge(config: MergeConfig) -> None:
         save_model(merged, base, partial)
         partial.rename(config.output.resolve())
     except (OSError, SafetensorError) as error:
-        raise UserError(f"Cannot write {config.output} ({error}); choose another --output.") from None
+        raise UserError(
+            f"Cannot write {config.output} ({error})", "choose another --output", code="write_failed"
+        ) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -59,5 +69,7 @@ def _base_of(config: MergeConfig) -> str:
     except (OSError, ValueError, KeyError, TypeError):
         refuse_run_directory(config.adapter)
         raise UserError(
-            f"{config.adapter} has no adapter_config.json that names a base; give --adapter an adapter_step_N folder."
+            f"{config.adapter} has no adapter_config.json that names a base",
+            "give --adapter an adapter_step_N folder",
+            code="not_an_adapter",
         ) from None

@@ -16,9 +16,11 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
     """`built_in` is what else the flag takes."""
     file, _, name = given.rpartition(":")
     if not file.endswith(".py"):
-        raise UserError(f"{flag} is '{given}'; give one of {', '.join(built_in)}, or FILE.py:NAME.")
+        raise UserError(
+            f"{flag} is '{given}'", f"give one of {', '.join(built_in)}, or FILE.py:NAME", code="flag_invalid"
+        )
     if not (path := Path(file)).is_file():
-        raise UserError(f"There is no file {path}; check the path given to {flag}.")
+        raise UserError(f"There is no file {path}", f"check the path given to {flag}", code="file_missing")
     spec = importlib.util.spec_from_file_location(f"_grpo_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -26,13 +28,13 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
     atexit.register(gc.unfreeze)  # Else frozen imports would keep its open files from being flushed.
     spec.loader.exec_module(module)
     if not hasattr(module, name):
-        raise UserError(f"{file} defines no '{name}'; check {flag}.")
+        raise UserError(f"{file} defines no '{name}'", f"check {flag}", code="user_code_invalid")
     return getattr(module, name)
 
 
 def load_function(given: str, flag: str, built_in: Iterable[str]) -> Callable[..., Any]:
     if not callable(function := load_name(given, flag, built_in)):
-        raise UserError(f"{given} is no function; check {flag}.")
+        raise UserError(f"{given} is no function", f"check {flag}", code="user_code_invalid")
     return function
 
 
@@ -41,7 +43,7 @@ def keyword_caller(function: Callable[..., Any], names: Sequence[str], label: st
     parameters = inspect.signature(function).parameters
     named = [each for each in parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
     if unknown := [each.name for each in named if each.name not in names and each.default is each.empty]:
-        raise UserError(f"{label} asks for '{unknown[0]}'; it can have {', '.join(names)}.")
+        raise UserError(f"{label} asks for '{unknown[0]}'", f"it can have {', '.join(names)}", code="user_code_invalid")
     return lambda *values: function(**wanted_arguments(function, dict(zip(names, values, strict=True))))
 
 

@@ -10,10 +10,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from grpo_trainer.doctor.tiny import EOS
 from grpo_trainer.evaluation import pass_at, wilson_interval
 from grpo_trainer.ranks.saving import save_model
 from tests.support.environments import Coin
-from tests.support.models import EOS, SECOND_EOS, load
+from tests.support.models import SECOND_EOS, load
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, bridge_to, start_env, training, update
 

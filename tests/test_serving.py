@@ -7,7 +7,8 @@ import pytest
 import requests
 import torch
 
-from tests.support.models import EOS, MAX_LEN, SECOND_EOS, VOCAB_SIZE, byte_tokenizer, gap, load, plain_logprobs
+from grpo_trainer.doctor.tiny import EOS, byte_tokenizer
+from tests.support.models import MAX_LEN, SECOND_EOS, VOCAB_SIZE, gap, load, plain_logprobs
 
 PROMPT = list(range(40, 70))
 

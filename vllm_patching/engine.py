@@ -91,14 +91,18 @@ class VllmEngine:
                 )
                 *_, output = [each async for each in stream]
         except EngineDeadError:
-            raise Refused(503, "vLLM's engine has stopped; send the request again once it is back.") from None
+            raise Refused(
+                503, "vLLM's engine has stopped", "send the request again once it is back", code="engine_failed"
+            ) from None
         except (VLLMClientError, ValueError) as error:
-            raise Refused(400, str(error)) from None
+            raise Refused(400, str(error), code="request_invalid") from None
 
         completions = []
         for each in sorted(output.outputs, key=lambda each: each.index):
             if each.finish_reason not in ("stop", "length"):
-                raise Refused(503, f"vLLM ended the request early ({each.finish_reason}); send it again.")
+                raise Refused(
+                    503, f"vLLM ended the request early ({each.finish_reason})", "send it again", code="engine_failed"
+                )
             ids = list(each.token_ids)
             logprobs = [_logprobs(token, at) for token, at in zip(ids, each.logprobs, strict=True)]
             completions.append(Completion(ids, logprobs, each.text, each.finish_reason))
@@ -123,9 +127,9 @@ class VllmEngine:
 
     def require_sleep(self) -> None:
         if current_platform.is_cpu():
-            raise Unsupported(CANNOT_SLEEP)
+            raise Unsupported(*CANNOT_SLEEP, code="cannot_sleep")
         if not self._client.model_config.enable_sleep_mode:
-            raise UserError("This vLLM server cannot sleep; start it with --enable-sleep-mode.")
+            raise UserError("This vLLM server cannot sleep", "start it with --enable-sleep-mode", code="cannot_sleep")
 
     async def sleep(self, level: int) -> None:
         await self._client.sleep(level, "keep")

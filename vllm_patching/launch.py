@@ -24,7 +24,7 @@ LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 DEFAULT_MAX_LORA_RANK = 64
 DEFAULT_GPU_SHARE = 0.8
 """Given no share, vLLM from 0.34 on takes the whole GPU, and leaves no room for an update's buffers."""
-CANNOT_SLEEP = "vLLM cannot sleep on a CPU; colocate with --engine transformers, or choose another bridge."
+CANNOT_SLEEP = "vLLM cannot sleep on a CPU", "colocate with --engine transformers, or choose another bridge"
 
 _OPENING_VARIABLES = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_ALLOW_INSECURE_SERIALIZATION")
 _WRONG_LOGPROBS = "the trainer needs the log-probs of the distribution that was sampled, free of hidden defaults"
@@ -68,7 +68,7 @@ def installed_version() -> str:
             return metadata.version(distribution) + suffix
         except metadata.PackageNotFoundError:
             continue
-    raise UserError("The installed vLLM has no version; install this package's 'vllm' extra.")
+    raise UserError("The installed vLLM has no version", "install this package's 'vllm' extra", code="not_installed")
 
 
 def check_version(version: str) -> str | None:
@@ -76,7 +76,9 @@ def check_version(version: str) -> str | None:
     oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VERSION, NEWEST_VERSION))
     remedy = f"install 'vllm=={newest}.*', or pass --engine transformers"
     if _minor(version) < OLDEST_VERSION:
-        raise UserError(f"vLLM {version} is older than {oldest}, whose plugin points we rely on; {remedy}.")
+        raise UserError(
+            f"vLLM {version} is older than {oldest}, whose plugin points we rely on", remedy, code="engine_too_old"
+        )
     if _minor(version) > NEWEST_VERSION:
         return (
             f"vLLM {version} has not been tested with this release, which supports {oldest} to {newest}; "
@@ -121,15 +123,18 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
     if config.enable_lora and on_cpu and _has_experts(config.model_name):
         raise Unsupported(
-            "With adapters, vLLM runs a mixture of experts only on a GPU; "
-            "use --engine transformers, or --use-shared-memory."
+            "With adapters, vLLM runs a mixture of experts only on a GPU",
+            "use --engine transformers, or --use-shared-memory",
+            code="adapters_unsupported",
         )
     if config.enable_lora and not on_cpu and settings["dtype"] == "float32":
         raise Unsupported(
-            "On a GPU, vLLM computes adapters only in 16 bits; use a 16-bit --dtype, or --engine transformers."
+            "On a GPU, vLLM computes adapters only in 16 bits",
+            "use a 16-bit --dtype, or --engine transformers",
+            code="adapters_unsupported",
         )
     if config.enable_sleep_mode and on_cpu:
-        raise Unsupported(CANNOT_SLEEP)
+        raise Unsupported(*CANNOT_SLEEP, code="cannot_sleep")
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config, name)]
     flags += ["--trust-remote-code"] * trusts_remote_code()
@@ -149,8 +154,10 @@ def _runs_on_cpu(version: str) -> bool:
 
     if not torch.cuda.is_available():
         raise UserError(
-            f"vLLM {version} is built for a GPU, and none is visible; check CUDA_VISIBLE_DEVICES and the driver "
-            "(CUDA 13 needs 580 or newer, and nvidia-smi shows yours), or pass --engine transformers."
+            f"vLLM {version} is built for a GPU, and none is visible",
+            "check CUDA_VISIBLE_DEVICES and the driver (CUDA 13 needs 580 or newer, and nvidia-smi shows yours), "
+            "or pass --engine transformers",
+            code="no_gpu",
         )
     return False
 
@@ -177,7 +184,11 @@ def _set_environment(config: ServeConfig, on_cpu: bool) -> None:
         os.environ.setdefault(name, value)
 
     if not metadata.entry_points(group="vllm.endpoint_plugins", name=PLUGIN_NAME):
-        raise UserError("vLLM finds our routes only in an installed package; run 'pip install .' in the checkout.")
+        raise UserError(
+            "vLLM finds our routes only in an installed package",
+            "run 'pip install .' in the checkout",
+            code="not_installed",
+        )
     # Naming our plugin filters every group, so those that vLLM would load by default are named too.
     groups = [group for group in metadata.entry_points().groups if group.startswith("vllm.")]
     usual = [each.name for group in groups if "endpoint" not in group for each in metadata.entry_points(group=group)]
@@ -199,7 +210,11 @@ def _parse(flags: list[str]) -> Namespace:
     import vllm_patching.plugin  # noqa: F401
 
     def refuse(message: str) -> NoReturn:
-        raise UserError(f"vLLM refuses the flags ({message}); see --help for ours, and vLLM's manual for its own.")
+        raise UserError(
+            f"vLLM refuses the flags ({message})",
+            "see --help for ours, and vLLM's manual for its own",
+            code="engine_refuses_flags",
+        )
 
     cli_env_setup()
     parser = make_arg_parser(FlexibleArgumentParser(prog="grpo-serve"))
@@ -207,7 +222,7 @@ def _parse(flags: list[str]) -> Namespace:
     args = parser.parse_args(flags)
     for name, (allowed, reason) in _FIXED.items():
         if getattr(args, name, allowed[0]) not in allowed:
-            raise UserError(f"Leave out {flag(name)}: {reason}.")
+            raise UserError(f"Leave out {flag(name)}: {reason}.", code="flag_refused")
     configure_logging_from_args(args)
     validate_parsed_serve_args(args)
     return args

@@ -37,8 +37,9 @@ class VllmModel:
         self._require_unquantised("replaced")
         if self._config.hf_config.model_type == "gpt_oss":
             raise Unsupported(
-                f"vLLM's loader for gpt-oss would drop an update to the experts of '{self._config.model}'; "
-                "use --weight-bridge-mode none."
+                f"vLLM's loader for gpt-oss would drop an update to the experts of '{self._config.model}'",
+                "use --weight-bridge-mode none",
+                code="model_unsupported",
             )
         return self._outline.shapes
 
@@ -55,14 +56,24 @@ class VllmModel:
         config = self._config
         self._require_unquantised("shared")
         if self._worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
-            raise Unsupported(f"Single-copy needs every layer in each worker; serve it so, or {_COPY_INSTEAD}.")
+            raise Unsupported(
+                "Single-copy needs every layer in each worker",
+                f"serve it so, or {_COPY_INSTEAD}",
+                code="pipeline_parallel",
+            )
         if config.is_moe or config.use_mla:
             part = "experts" if config.is_moe else "attention"
             raise Unsupported(
-                f"vLLM rearranges the {part} of '{config.model}', so they cannot be shared; {_COPY_INSTEAD}."
+                f"vLLM rearranges the {part} of '{config.model}', so they cannot be shared",
+                _COPY_INSTEAD,
+                code="layout_rearranged",
             )
         if config.enable_sleep_mode or getattr(config, "enable_cumem_allocator", False):
-            raise Unsupported("Memory that can sleep cannot be shared; use --colocate, or serve without sleep mode.")
+            raise Unsupported(
+                "Memory that can sleep cannot be shared",
+                "use --colocate, or serve without sleep mode",
+                code="sleep_while_shared",
+            )
         return self._model.parameters()
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
@@ -71,7 +82,7 @@ class VllmModel:
         with set_current_vllm_config(self._worker.vllm_config):
             loaded = load(self._outline.as_stored(tensors))
         if loaded is not None and (missed := sorted(expected - _unwrapped(loaded))):
-            raise UserError(f"vLLM's loader left out {listed(missed)}")
+            raise UserError(f"vLLM's loader left out {listed(missed)}", code="weights_not_taken")
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
         self._worker.add_lora(lora_request(number, folder))
@@ -116,8 +127,9 @@ class VllmModel:
     def _require_unquantised(self, action: str) -> None:
         if method := self._config.quantization:
             raise Unsupported(
-                f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}; "
-                "use --weight-bridge-mode lora_only with --no-single-copy."
+                f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}",
+                "use --weight-bridge-mode lora_only with --no-single-copy",
+                code="model_quantised",
             )
 
 

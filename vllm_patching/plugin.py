@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.guard import check_caller
-from grpo_trainer.net.routes import TOO_LARGE, Route, error_body
+from grpo_trainer.net.routes import Route, error_body, too_large
 from grpo_trainer.net.waiting import RETRY_SECONDS
 from grpo_trainer.serving.generate import generate_route
-from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
+from grpo_trainer.serving.updates import WeightUpdates
 from grpo_trainer.wire.limits import BODY_BYTES
 from vllm_patching.engine import VllmEngine
 from vllm_patching.launch import PLUGIN_NAME
@@ -75,14 +75,15 @@ class _Gate:
         try:
             check_caller(scope["path"], headers, (scope.get("server") or ["127.0.0.1"])[0])
             if "transfer-encoding" in headers:
-                raise Refused(411, "Send a Content-Length, by which the body's size is checked.")
+                raise Refused(
+                    411, "Send a Content-Length, by which the body's size is checked.", code="request_invalid"
+                )
             if int(headers.get("content-length", 0)) > BODY_BYTES:
-                raise Refused(413, TOO_LARGE)
+                raise too_large()
             await self._updates.unless_torn(scope["path"], lambda: self._app(scope, receive, watched_send))
-        except (Refused, Torn) as error:
-            status, message = (error.status, str(error)) if isinstance(error, Refused) else (503, TORN)
+        except Refused as error:
             if not begun:
-                await _json_response(status, error_body(message))(scope, receive, send)
+                await _json_response(error.status, error_body(error))(scope, receive, send)
 
 
 def _endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:

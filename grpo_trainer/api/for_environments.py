@@ -105,7 +105,7 @@ class ForEnvironments:
             return work
         if problem := size_problem(run.batch_size, producer.settings.group_size):
             state.producers.disconnect(producer.env_id)
-            raise state.note_refusal(Refused(422, problem))
+            raise state.note_refusal(Refused(422, problem, code="group_size_unfit"))
         if request.seed is not None and request.attempt != attempt:  # It drops its work in hand, and asks again.
             work.data_position = state.producers.claim_position(
                 producer, request.seed, request.shares_order, ledger.data_positions

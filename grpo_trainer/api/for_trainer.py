@@ -88,7 +88,9 @@ class ForTrainer:
             if again := queue.handed_out(request.step):
                 return again
             raise Refused(
-                409, f"The next batch is step {queue.ledger.step + 1}'s, and step {request.step}'s is not held."
+                409,
+                f"The next batch is step {queue.ledger.step + 1}'s, and step {request.step}'s is not held.",
+                code="step_not_held",
             )
         if bodies := state.pacing.take(acknowledged=request.step is None):
             state.changes.notify()

@@ -78,7 +78,12 @@ class Producers:
     def heard_from(self, env_id: int) -> Producer:
         producer = self.find(env_id)
         if producer is None:
-            raise Refused(404, f"The rollout API knows no environment {env_id}; register with /register-env.")
+            raise Refused(
+                404,
+                f"The rollout API knows no environment {env_id}",
+                "register with /register-env",
+                code="environment_unknown",
+            )
         if producer not in self.active():
             self._level(producer)
         if producer.asked:

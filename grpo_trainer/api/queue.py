@@ -73,11 +73,13 @@ class GroupQueue:
         run, limit = self.ledger.run, self._options.max_queued_groups
         for index, (group, _) in enumerate(posts):
             if problem := malformed(group) or (run and unfit_for(run, group)):
-                raise Refused(422, f"Group {index}: {problem}" if len(posts) > 1 else problem)
+                raise Refused(422, f"Group {index}: {problem}" if len(posts) > 1 else problem, code="group_invalid")
         with self._store.transaction() as ledger:
             fresh = self.receipts.first_arrivals(posts)
             if fresh and sum(self.waiting().values()) + len(fresh) > limit:
-                raise Refused(503, f"The queue is full ({limit} groups); wait, or raise --max-queued-groups.")
+                raise Refused(
+                    503, f"The queue is full ({limit} groups)", "wait, or raise --max-queued-groups", code="queue_full"
+                )
             ledger.accepted += len(fresh)
             ledger.duplicates += len(posts) - len(fresh)
             for post in fresh:
@@ -110,7 +112,7 @@ class GroupQueue:
 
     def acknowledge(self, step: int) -> None:
         if step > self.ledger.step:
-            raise Refused(409, f"The batch of step {step} has not been handed out.")
+            raise Refused(409, f"The batch of step {step} has not been handed out.", code="step_not_held")
         with self._store.transaction():
             self._settle(0, step)
 
@@ -120,7 +122,12 @@ class GroupQueue:
         with self._store.transaction() as ledger:
             assert ledger.run is not None and ledger.version is not None
             if version.number < ledger.version.number:
-                raise Refused(409, f"Version {ledger.version.number} is already published; versions only go up.")
+                raise Refused(
+                    409,
+                    f"Version {ledger.version.number} is already published",
+                    "versions only go up",
+                    code="version_went_back",
+                )
             ledger.version, ledger.published_step = version, ledger.step
             oldest = version.number - ledger.run.max_staleness
             stale = self._store.execute("DELETE FROM groups WHERE step IS NULL AND version < ?", oldest)
@@ -136,7 +143,12 @@ class GroupQueue:
     def require_attempt(self, attempt: str | None) -> None:
         version = self.ledger.version
         if attempt is not None and (version is None or version.attempt != attempt):
-            raise Refused(409, "The rollout API was reset, or now serves another trainer; give each run its own.")
+            raise Refused(
+                409,
+                "The rollout API was reset, or now serves another trainer",
+                "give each run its own",
+                code="other_trainer",
+            )
 
     def handed_out(self, step: int) -> list[bytes]:
         sql = "SELECT json FROM groups JOIN bodies USING (id) WHERE step = ? ORDER BY id"

@@ -90,12 +90,18 @@ class Store:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._open()
         except BlockingIOError:
-            raise UserError(f"Another grpo-api is using {folder}; give this one its own --state-dir.") from None
+            raise UserError(
+                f"Another grpo-api is using {folder}", "give this one its own --state-dir", code="folder_in_use"
+            ) from None
         except OSError as error:
-            raise UserError(f"Cannot use {folder} ({error.strerror}); choose another --state-dir.") from None
+            raise UserError(
+                f"Cannot use {folder} ({error.strerror})", "choose another --state-dir", code="folder_unusable"
+            ) from None
         except (sqlite3.DatabaseError, msgspec.MsgspecError) as error:
             raise UserError(
-                f"Cannot read {self.path} ({error}); move it away, or choose another --state-dir."
+                f"Cannot read {self.path} ({error})",
+                "move it away, or choose another --state-dir",
+                code="queue_unreadable",
             ) from None
 
     def close(self) -> None:
@@ -121,7 +127,9 @@ class Store:
             self._db.rollback()
             self._read_ledger()
             if isinstance(error, sqlite3.OperationalError):
-                raise Refused(503, f"Cannot write to {self.path} ({error}); free some space on its disk.") from None
+                raise Refused(
+                    503, f"Cannot write to {self.path} ({error})", "free some space on its disk", code="write_failed"
+                ) from None
             raise
 
     def erase(self) -> None:
@@ -146,7 +154,11 @@ class Store:
         if self.value("PRAGMA application_id") != APPLICATION_ID:
             raise sqlite3.DatabaseError("it is some other program's database")
         if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
-            raise UserError(f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+            raise UserError(
+                f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}",
+                "upgrade it",
+                code="format_too_new",
+            )
         self._read_ledger()
         self._lock.truncate(1)
         self.value("PRAGMA journal_mode = WAL")

@@ -17,7 +17,11 @@ def export(parameters: Iterable[Tensor], checkpoint_views: Callable[[], Mapping[
     places = {}
     for name, view in checkpoint_views().items():
         if not view.is_contiguous():
-            raise UserError(f"The server has rearranged {name}, so it cannot be shared; use --use-shared-memory.")
+            raise UserError(
+                f"The server has rearranged {name}, so it cannot be shared",
+                "use --use-shared-memory",
+                code="layout_rearranged",
+            )
         offset_bytes = int(view.storage_offset()) * view.element_size()
         block = numbers[view.untyped_storage().data_ptr()]
         places[name] = TensorPlace(block, offset_bytes, tuple(view.shape), dtype_name(view.dtype))

@@ -12,6 +12,7 @@ import torch
 from grpo_trainer.bridge.memory import device_id
 from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.logs import NEWS
 from grpo_trainer.models.loading import weightless_model
 from grpo_trainer.planning import needs
 from grpo_trainer.planning.advice import smallest_change
@@ -58,12 +59,12 @@ def fit_to_devices(servers: Servers, config: TrainConfig, held: ExitStack, share
         team.everywhere(_limit_allocator, [each.allocator_share for each in rooms])
 
     a_rank = " a rank" if len(seats) > 1 else ""
-    log.info("memory plan: %s", plan.describe_choices())
+    log.info("memory plan: %s", plan.describe_choices(), extra=NEWS)
     summary = (
         f"the trainer may need {plan.needed / GB:.2f} GB{a_rank} ({plan.describe_parts()}), and has {room / GB:.2f}"
     )
     if plan.needed <= room:
-        log.info("memory plan: %s", summary)
+        log.info("memory plan: %s", summary, extra=NEWS)
     else:
 
         def fits(changed: TrainConfig) -> bool:

@@ -1,6 +1,5 @@
 """The trainer's half of the update protocol, which every bridge uses."""
 
-import errno
 import logging
 import os
 import threading
@@ -61,14 +60,17 @@ class ServerLink:
         names = self.served.model, canonical_name(model_name)
         if len(set(names if is_loopback(urlsplit(self.url).hostname or "") else map(os.path.basename, names))) > 1:
             raise UserError(
-                f"{self.peer} holds '{self.served.model}', not '{model_name}'; "
-                "start it with the trainer's model, or point --vllm-port at the right server."
+                f"{self.peer} holds '{self.served.model}', not '{model_name}'",
+                "start it with the trainer's model, or point --vllm-port at the right server",
+                code="model_differs",
             )
         return self
 
     def require_heard(self, seconds: float) -> None:
         if self._lost or time.monotonic() - self._heard_at > seconds:
-            raise self._lost or PeerFailure(f"{self.peer} has been silent for --sync-timeout; see its log.")
+            raise self._lost or PeerFailure(
+                f"{self.peer} has been silent for --sync-timeout", "see its log", code="peer_silent"
+            )
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -123,7 +125,9 @@ class ServerLink:
         reply = in_background(lambda: self.post(f"{WEIGHTS_PATH}/score", request, GenerateReply, timeout=None))
         while not wait([reply], RETRY_SECONDS).done:
             if time.monotonic() - self._heard_at > TIMEOUT_SECONDS:
-                raise PeerFailure(f"{self.peer} answers neither the probe nor heartbeats; see its log.")
+                raise PeerFailure(
+                    f"{self.peer} answers neither the probe nor heartbeats", "see its log", code="peer_silent"
+                )
             waiting.say(f"{self.peer} to find a place for the probe")
         return reply.result()
 
@@ -154,7 +158,7 @@ class ServerLink:
                 self.post(f"{WEIGHTS_PATH}/heartbeat", Claim(self.attempt), timeout=TRAINER_SILENCE_SECONDS)
                 answered, self._heard_at = True, time.monotonic()
             except (UserError, Refused) as error:  # If it lasts, the next update fails.
-                if isinstance(error, Refused) or os.strerror(errno.ECONNREFUSED) in str(error):
+                if isinstance(error, Refused) or error.code == "peer_not_listening":
                     self._lost = error
                 if answered and not leaving.is_set():
                     log.warning("%s", error)

@@ -112,9 +112,13 @@ class LoraBridge(ProbedBridge):
 def _require_room(link: ServerLink, rank: int) -> None:
     largest = link.served.max_lora_rank
     if largest == 0:
-        raise UserError(f"{link.peer} takes no adapters; start it with --enable-lora.")
+        raise UserError(f"{link.peer} takes no adapters", "start it with --enable-lora", code="adapters_disabled")
     if largest is not None and rank > largest:
-        raise UserError(f"{link.peer} takes adapters up to rank {largest}; start it with --max-lora-rank {rank}.")
+        raise UserError(
+            f"{link.peer} takes adapters up to rank {largest}",
+            f"start it with --max-lora-rank {rank}",
+            code="adapter_rank_too_high",
+        )
 
 
 def _adapted(base: PreTrainedModel, settings: peft.LoraConfig) -> PreTrainedModel:
@@ -143,8 +147,9 @@ def _settings(config: TrainConfig, model: PreTrainedModel, ignored: Collection[s
     if kinds := [kind for listed in config.lora_target_modules for kind in listed.split(",")]:
         for kind in (each for each in kinds if each.rpartition(".")[2] in ignored):
             raise UserError(
-                f"The server would ignore an adapter on {kind} when it decodes; "
-                "leave it out of --lora-target-modules, or serve with vLLM 0.35."
+                f"The server would ignore an adapter on {kind} when it decodes",
+                "leave it out of --lora-target-modules, or serve with vLLM 0.35",
+                code="adapter_target_ignored",
             )
         chosen = {name: layer for kind in kinds for name, layer in _of_kind(layers, kind).items()}
     if config.lora_layer_indices:
@@ -166,5 +171,9 @@ def _of_kind(layers: dict[str, Any], kind: str) -> dict[str, Any]:
     found = {name: layer for name, layer in layers.items() if kind == "all-linear" or f".{name}".endswith(f".{kind}")}
     if not found:
         kinds = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-        raise UserError(f"An adapter cannot change '{kind}'; give --lora-target-modules some of {kinds}.")
+        raise UserError(
+            f"An adapter cannot change '{kind}'",
+            f"give --lora-target-modules some of {kinds}",
+            code="adapter_target_unknown",
+        )
     return found

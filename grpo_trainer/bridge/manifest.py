@@ -37,17 +37,25 @@ def _match(
     if missing or unknown:
         faults = [f"the server lacks {listed(missing)}"] if missing else []
         faults += [f"the trainer's model lacks {listed(unknown)}"] if unknown else []
-        raise UserError(f"Cannot share the weights, as {' and '.join(faults)}; {REMEDY}.")
+        raise UserError(f"Cannot share the weights, as {' and '.join(faults)}", REMEDY, code="tensors_unmatched")
 
     owners: dict[TensorPlace, str] = {}
     for names in tied:
         place, *others = {served[name] for name in names if name in served}
         if others:
-            raise UserError(f"The model ties {listed(names)}, but the server holds them apart; {REMEDY}.")
+            raise UserError(
+                f"The model ties {listed(names)}, but the server holds them apart", REMEDY, code="ties_differ"
+            )
         if place in owners:
-            raise UserError(f"The server ties {owners[place]} to {names[0]}, but the model does not; {REMEDY}.")
+            raise UserError(
+                f"The server ties {owners[place]} to {names[0]}, but the model does not", REMEDY, code="ties_differ"
+            )
         if place.shape != (shape := tuple(own[names[0]].shape)) and not (cut and is_part_of(shape, place.shape)):
-            raise UserError(f"{names[0]} has shape {place.shape} on the server and {shape} in the model; {REMEDY}.")
+            raise UserError(
+                f"{names[0]} has shape {place.shape} on the server and {shape} in the model",
+                REMEDY,
+                code="shape_differs",
+            )
         owners[place] = names[0]
     return list(owners)
 
@@ -58,11 +66,17 @@ def _require_sound(places: dict[str, TensorPlace], blocks: list[Tensor], own: di
     for name, place in sorted(places.items(), key=lambda each: (each[1].block, each[1].offset_bytes)):
         dtype = vars(torch).get(place.dtype)
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point == own[name].is_floating_point()):
-            raise UserError(f"{name} is {place.dtype} on the server and {own[name].dtype} in the model; {REMEDY}.")
+            raise UserError(
+                f"{name} is {place.dtype} on the server and {own[name].dtype} in the model",
+                REMEDY,
+                code="dtype_differs",
+            )
         start, end = place.offset_bytes, place.offset_bytes + math.prod(place.shape) * dtype.itemsize
         inside = 0 <= place.block < len(blocks) and 0 <= start <= end <= len(blocks[place.block])
         if not inside or start % dtype.itemsize or (place.block, start) < last_end:
-            raise UserError(f"The server places {name} outside its memory, or over another tensor; {REMEDY}.")
+            raise UserError(
+                f"The server places {name} outside its memory, or over another tensor", REMEDY, code="manifest_unsound"
+            )
         last_end = place.block, end
 
 

@@ -108,14 +108,17 @@ def _open_shared_file(block: SharedFile) -> Tensor:
             with open(path, "r+b") as file:
                 return torch.frombuffer(mmap.mmap(file.fileno(), block.size_bytes), dtype=torch.uint8)
     raise UserError(
-        "The trainer and the server cannot reach each other's memory; "
-        "run them as the same user, on the same host and in the same container."
+        "The trainer and the server cannot reach each other's memory",
+        "run them as the same user, on the same host and in the same container",
+        code="memory_unreachable",
     )
 
 
 def _share_cuda(tensors: list[Tensor]) -> dict[int, Block]:
     for variable, setting in unshareable_settings():
-        raise Unsupported(f"CUDA IPC cannot share memory under {variable}={setting}; unset it.")
+        raise Unsupported(
+            f"CUDA IPC cannot share memory under {variable}={setting}", "unset it", code="cuda_ipc_unavailable"
+        )
     blocks: dict[int, Block] = {}
     for storage in (tensor.untyped_storage() for tensor in tensors):
         if storage.data_ptr() not in blocks:
@@ -130,8 +133,9 @@ def _open_cuda(block: CudaAllocation) -> Tensor:
     index = next((each for each in range(torch.cuda.device_count()) if _gpu_uuid(each) == block.gpu_uuid), None)
     if index is None:
         raise Unsupported(
-            f"The weights are on GPU-{block.gpu_uuid}, which the trainer and the server do not both see; "
-            "run them on one host, with that GPU in CUDA_VISIBLE_DEVICES."
+            f"The weights are on GPU-{block.gpu_uuid}, which the trainer and the server do not both see",
+            "run them on one host, with that GPU in CUDA_VISIBLE_DEVICES",
+            code="gpu_not_visible",
         )
     torch.cuda.init()
     with _cuda_ipc():
@@ -156,7 +160,9 @@ def _cuda_ipc() -> Iterator[None]:
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise Unsupported(
-            f"CUDA IPC does not work here ({cause}); use --use-shared-memory, or lora_only with --no-single-copy."
+            f"CUDA IPC does not work here ({cause})",
+            "use --use-shared-memory, or lora_only with --no-single-copy",
+            code="cuda_ipc_unavailable",
         ) from error
 
 

@@ -18,6 +18,7 @@ from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import BridgeMode
 from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.launcher.roles import torchrun_size
+from grpo_trainer.logs import NEWS
 from grpo_trainer.models.loading import weightless_model
 from grpo_trainer.wire.weights import Manifest
 
@@ -42,7 +43,7 @@ def _open_lora(servers: Servers, config: TrainConfig, held: ExitStack) -> Bridge
             shared = _base_if_shareable(servers, config)
             in_parts = shared is None
         except (UserError, Refused) as error:
-            log.warning("the trainer loads a base of its own, as it cannot share the server's: %s", _cause(error))
+            log.warning("the trainer loads a base of its own, as it cannot share the server's: %s", error.cause)
     take_devices(servers, config, held, shared=in_parts or shared is not None)
     return LoraBridge(servers, config, SharedModel(servers.links[0], config.model_name) if in_parts else shared)
 
@@ -50,15 +51,20 @@ def _open_lora(servers: Servers, config: TrainConfig, held: ExitStack) -> Bridge
 def _base_if_shareable(servers: Servers, config: TrainConfig) -> SharedModel | None:
     """The server's base, mapped; None if it can be mapped by a rank for each worker. Raises if it cannot be shared."""
     if torchrun_size() > 1:
-        raise Unsupported("torchrun has placed its ranks (--single-copy shares it if they are beside the workers)")
+        raise Unsupported(
+            "torchrun has placed its ranks (--single-copy shares it if they are beside the workers)",
+            code="base_not_shareable",
+        )
     own = [device_id(each) for each in trainer_devices(servers.workers, config)]
     theirs = [each.device for each in servers.workers]
     if servers.several:
-        raise Unsupported("there are several servers")
+        raise Unsupported("there are several servers", code="base_not_shareable")
     if not set(own) <= set(theirs):
-        raise Unsupported(f"it is on {', '.join(own)}, and the server on {', '.join(theirs)}")
+        raise Unsupported(
+            f"it is on {', '.join(own)}, and the server on {', '.join(theirs)}", code="base_not_shareable"
+        )
     if [device_id(each) for each in trainer_devices(servers.workers, config, shared=True)] != theirs:
-        raise Unsupported("it does not see all of the server's GPUs")
+        raise Unsupported("it does not see all of the server's GPUs", code="base_not_shareable")
     link = servers.links[0]
     if len(theirs) == 1:
         return SharedModel(link, config.model_name)
@@ -66,11 +72,6 @@ def _base_if_shareable(servers: Servers, config: TrainConfig) -> SharedModel | N
     outline = weightless_model(config.model_name, getattr(torch, link.served.dtype))
     mapped_views(outline, link.ask("export", list[Manifest])[0], cut=True)
     return None
-
-
-def _cause(error: Exception) -> str:
-    """Without the remedy, which the caller is about to apply."""
-    return str(error).rpartition("; ")[0] or str(error)
 
 
 def _open_in_place(servers: Servers, config: TrainConfig, held: ExitStack) -> Bridge:
@@ -87,14 +88,14 @@ def _shared_if_possible(servers: Servers, config: TrainConfig) -> SharedModel | 
     theirs = [each.device for each in servers.workers]
     if servers.several or len(own) > 1 or theirs != own:
         where = map(", ".join, (own, theirs))
-        log.info("chose broadcast, as the trainer is on %s, and the server's workers on %s", *where)
+        log.info("chose broadcast, as the trainer is on %s, and the server's workers on %s", *where, extra=NEWS)
         return None
     try:
         shared = SharedModel(servers.links[0], config.model_name)
     except (UserError, Refused) as error:
-        log.info("chose broadcast, as single-copy was refused: %s", _cause(error))
+        log.info("chose broadcast, as single-copy was refused: %s", error.cause, extra=NEWS)
         return None
-    log.info("chose single-copy, as the trainer and the server are both on this host's %s", own[0])
+    log.info("chose single-copy, as the trainer and the server are both on this host's %s", own[0], extra=NEWS)
     return shared
 
 

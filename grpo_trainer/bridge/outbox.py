@@ -52,7 +52,9 @@ class Outbox:
             try:
                 self._exports[on_host] = block, next(iter(share([block]).values()))
             except Unsupported as refusal:
-                return Unsupported(str(refusal))  # Without the traceback, which holds the block.
+                return Unsupported(
+                    refusal.cause, refusal.remedy, code=refusal.code
+                )  # Without the traceback, which holds the block.
         return device_id(team.current.device), self._exports[on_host][1]
 
     def fill_export(self, on_host: bool, start: int, length: int) -> None:

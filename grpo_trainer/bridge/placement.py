@@ -28,8 +28,9 @@ def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool
     count = torchrun_size() if torchrun_size() > 1 else config.trainer_procs
     if shared and count not in (None, len(workers)):
         raise UserError(
-            f"Single-copy takes one rank for each of the server's {len(workers)} worker(s), not {count}; "
-            "start that many, or use --use-shared-memory."
+            f"Single-copy takes one rank for each of the server's {len(workers)} worker(s), not {count}",
+            "start that many, or use --use-shared-memory",
+            code="rank_count_unfit",
         )
     count = len(workers) if shared else count or len(chosen) or 1
     if gpus and torchrun_size() > 1:  # Each node numbers its own.
@@ -38,7 +39,9 @@ def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool
         return chosen[:count] if shared else [torch.device("cuda")] * count
     if gpus and count > len(chosen):
         raise UserError(
-            f"{count} ranks need a GPU each, and {len(chosen)} are left for them; check CUDA_VISIBLE_DEVICES."
+            f"{count} ranks need a GPU each, and {len(chosen)} are left for them",
+            "check CUDA_VISIBLE_DEVICES",
+            code="too_few_gpus",
         )
     return chosen[:count] or [torch.device("cpu")] * count
 
@@ -48,8 +51,9 @@ def take_devices(servers: Servers, config: TrainConfig, held: ExitStack, shared:
     devices = trainer_devices(servers.workers, config, shared)
     if len(devices) > 1 and config.optimizer != "adamw" and not config.uses_lora:
         raise UserError(
-            f"The state of {config.optimizer} cannot be cut between {len(devices)} ranks; "
-            "use --optimizer adamw, or --trainer-procs 1."
+            f"The state of {config.optimizer} cannot be cut between {len(devices)} ranks",
+            "use --optimizer adamw, or --trainer-procs 1",
+            code="optimizer_not_shardable",
         )
     if devices[0].type == "cpu" and servers.workers[0].device != "cpu":
         log.warning("the server is on a GPU, but the trainer sees none, and would crawl; check CUDA_VISIBLE_DEVICES")

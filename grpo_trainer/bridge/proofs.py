@@ -29,7 +29,11 @@ def require_seen(written: list[Sentinels], seen: list[Sentinels]) -> None:
     for marks, read in zip(written, seen, strict=True):
         for name, values in read.items():
             if values != marks[name]:
-                raise UserError(f"The server did not see a write to {name}, so it holds a copy of its own; {_REMEDY}.")
+                raise UserError(
+                    f"The server did not see a write to {name}, so it holds a copy of its own",
+                    _REMEDY,
+                    code="sentinel_unseen",
+                )
 
 
 def tolerance(served: ModelInfo, device: torch.device) -> float:
@@ -100,7 +104,11 @@ class Probe:
         for link, reply in replies:
             with _excusing_if_closed(servers, link):
                 if reply.prompt_token_ids != self._prompt:
-                    raise UserError(f"{link.peer} has another tokenizer than the others; give them all the same model.")
+                    raise UserError(
+                        f"{link.peer} has another tokenizer than the others",
+                        "give them all the same model",
+                        code="tokenizer_differs",
+                    )
                 served.append((link, _served_scores(reply)))
         return ahead or self._own_scores(), served
 
@@ -120,7 +128,9 @@ class Probe:
         else:
             return gap
         raise UserError(
-            f"The log-probs of {link.peer} {fault}, so it does not compute from the trainer's weights; {_REMEDY}."
+            f"The log-probs of {link.peer} {fault}, so it does not compute from the trainer's weights",
+            _REMEDY,
+            code="probe_failed",
         )
 
     def _tolerance(self, link: ServerLink) -> float:

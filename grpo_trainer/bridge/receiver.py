@@ -77,7 +77,7 @@ class Receiver:
 
         def check() -> None:
             if abandoned.is_set():
-                raise UserError("the update was abandoned")
+                raise UserError("the update was abandoned", code="update_abandoned")
 
         def run() -> Checksums:
             with torch.no_grad():
@@ -114,7 +114,7 @@ class Receiver:
 
     def _receive(self, check: Callable[[], None]) -> Checksums:
         if self._joined is None:
-            raise UserError("no weight group is open")
+            raise UserError("no weight group is open", code="no_weight_group")
         group, channel = self._joined
         held = set(self._model.views())
         on_arrival: Checksums = {}

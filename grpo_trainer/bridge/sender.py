@@ -22,7 +22,7 @@ from grpo_trainer.bridge.memory import Block, device_id, dtype_name, nccl_cumem,
 from grpo_trainer.bridge.outbox import Outbox
 from grpo_trainer.bridge.servers import Servers
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.errors import PeerFailure, Refused, Unsupported, UserError
+from grpo_trainer.errors import PeerFailure, Refused, Unsupported, UserError, is_unsupported
 from grpo_trainer.net.ports import address_towards, is_loopback, listen
 from grpo_trainer.ranks import team
 from grpo_trainer.threads import in_background
@@ -52,12 +52,10 @@ class Sender:
         try:
             self._connect(link, on_host=False)
         except (Unsupported, Refused) as error:
-            unsupported = isinstance(error, Unsupported) or error.status == Unsupported.STATUS
-            if not (unsupported and self._is_beside(link)):
+            if not (is_unsupported(error) and self._is_beside(link)):
                 raise
             self._connect(link, on_host=True)  # If the refusal was not about CUDA IPC, it comes again.
-            cause = str(error).rpartition("; ")[0] or error
-            log.warning("the weights pass through the host's memory, which is slower: %s", cause)
+            log.warning("the weights pass through the host's memory, which is slower: %s", error.cause)
 
     def _connect(self, link: ServerLink, on_host: bool) -> None:
         store, group = self._rendezvous(), self._group_for(link, on_host)
@@ -193,8 +191,9 @@ class _Request:
             if reply.done() and isinstance(reply.exception(), UserError | Refused):
                 raise reply.exception() or error from None
             raise PeerFailure(
-                f"The weights did not reach {self.link.peer} ({str(error).splitlines()[0]}); "
-                "see its log, and if it is only slow, raise --sync-timeout."
+                f"The weights did not reach {self.link.peer} ({str(error).splitlines()[0]})",
+                "see its log, and if it is only slow, raise --sync-timeout",
+                code="transfer_failed",
             ) from None
 
 
@@ -204,5 +203,5 @@ def _listener(hosts: list[str]) -> tuple[str, socket.socket]:
     address = variables.get("MASTER_ADDR") or address_towards(min(hosts, key=is_loopback))
     port = variables.get("MASTER_PORT") or "0"
     if not (port.isdecimal() and int(port) <= 65535):
-        raise UserError(f"MASTER_PORT is '{port}'; give a port's number, or unset it.")
+        raise UserError(f"MASTER_PORT is '{port}'", "give a port's number, or unset it", code="variable_invalid")
     return address, listen(address, int(port), "MASTER_PORT", host_flag="MASTER_ADDR")

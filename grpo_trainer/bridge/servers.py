@@ -62,7 +62,7 @@ class Servers:
             for error in list(self._failures.values()):
                 raise error
             absent = [url for url in urls if all(url != link.url for link in self.arrived)]
-            waiting.say(f"grpo-serve at {', '.join(absent)}")
+            waiting.say(f"grpo-serve at {', '.join(absent)}", news=True)
             time.sleep(RETRY_SECONDS)
         while self.arrived:
             self.links.append(self.arrived.pop(0))
@@ -121,7 +121,11 @@ class Servers:
 
     def _require_alike(self, link: ServerLink) -> None:
         if link.served.dtype != self.served.dtype:
-            raise UserError(f"{link.peer} serves {link.served.dtype}, unlike the others; give them all one --dtype.")
+            raise UserError(
+                f"{link.peer} serves {link.served.dtype}, unlike the others",
+                "give them all one --dtype",
+                code="dtype_differs",
+            )
 
     def _keep_attached(self, url: str) -> None:
         """One that keeps failing is tried ever more seldom, since each try costs the others a sync."""
@@ -146,5 +150,9 @@ class Servers:
 def _servers_needed(config: TrainConfig) -> int:
     given, listed = os.environ.get("NUM_INFERENCE_NODES") or "0", len(config.server_urls)
     if not given.isdecimal() or int(given) > listed:
-        raise UserError(f"NUM_INFERENCE_NODES is '{given}', and --vllm-urls lists {listed}; give 0 to {listed}.")
+        raise UserError(
+            f"NUM_INFERENCE_NODES is '{given}', and --vllm-urls lists {listed}",
+            f"give 0 to {listed}",
+            code="variable_invalid",
+        )
     return int(given) or listed

@@ -3,10 +3,11 @@
 import sys
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.launcher.processes import follow_parent
+from grpo_trainer.launcher.processes import Parent
 
 if __name__ == "__main__":
+    if parent := Parent.taken_from(sys.argv):
+        parent.follow()
     if len(sys.argv) < 2 or sys.argv[1] not in COMMANDS:
         sys.exit(f"Name a command first: {', '.join(COMMANDS)}.")
-    follow_parent()
-    COMMANDS[sys.argv[1]](sys.argv[2:])
+    COMMANDS[sys.argv[1]](sys.argv[2:], parent)

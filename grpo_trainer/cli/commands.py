@@ -13,8 +13,9 @@ from grpo_trainer.cli.help import help_text
 from grpo_trainer.cli.signals import exit_on_signals
 from grpo_trainer.config import roles
 from grpo_trainer.config.report import ReportConfig
-from grpo_trainer.errors import GraderBroken, Refused, UserError
+from grpo_trainer.errors import GraderBroken, Refused, UserError, exit_code_of
 from grpo_trainer.importing import heavy_imports
+from grpo_trainer.launcher.processes import Parent, print_error
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.models.files import REMOTE_CODE_VARIABLE
 from grpo_trainer.monitoring.printable import printable
@@ -39,24 +40,24 @@ class Command:
     def name(self) -> str:
         return f"grpo-{self.role}"
 
-    def __call__(self, argv: list[str] | None = None) -> None:
+    def __call__(self, argv: list[str] | None = None, parent: Parent | None = None) -> None:
         argv = sys.argv[1:] if argv is None else argv
         if "--help" in argv or "-h" in argv:
             _print_and_exit(help_text(self.config_type, self.name, self.example))
         if "--version" in argv:
             _print_and_exit(f"{self.name} {grpo_trainer.__version__}\n")
         try:
-            self.execute(argv)
+            self.execute(argv, marks_news=parent is not None)
         except (UserError, Refused) as error:
-            print(printable(f"{self.name}: error: {error}"), file=sys.stderr)
-            sys.exit(error.exit_code if isinstance(error, Refused) else error.EXIT_CODE)
+            print_error(self.name, error, parent)
+            sys.exit(exit_code_of(error))
         except GraderBroken as error:
             print(printable(str(error)), file=sys.stderr)
             sys.exit(UserError.EXIT_CODE)
 
-    def execute(self, argv: list[str]) -> None:
+    def execute(self, argv: list[str], marks_news: bool = False) -> None:
         """It takes over the process's logging and signals."""
-        log_to_stderr(self.name)
+        log_to_stderr(self.name, marks_news)
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
         with exit_on_signals():

@@ -30,11 +30,11 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     files.add_argument("--config", type=Path, action="append", nargs="?", default=[])
     named, rest = files.parse_known_args(argv)
     if None in named.config:
-        raise UserError("--config has no value; give it a YAML file.")
+        raise UserError("--config has no value", "give it a YAML file", code="flag_without_value")
     for name in ("--reward", "--env", "--data"):  # The last would silently win.
         if sum(word.partition("=")[0] == name for word in rest) > 1:
             remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
-            raise UserError(f"{name} is given twice; {remedy}.")
+            raise UserError(f"{name} is given twice", remedy, code="flag_repeated")
     words = []
     for path in named.config:
         words += (in_file := flags_from_file(path, config_type))
@@ -53,8 +53,12 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
     given = {word.partition("=")[0].replace("_", "-") for word in words}
     if missing := [each.names[0] for each in flags_of(config_type) if each.required and given.isdisjoint(each.names)]:
         if "--resume" in given:
-            raise UserError(f"--save-path holds no run to resume; check it, or give {missing[0]} to begin one.")
-        raise UserError(f"{command} needs {' and '.join(missing)}; see {command} --help.")
+            raise UserError(
+                "--save-path holds no run to resume",
+                f"check it, or give {missing[0]} to begin one",
+                code="nothing_to_resume",
+            )
+        raise UserError(f"{command} needs {' and '.join(missing)}", f"see {command} --help", code="flag_missing")
     config: Any
     try:
         with redirect_stderr(complaint := io.StringIO()):
@@ -62,7 +66,7 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
     except SystemExit as error:
         if error.code != UserError.EXIT_CODE:  # A signal.
             raise
-        raise UserError(f"{_first_paragraph(complaint.getvalue())}; see {command} --help.") from None
+        raise UserError(_first_paragraph(complaint.getvalue()), f"see {command} --help", code="flag_invalid") from None
     if others:
         _refuse_unless_for_vllm(config, command, others)
     return dataclasses.replace(config, vllm_args=tuple(others)) if others else config
@@ -105,4 +109,4 @@ def _refuse_unless_for_vllm(config: Any, command: str, others: list[str]) -> Non
     passed_on = isinstance(config, EngineOptions) and name.startswith("-")
     if not passed_on or (meant and config.engine == "transformers"):
         remedy = f"did you mean {meant}?" if meant else f"see {command} --help."
-        raise UserError(f"{command} does not take '{others[0]}'; {remedy}")
+        raise UserError(f"{command} does not take '{others[0]}'", remedy, code="flag_unknown")

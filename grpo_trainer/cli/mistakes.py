@@ -35,7 +35,7 @@ def refuse_mistyped(config_type: type, command: str, words: Iterable[str], place
         if name.replace("_", "-") not in known and (
             meant := closest_flag(config_type, name, may_be_vllms=issubclass(config_type, EngineOptions))
         ):
-            raise UserError(f"{place}{command} has no flag {name}; did you mean {meant}?")
+            raise UserError(f"{place}{command} has no flag {name}", f"did you mean {meant}?", code="flag_unknown")
 
 
 def closest_flag(config_type: type, name: str, may_be_vllms: bool = False) -> str | None:

@@ -12,9 +12,9 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def require(holds: bool, message: str) -> None:
+def require(holds: bool, cause: str, remedy: str = "", *, code: str) -> None:
     if not holds:
-        raise UserError(message)
+        raise UserError(cause, remedy, code=code)
 
 
 def in_range(config: Any, *fields: str, low: float, high: float = math.inf, above: bool = False) -> None:
@@ -24,7 +24,7 @@ def in_range(config: Any, *fields: str, low: float, high: float = math.inf, abov
         value = getattr(config, field)
         if value is not None:
             within = math.isfinite(value) and (low < value if above else low <= value) and value <= high
-            require(within, f"{flag(field)} is {value}; give a number that is {bounds}.")
+            require(within, f"{flag(field)} is {value}", f"give a number that is {bounds}", code="flag_invalid")
 
 
 def is_port(config: Any, field: str) -> None:
@@ -39,9 +39,11 @@ def is_url(field: str, url: str) -> None:
         valid = False
     require(
         "@" not in url.partition("//")[2].partition("/")[0],
-        f"{flag(field)} holds a password, which would reach logs and configs; put the token in GRPO_TOKEN.",
+        f"{flag(field)} holds a password, which would reach logs and configs",
+        "put the token in GRPO_TOKEN",
+        code="password_in_url",
     )
-    require(valid, f"{flag(field)} is '{url}'; give a URL such as http://127.0.0.1:8000.")
+    require(valid, f"{flag(field)} is '{url}'", "give a URL such as http://127.0.0.1:8000", code="flag_invalid")
 
 
 def layer_indices(field: str, text: str, layer_count: int = 10_000) -> set[int]:
@@ -49,9 +51,19 @@ def layer_indices(field: str, text: str, layer_count: int = 10_000) -> set[int]:
     found: set[int] = set()
     for item in text.split(","):
         span = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", item)
-        require(span is not None, f"{flag(field)} is '{text}'; give layer numbers and ranges, such as 0-3,28.")
+        require(
+            span is not None,
+            f"{flag(field)} is '{text}'",
+            "give layer numbers and ranges, such as 0-3,28",
+            code="flag_invalid",
+        )
         assert span
         first, last = int(span[1]), int(span[2] or span[1])
-        require(first <= last < layer_count, f"{flag(field)} has '{item}'; count upwards within 0-{layer_count - 1}.")
+        require(
+            first <= last < layer_count,
+            f"{flag(field)} has '{item}'",
+            f"count upwards within 0-{layer_count - 1}",
+            code="flag_invalid",
+        )
         found.update(range(first, last + 1))
     return found

@@ -36,16 +36,21 @@ def choose_engine(config: "EngineOptions") -> str:
         entry = ENGINES[name]
         require(
             find_spec(name) is not None,
-            f"{entry.title} is not installed; install {entry.to_install}, or pass --engine transformers.",
+            f"{entry.title} is not installed",
+            f"install {entry.to_install}, or pass --engine transformers",
+            code="not_installed",
         )
         return name
     require(
         not config.vllm_args,
-        f"'{' '.join(config.vllm_args)}' is no flag of ours, and the transformers engine takes none of vLLM's; "
-        "remove it, or pass --engine vllm.",
+        f"'{' '.join(config.vllm_args)}' is no flag of ours, and the transformers engine takes none of vLLM's",
+        "remove it, or pass --engine vllm",
+        code="flag_unknown",
     )
     require(
         config.tensor_parallel_size == 1,
-        "The transformers engine runs on one device; use --tensor-parallel-size 1, or --engine vllm.",
+        "The transformers engine runs on one device",
+        "use --tensor-parallel-size 1, or --engine vllm",
+        code="flags_conflict",
     )
     return name

@@ -41,7 +41,9 @@ def save_config(config: Any, path: Path) -> None:
         (partial := path.with_name(f".{path.name}.partial")).write_text(text)
         partial.rename(path)
     except OSError as error:
-        raise UserError(f"Cannot write {path} ({error.strerror}); make room, or choose another --save-path.") from None
+        raise UserError(
+            f"Cannot write {path} ({error.strerror})", "make room, or choose another --save-path", code="write_failed"
+        ) from None
 
 
 def plain_values(config: Any) -> dict[str, Any]:
@@ -61,7 +63,11 @@ def flags_from_file(path: Path, config_type: type, left_out: tuple[str, ...] = (
     values = {_field_name(str(key)): value for key, value in _read(path).items() if key not in left_out}
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
-        raise UserError(f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}; upgrade it.")
+        raise UserError(
+            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}",
+            "upgrade it",
+            code="format_too_new",
+        )
     field_types = {field.name: field.type for field in dataclasses.fields(config_type)}
     return [word for name, value in values.items() for word in _flags(path, name, value, field_types.get(name))]
 
@@ -70,14 +76,18 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         values = yaml.load(path.read_bytes(), _TextLoader)  # From bytes, YAML detects a BOM and UTF-16.
     except OSError as error:
-        raise UserError(f"Cannot read {path} ({error.strerror}); check the path given to --config.") from None
+        raise UserError(
+            f"Cannot read {path} ({error.strerror})", "check the path given to --config", code="file_unreadable"
+        ) from None
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             cause = f"line {error.problem_mark.line + 1}: {error.problem}"
-        raise UserError(f"{path} is not valid YAML ({cause}); write one 'flag: value' a line, in UTF-8.") from None
+        raise UserError(
+            f"{path} is not valid YAML ({cause})", "write one 'flag: value' a line, in UTF-8", code="config_malformed"
+        ) from None
     if not isinstance(values, dict | None):
-        raise UserError(f"{path} does not hold settings; write one 'flag: value' a line.")
+        raise UserError(f"{path} does not hold settings", "write one 'flag: value' a line", code="config_malformed")
     return values or {}
 
 
@@ -85,17 +95,21 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
     if value is None:
         return []
     if value == "":
-        raise UserError(f"In {path}, '{name}' has no value; give it one, or write null for its default.")
+        raise UserError(
+            f"In {path}, '{name}' has no value", "give it one, or write null for its default", code="flag_without_value"
+        )
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return value if name == "vllm_args" else [flag(name), *map(os.path.expanduser, value)]
     if not isinstance(value, str):
-        raise UserError(f"In {path}, '{name}' holds nested settings; write every flag at the top level.")
+        raise UserError(
+            f"In {path}, '{name}' holds nested settings", "write every flag at the top level", code="config_malformed"
+        )
     if name == "resume" and value.lower() in _BOOLEANS:
         return [flag(name)] if _BOOLEANS[value.lower()] else []
     if field_type in (bool, OpenSwitch, None) and value.lower() in _BOOLEANS:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type in (bool, OpenSwitch):
-        raise UserError(f"In {path}, '{name}' is '{value}'; write true or false.")
+        raise UserError(f"In {path}, '{name}' is '{value}'", "write true or false", code="flag_invalid")
     return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
 
 

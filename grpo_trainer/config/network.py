@@ -39,7 +39,12 @@ class ServerOptions(Options):
         is_port(self, "vllm_port")
         for url in self.server_urls:
             is_url("vllm_urls", url)
-        require(len(set(self.server_urls)) == len(self.server_urls), "--vllm-urls names a server twice; remove one.")
+        require(
+            len(set(self.server_urls)) == len(self.server_urls),
+            "--vllm-urls names a server twice",
+            "remove one",
+            code="flag_repeated",
+        )
 
     @property
     def server_urls(self) -> list[str]:

@@ -20,4 +20,9 @@ class ReportConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(bool(self.runs), "There is no run to draw; name its directory, as in: grpo-report runs/sums.")
+        require(
+            bool(self.runs),
+            "There is no run to draw",
+            "name its directory, as in: grpo-report runs/sums",
+            code="flag_missing",
+        )

@@ -77,7 +77,12 @@ class DataConfig(DataOptions, ListenOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "seed", low=-(2**62), high=2**62)
-        require(not self.data_url, "grpo-data reads the problems itself; give --data a file, a folder or a hub name.")
+        require(
+            not self.data_url,
+            "grpo-data reads the problems itself",
+            "give --data a file, a folder or a hub name",
+            code="flags_conflict",
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +94,7 @@ class RewardConfig(GraderOptions, ListenOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(bool(self.reward), "grpo-reward needs --reward; see grpo-reward --help.")
+        require(bool(self.reward), "grpo-reward needs --reward", "see grpo-reward --help", code="flag_missing")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +121,14 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
             _refuse_address(self)
             require(
                 not self.vllm_urls,
-                "With --weight-bridge-mode none, the default, the trainer starts a server of its own; "
-                "for --vllm-urls, pass --weight-bridge-mode shared_vllm.",
+                "With --weight-bridge-mode none, the default, the trainer starts a server of its own",
+                "for --vllm-urls, pass --weight-bridge-mode shared_vllm",
+                code="flags_conflict",
             )
         elif self.vllm_args:
-            raise UserError(f"grpo-train does not take '{self.vllm_args[0]}'; see grpo-train --help.")
+            raise UserError(
+                f"grpo-train does not take '{self.vllm_args[0]}'", "see grpo-train --help", code="flag_unknown"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,7 +164,9 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
         in_range(self, "gpu_memory_gb", low=1, high=100_000)
         require(
             self.plan or not (self.json or self.gpu_memory_gb),
-            "--gpu-memory-gb and --json are for --plan; add that, or leave them out.",
+            "--gpu-memory-gb and --json are for --plan",
+            "add that, or leave them out",
+            code="flags_conflict",
         )
         is_port(self, "vllm_port")
         _refuse_address(self)
@@ -164,25 +174,32 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
         in_range(self, "epochs", low=0, above=True)
         require(
             self.epochs is None or not (self.extra_envs or self.dynamic_sampling),
-            "--epochs cannot count steps with --extra-envs or --dynamic-sampling; give --training-steps.",
+            "--epochs cannot count steps with --extra-envs or --dynamic-sampling",
+            "give --training-steps",
+            code="flags_conflict",
         )
         if self.atropos_url is not None:
             is_url("atropos_url", self.atropos_url)
             parts = urlsplit(self.atropos_url)
             require(
                 parts.hostname in (LOOPBACK, "localhost") and parts.port not in (None, self.vllm_port),
-                f"grpo-run starts the rollout API itself; give --atropos-url a port of its own on {LOOPBACK}.",
+                "grpo-run starts the rollout API itself",
+                f"give --atropos-url a port of its own on {LOOPBACK}",
+                code="flags_conflict",
             )
         require(
             self.sequences_per_step % self.group_size == 0,
-            f"--group-size {self.group_size} does not divide the {self.sequences_per_step} sequences of a step; "
-            "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it.",
+            f"--group-size {self.group_size} does not divide the {self.sequences_per_step} sequences of a step",
+            "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it",
+            code="group_size_unfit",
         )
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
         require(
             not self.single_copy or self.trainer_procs in (None, self.tensor_parallel_size),
-            "Single-copy takes one rank for each worker; leave out --trainer-procs, or use --use-shared-memory.",
+            "Single-copy takes one rank for each worker",
+            "leave out --trainer-procs, or use --use-shared-memory",
+            code="rank_count_unfit",
         )
 
 
@@ -222,7 +239,9 @@ class EvalConfig(EngineOptions, TaskOptions):
         in_range(self, "samples", low=1, high=1024)
         _refuse_address(self)
         if self.vllm_args and self.model_name is None:
-            raise UserError(f"grpo-eval does not take '{self.vllm_args[0]}'; see grpo-eval --help.")
+            raise UserError(
+                f"grpo-eval does not take '{self.vllm_args[0]}'", "see grpo-eval --help", code="flag_unknown"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -242,7 +261,9 @@ class MergeConfig(CodeOptions):
 def _require_bridge_for(config: TrainingOptions, servers: int) -> None:
     require(
         servers == 1 or not (config.single_copy or config.weight_bridge_mode == "none"),
-        "Single-copy and restarts have one server; for several, pass --weight-bridge-mode shared_vllm or lora_only.",
+        "Single-copy and restarts have one server",
+        "for several, pass --weight-bridge-mode shared_vllm or lora_only",
+        code="flags_conflict",
     )
 
 
@@ -250,5 +271,7 @@ def _refuse_address(config: EngineOptions) -> None:
     """For a command that starts a server of its own."""
     for name in {word.partition("=")[0] for word in config.vllm_args} & {"--host", "--port"}:
         raise UserError(
-            f"Only grpo-serve and grpo-api take {name}; a server that is started for you is on --vllm-port."
+            f"Only grpo-serve and grpo-api take {name}",
+            "a server that is started for you is on --vllm-port",
+            code="flag_unknown",
         )

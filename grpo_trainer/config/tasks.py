@@ -25,10 +25,16 @@ class GraderOptions(CodeOptions):
         super().__post_init__()
         in_range(self, "grader_workers", low=1, high=1024)
         in_range(self, "grader_timeout", low=0, above=True)
-        require(len(set(self.reward)) == len(self.reward), "--reward names a grader twice; use --reward-weights.")
+        require(
+            len(set(self.reward)) == len(self.reward),
+            "--reward names a grader twice",
+            "use --reward-weights",
+            code="flag_repeated",
+        )
         require(
             len(self.reward_weights) in (0, len(self.reward)) and all(map(math.isfinite, self.reward_weights)),
             f"--reward-weights needs a finite number for each of the {len(self.reward)} graders of --reward.",
+            code="flag_invalid",
         )
         for spec in self.reward:
             if "://" in spec:
@@ -60,10 +66,16 @@ class DataOptions(Options):
             is_url("data", self.data_url)
             require(
                 urlsplit(self.data_url).path in ("", "/"),
-                "A URL in --data names a grpo-data service, and has no path; download the file, and give that.",
+                "A URL in --data names a grpo-data service, and has no path",
+                "download the file, and give that",
+                code="flag_invalid",
             )
             for name in ("eval_data", "eval_fraction", "prompt_column", "answer_column"):
-                require(getattr(self, name) is None, f"--data is a service, so give {flag(name)} to grpo-data.")
+                require(
+                    getattr(self, name) is None,
+                    f"--data is a service, so give {flag(name)} to grpo-data.",
+                    code="flags_conflict",
+                )
 
     @property
     def data_url(self) -> str | None:

@@ -66,19 +66,30 @@ class BridgeOptions(Options):
             layer_indices("lora_layer_indices", self.lora_layer_indices)
         require(
             self.sync_every in (1, self.steps_per_publish),
-            "--vllm-restart-interval and --sync-every mean the same, and differ; give one of them.",
+            "--vllm-restart-interval and --sync-every mean the same, and differ",
+            "give one of them",
+            code="flags_conflict",
         )
         chosen = [name for name in ("single_copy", "use_shared_memory", "colocate") if getattr(self, name)]
-        require(len(chosen) <= 1, f"{' and '.join(map(flag, chosen))} are different bridges; give one of them.")
+        require(
+            len(chosen) <= 1,
+            f"{' and '.join(map(flag, chosen))} are different bridges",
+            "give one of them",
+            code="flags_conflict",
+        )
         if chosen and not (self.weight_bridge_mode == "shared_vllm" or (self.single_copy and self.uses_lora)):
             modes = "shared_vllm or lora_only" if self.single_copy else "shared_vllm"
             raise UserError(
-                f"{flag(chosen[0])} is not for '{self.weight_bridge_mode}'; pass --weight-bridge-mode {modes}."
+                f"{flag(chosen[0])} is not for '{self.weight_bridge_mode}'",
+                f"pass --weight-bridge-mode {modes}",
+                code="flags_conflict",
             )
         require(
             not self.sparse_sync
             or (self.weight_bridge_mode == "shared_vllm" and not (self.single_copy or self.colocate)),
-            "--sparse-sync is for a broadcast; pass --weight-bridge-mode shared_vllm --use-shared-memory.",
+            "--sparse-sync is for a broadcast",
+            "pass --weight-bridge-mode shared_vllm --use-shared-memory",
+            code="flags_conflict",
         )
 
     @property
@@ -165,7 +176,9 @@ class OptimizerOptions(Options):
         in_range(self, "max_grad_norm", low=0, above=True)
         require(
             self.optimizer != "adamw_8bit" or find_spec("bitsandbytes") is not None,
-            "--optimizer adamw_8bit needs bitsandbytes; install this package's '8bit' extra.",
+            "--optimizer adamw_8bit needs bitsandbytes",
+            "install this package's '8bit' extra",
+            code="not_installed",
         )
 
     @property
@@ -232,12 +245,19 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
         in_range(self, "trainer_procs", low=1, high=1024)
         require(
             self.sequences_per_step <= limits.SEQUENCES_A_STEP,
-            f"A step holds at most {limits.SEQUENCES_A_STEP} sequences; lower --gradient-accumulation-steps.",
+            f"A step holds at most {limits.SEQUENCES_A_STEP} sequences",
+            "lower --gradient-accumulation-steps",
+            code="over_limit",
         )
         in_range(self, "max_staleness", low=0)
         if self.train_layer_indices is not None:
             layer_indices("train_layer_indices", self.train_layer_indices)
-            require(not self.uses_lora, "--train-layer-indices is for full training; give --lora-layer-indices.")
+            require(
+                not self.uses_lora,
+                "--train-layer-indices is for full training",
+                "give --lora-layer-indices",
+                code="flags_conflict",
+            )
 
     @property
     def sequences_per_step(self) -> int:

@@ -40,13 +40,21 @@ class Cursor:
             if self._path.exists():
                 self._stored = self._read()
         except BlockingIOError:
-            raise UserError(f"Another grpo-data is using {folder}; give this one its own --state-dir.") from None
+            raise UserError(
+                f"Another grpo-data is using {folder}", "give this one its own --state-dir", code="folder_in_use"
+            ) from None
         except (OSError, msgspec.MsgspecError, UnicodeError) as error:
             raise UserError(
-                f"Cannot use {self._path} ({error}); move it away, or choose another --state-dir."
+                f"Cannot use {self._path} ({error})",
+                "move it away, or choose another --state-dir",
+                code="cursor_unreadable",
             ) from None
         if self._stored.fingerprint != fingerprint or given_seed not in (None, self._stored.given_seed):
-            raise UserError(f"{self._path} belongs to other data, or another --seed; choose another --state-dir.")
+            raise UserError(
+                f"{self._path} belongs to other data, or another --seed",
+                "choose another --state-dir",
+                code="cursor_of_other_data",
+            )
         self._write(self._stored)
 
     @property
@@ -63,10 +71,13 @@ class Cursor:
     def draw(self, request_id: str, attempt: str | None) -> int:
         stored = self._stored
         if attempt in stored.attempts[:-1]:
-            raise Refused(503, "grpo-data serves a newer trainer; give each run its own.")
+            raise Refused(503, "grpo-data serves a newer trainer", "give each run its own", code="other_trainer")
         if attempt not in (None, *stored.attempts):
             raise Refused(
-                409, "grpo-data has lost its place; start grpo-env again, which gets it from the rollout API."
+                409,
+                "grpo-data has lost its place",
+                "start grpo-env again, which gets it from the rollout API",
+                code="cursor_lost",
             )
         if request_id not in stored.recent:
             position = msgspec.structs.replace(stored.position, skipped=list(stored.position.skipped))
@@ -79,7 +90,9 @@ class Cursor:
         fields = msgspec.json.decode(self._path.read_bytes(), type=dict)
         if (version := fields.get("format_version")) != FORMAT_VERSION:
             raise UserError(
-                f"{self._path} has format {version!r}, and this release reads {FORMAT_VERSION}; upgrade it."
+                f"{self._path} has format {version!r}, and this release reads {FORMAT_VERSION}",
+                "upgrade it",
+                code="format_too_new",
             )
         return msgspec.convert(fields, Stored)
 
@@ -91,5 +104,7 @@ class Cursor:
                 os.fsync(file.fileno())
             partial.rename(self._path)
         except OSError as error:
-            raise Refused(503, f"Cannot write {self._path} ({error.strerror}); free some space on its disk.") from None
+            raise Refused(
+                503, f"Cannot write {self._path} ({error.strerror})", "free some space on its disk", code="write_failed"
+            ) from None
         self._stored = stored

@@ -12,6 +12,7 @@ from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data.tables import Row, column_key
 from grpo_trainer.envs.base import Problem
 from grpo_trainer.errors import UserError
+from grpo_trainer.logs import NEWS
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +36,19 @@ def problems_of(rows: list[Row], options: DataOptions) -> list[tuple[Row, Proble
     prompt_column = _column(rows, options.prompt_column, PROMPT_COLUMNS, "--prompt-column")
     answer_column = _column(rows, options.answer_column, ANSWER_COLUMNS, "--answer-column")
     if prompt_column is None:
-        raise UserError(f"{rows[0].place}: of {_names(rows[0])}, none is a usual prompt; name it with --prompt-column.")
+        raise UserError(
+            f"{rows[0].place}: of {_names(rows[0])}, none is a usual prompt",
+            "name it with --prompt-column",
+            code="column_missing",
+        )
     if prompt_column == "instruction" and not options.prompt_column and any(_has(row, "input") for row in rows):
         raise UserError(
-            f"{rows[0].place}: the prompt is split into instruction and input; join them, or pass --prompt-column."
+            f"{rows[0].place}: the prompt is split into instruction and input",
+            "join them, or pass --prompt-column",
+            code="prompt_split",
         )
     answers = f"answers from '{answer_column}'" if answer_column else "no column of answers (see --answer-column)"
-    log.info("from %s on: prompts from '%s', and %s", rows[0].place, prompt_column, answers)
+    log.info("from %s on: prompts from '%s', and %s", rows[0].place, prompt_column, answers, extra=NEWS)
     return [(row, _problem(row, prompt_column, answer_column)) for row in rows]
 
 
@@ -49,14 +56,18 @@ def _column(rows: list[Row], given: str | None, usual: tuple[str, ...], flag: st
     names = [given] if given else usual
     found = next((name for name in names if any(_cell(row, name) is not _ABSENT for row in rows[:100])), None)
     if given and not found:
-        raise UserError(f"{rows[0].place}: there is no column '{given}', only {_names(rows[0])}; check {flag}.")
+        raise UserError(
+            f"{rows[0].place}: there is no column '{given}', only {_names(rows[0])}",
+            f"check {flag}",
+            code="column_missing",
+        )
     return found
 
 
 def _problem(row: Row, prompt_column: str, answer_column: str | None) -> Problem:
     for column in filter(None, (prompt_column, answer_column)):
         if not _has(row, column):
-            raise UserError(f"{row.place}: its {column} is empty; fill it in, or remove the row.")
+            raise UserError(f"{row.place}: its {column} is empty", "fill it in, or remove the row", code="cell_empty")
     prompt, answer = _prompt(row, _cell(row, prompt_column)), _text(_cell(row, answer_column)) if answer_column else ""
     if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":  # It would give the answer away.
         prompt, answer = prompt[:-1], answer or prompt[-1]["content"]
@@ -75,9 +86,15 @@ def _prompt(row: Row, value: Any) -> str | list[dict[str, str]]:
     try:
         messages = msgspec.convert(value, list[_Message])
     except msgspec.ValidationError as error:
-        raise UserError(f"{row.place}: its prompt is no chat ({error}); give each message a role and a text.") from None
+        raise UserError(
+            f"{row.place}: its prompt is no chat ({error})",
+            "give each message a role and a text",
+            code="chat_malformed",
+        ) from None
     if not any(each.role != "assistant" for each in messages):
-        raise UserError(f"{row.place}: its chat has no question; fill it in, or remove the row.")
+        raise UserError(
+            f"{row.place}: its chat has no question", "fill it in, or remove the row", code="chat_malformed"
+        )
     return msgspec.to_builtins(messages)
 
 

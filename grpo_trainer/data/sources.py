@@ -35,7 +35,9 @@ def _wanted(name: str, splits: Collection[str], purpose: Purpose) -> list[str]:
     if purpose == "evaluation":
         return held_out or ["train" if "train" in splits else next(iter(splits))]
     if "train" not in splits:
-        raise UserError(f"{name} has no train split, only {', '.join(splits)}; give --data a file.")
+        raise UserError(
+            f"{name} has no train split, only {', '.join(splits)}", "give --data a file", code="split_missing"
+        )
     return ["train", *held_out]
 
 
@@ -52,7 +54,11 @@ def _splits(name: str, options: DataOptions, purpose: Purpose) -> dict[str, list
         splits = _from_hub(name, purpose)
     for split, rows in splits.items():
         if not rows:
-            raise UserError(f"{files.get(split, name)} holds no problems; write a header, then one problem a row.")
+            raise UserError(
+                f"{files.get(split, name)} holds no problems",
+                "write a header, then one problem a row",
+                code="no_problems",
+            )
     return splits
 
 
@@ -64,7 +70,11 @@ def _from_hub(name: str, purpose: Purpose) -> dict[str, list[Row]]:
         raise
     except Exception as error:  # Its errors share no base class.
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"'{name}' is no file, and does not load as a data set ({cause}); check the name.") from None
+        raise UserError(
+            f"'{name}' is no file, and does not load as a data set ({cause})",
+            "check the name",
+            code="dataset_unloadable",
+        ) from None
     return {split: numbered(f"{name} ({split})", loaded[split]) for split in _wanted(name, loaded, purpose)}
 
 

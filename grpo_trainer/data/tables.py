@@ -32,7 +32,11 @@ def read_file(path: Path, known_columns: Collection[str]) -> list[Row]:
     """A CSV file's header is found by the columns that it should have."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise UserError(f"Cannot tell the format of {path}; give a file that ends in {', '.join(SUFFIXES)}.")
+        raise UserError(
+            f"Cannot tell the format of {path}",
+            f"give a file that ends in {', '.join(SUFFIXES)}",
+            code="format_unknown",
+        )
     if suffix == ".parquet":
         return _parquet_rows(path)
     text = _text(path)
@@ -50,10 +54,10 @@ def _text(path: Path) -> str:
         content = path.read_bytes()
         return io.StringIO(content.decode(json.detect_encoding(content)), newline=None).read()
     except OSError as error:
-        raise UserError(f"Cannot read {path} ({error.strerror}); check the path.") from None
+        raise UserError(f"Cannot read {path} ({error.strerror})", "check the path", code="file_unreadable") from None
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: it is not UTF-8; save the file as UTF-8.") from None
+        raise UserError(f"{path}, line {line}: it is not UTF-8", "save the file as UTF-8", code="not_utf8") from None
 
 
 def _parquet_rows(path: Path) -> list[Row]:
@@ -64,7 +68,9 @@ def _parquet_rows(path: Path) -> list[Row]:
         with tempfile.TemporaryDirectory() as cache:
             return numbered(path, Dataset.from_parquet(str(path), cache_dir=cache, keep_in_memory=True))
     except Exception as error:  # It wraps pyarrow's errors in several of its own.
-        raise UserError(f"Cannot read {path} as Parquet ({error.__cause__ or error}); write it again.") from None
+        raise UserError(
+            f"Cannot read {path} as Parquet ({error.__cause__ or error})", "write it again", code="data_malformed"
+        ) from None
 
 
 def _json_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterator[Row]:
@@ -75,7 +81,9 @@ def _json_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterato
         try:
             value, at = decoder.raw_decode(text, start)
         except (json.JSONDecodeError, RecursionError) as error:
-            raise UserError(f"{path}, line {line}: it is not valid JSON ({error}); mend it.") from None
+            raise UserError(
+                f"{path}, line {line}: it is not valid JSON ({error})", "mend it", code="data_malformed"
+            ) from None
         values.append((f"{path}, line {line}", value))
         line += text.count("\n", start, at)
     if len(values) == 1:
@@ -87,7 +95,11 @@ def _json_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterato
             values = [(f"{path}, row {number}", each) for number, each in enumerate(whole, 1)]
     for place, value in values:
         if not isinstance(value, dict):
-            raise UserError(f'{place}: it is no object; write each problem as {{"prompt": ..., "answer": ...}}.')
+            raise UserError(
+                f"{place}: it is no object",
+                'write each problem as {"prompt": ..., "answer": ...}',
+                code="data_malformed",
+            )
         yield Row(place, value)
 
 
@@ -105,18 +117,23 @@ def _csv_rows(path: Path, text: str, known_columns: Collection[str]) -> Iterator
                 if repeated := [
                     each for each in cells if each and list(map(column_key, cells)).count(column_key(each)) > 1
                 ]:
-                    raise UserError(f"{place}: two columns are called '{repeated[0]}'; rename one.")
+                    raise UserError(
+                        f"{place}: two columns are called '{repeated[0]}'", "rename one", code="data_malformed"
+                    )
             elif at > header_at and any(cells) and cells != header:
                 if any(cells[len(header) :]):
                     raise UserError(
-                        f"{place}: it has {len(cells)} cells, and the header {len(header)}; "
-                        f"put double quotes around a cell that holds {delimiter!r}."
+                        f"{place}: it has {len(cells)} cells, and the header {len(header)}",
+                        f"put double quotes around a cell that holds {delimiter!r}",
+                        code="data_malformed",
                     )
                 padded = cells + [""] * len(header)
                 yield Row(place, {name: cell for name, cell in zip(header, padded, strict=False) if name})
     except csv.Error as error:
         raise UserError(
-            f"{path}, line {line}: its quotes do not pair up ({error}); double a quote in a cell."
+            f"{path}, line {line}: its quotes do not pair up ({error})",
+            "double a quote in a cell",
+            code="data_malformed",
         ) from None
 
 

@@ -14,7 +14,7 @@ from grpo_trainer.config.roles import DoctorConfig, ServeConfig, TrainConfig
 from grpo_trainer.doctor.report import Finding, print_report
 from grpo_trainer.doctor.tiny import save_tiny_model
 from grpo_trainer.doctor.trial import run_trial
-from grpo_trainer.errors import Refused, Unsupported, UserError
+from grpo_trainer.errors import Refused, UserError, is_unsupported
 from grpo_trainer.launcher.plan import part, server_for
 from grpo_trainer.launcher.roles import serving
 from grpo_trainer.models.files import require_model
@@ -94,7 +94,7 @@ def _try(name: str, config: TrainConfig) -> Finding:
 
 
 def _ended_by(name: str, error: Exception) -> Finding:
-    if isinstance(error, Unsupported) or (isinstance(error, Refused) and error.status == Unsupported.STATUS):
+    if is_unsupported(error):
         return Finding(name, "cannot run", reason=str(error))
     if not isinstance(error, UserError | Refused):
         traceback.print_exception(error)

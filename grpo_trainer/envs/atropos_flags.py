@@ -64,7 +64,11 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), "true") | dict.fromkeys(("
 def translate(words: list[str]) -> list[str]:
     """Return the flags for grpo-env. Its own pass unchanged; one of Atropos's that does nothing here gets a warning."""
     if words and words[0] in _OTHER_COMMANDS:
-        raise UserError(f"Of Atropos's commands there is only serve; for {words[0]}, {_OTHER_COMMANDS[words[0]]}.")
+        raise UserError(
+            "Of Atropos's commands there is only serve",
+            f"for {words[0]}, {_OTHER_COMMANDS[words[0]]}",
+            code="flag_unknown",
+        )
     flags: list[str] = []
     pairs = pairwise([*(words[1:] if words[:1] == ["serve"] else words), "--"])
     for word, following in pairs:
@@ -85,13 +89,19 @@ def _flags_for(name: str, value: str) -> list[str]:
         return [_RENAMED[name], value]
     if name in _SWITCHES:
         if plain not in ("true", "false"):
-            raise UserError(f"{name} is '{value}'; give true or false.")
+            raise UserError(f"{name} is '{value}'", "give true or false", code="flag_invalid")
         return [_SWITCHES[name][plain == "false"]]
     if _ALREADY_SO.get(name) == plain:
         return []
     if name in _REFUSED:
-        raise UserError(f"Atropos's {name} has no counterpart here; leave it out, and {_REFUSED[name]}.")
+        raise UserError(
+            f"Atropos's {name} has no counterpart here", f"leave it out, and {_REFUSED[name]}", code="flag_refused"
+        )
     if name not in _WHY_UNUSED:
-        raise UserError(f"{name} is no flag of Atropos's GSM8K environment; check its spelling, or see --help.")
+        raise UserError(
+            f"{name} is no flag of Atropos's GSM8K environment",
+            "check its spelling, or see --help",
+            code="flag_unknown",
+        )
     log.warning("%s is not used, as %s", name, _WHY_UNUSED[name])  # Never its value, which may be a key.
     return []

@@ -17,7 +17,7 @@ GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line o
 class Dataset(Environment):
     def __init__(self, options: TaskOptions) -> None:
         if options.data is None:
-            raise UserError("--env dataset needs --data; give it a file, a folder or a hub name.")
+            raise UserError("--env dataset needs --data", "give it a file, a folder or a hub name", code="flag_missing")
         self._train, self._held_out = load_problems(options.data, options)
         placed = self._train + self._held_out
         self.graders = self.graders or options.reward or (_usual_grader(placed),)
@@ -51,12 +51,15 @@ def require_answers(placed: list[tuple[str, Problem]], graders: set[str]) -> Non
     for place, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
         if not problem.answer:
             raise UserError(
-                f"{place}: no column is a usual answer; name it with --answer-column, or give --reward a function."
+                f"{place}: no column is a usual answer",
+                "name it with --answer-column, or give --reward a function",
+                code="column_missing",
             )
         if graders & set(NUMERIC) and gold_number(problem.answer) is None:
             raise UserError(
-                f"{place}: the answer {problem.answer!r:.60} is no number; "
-                "write it as 1234.5, or choose another --reward."
+                f"{place}: the answer {problem.answer!r:.60} is no number",
+                "write it as 1234.5, or choose another --reward",
+                code="answer_not_number",
             )
 
 
@@ -66,7 +69,11 @@ def _usual_grader(placed: Placed) -> str:
         return "last_number"
     if len(others) < len(placed) / 10 or others[0][1].startswith("["):
         row, answer = others[0]
-        raise UserError(f"{row.place}: no grader is the obvious one for the answer {answer!r:.60}; choose a --reward.")
+        raise UserError(
+            f"{row.place}: no grader is the obvious one for the answer {answer!r:.60}",
+            "choose a --reward",
+            code="no_grader",
+        )
     return "math" if all(marked_answer(each.answer) for _, each in placed) else "exact"
 
 

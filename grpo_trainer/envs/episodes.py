@@ -96,7 +96,11 @@ class Player:
             episode.append_sampled(await self._generate(episode, sampling | {"seed": seeds.getrandbits(48)}), 0)
             step = await self._call(game.step, episode.completion)
             if not (isinstance(step, Step) and isinstance(step.reward, Real) and math.isfinite(step.reward)):
-                raise UserError(f"step() returned {step!r:.80}; make it return Step(observation, a finite reward).")
+                raise UserError(
+                    f"step() returned {step!r:.80}",
+                    "make it return Step(observation, a finite reward)",
+                    code="environment_returned_junk",
+                )
             episode.step_rewards += step.reward
             if step.observation is None or episode.finish_reason == "length":
                 return
@@ -138,10 +142,13 @@ class Player:
         try:
             return await self._server.call("POST", "/tokenize", {"messages": messages}, Tokenized)
         except Refused as error:
-            if "characters" in str(error):
+            # vLLM's own route has no code for this, and names the fault only in words.
+            if error.code == "text_too_long" or (error.code == "peer_refused" and "characters" in error.cause):
                 raise PromptTooLong("too many characters to tokenise") from None
             raise UserError(
-                f"The server cannot make a prompt of the messages ({error}); use a model with a chat template."
+                f"The server cannot make a prompt of the messages ({error})",
+                "use a model with a chat template",
+                code="chat_template_failed",
             ) from None
 
     async def _call(self, method: Callable[..., Any], argument: Any) -> Any:
@@ -156,7 +163,9 @@ class Player:
             if not deadline.expired():
                 raise
             raise UserError(
-                f"{method.__name__}() took over {self._options.tool_timeout:g} s; raise --tool-timeout."
+                f"{method.__name__}() took over {self._options.tool_timeout:g} s",
+                "raise --tool-timeout",
+                code="tool_timeout",
             ) from None
 
 
@@ -165,5 +174,9 @@ def _as_messages(method: str, given: Any) -> Messages:
     if not (
         messages and isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)
     ):
-        raise UserError(f"{method}() gave {given!r:.80}; give a text, or a list of chat messages.")
+        raise UserError(
+            f"{method}() gave {given!r:.80}",
+            "give a text, or a list of chat messages",
+            code="environment_returned_junk",
+        )
     return messages

@@ -45,9 +45,13 @@ class AtroposQueue(Queue):
         await asyncio.sleep(RETRY_SECONDS)
         run: wire.RunInfo = await self._api.call("GET", "/info", reply_type=wire.RunInfo)
         if run.batch_size == -1:
-            raise UserError(f"{self._api.peer} was reset or restarted, and forgot this environment; start it again.")
+            raise UserError(
+                f"{self._api.peer} was reset or restarted, and forgot this environment",
+                "start it again",
+                code="environment_forgotten",
+            )
         if problem := size_problem(run.batch_size, self._group_size):
-            raise UserError(problem)
+            raise UserError(problem, code="group_size_unfit")
         status: wire.EnvStatus = await self._api.call(
             "GET", "/status-env", wire.EnvReference(self.env_id), wire.EnvStatus
         )

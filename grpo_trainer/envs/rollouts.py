@@ -15,6 +15,7 @@ from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.rubric import Rubric, Scores, open_rubric
 from grpo_trainer.grading.specs import label
+from grpo_trainer.logs import NEWS
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.wire.grading import Item
 from grpo_trainer.wire.rollouts import Group
@@ -76,7 +77,7 @@ class Sampler:
             attempts = [tasks.create_task(attempt(each, seeds.getrandbits(48))) for each in self._task.held_out]
         scored = [scores for each in attempts if (scores := each.result())]
         if not scored:
-            raise UserError(f"Every held-out prompt is too long; {LENGTH_REMEDY}.")
+            raise UserError("Every held-out prompt is too long", LENGTH_REMEDY, code="prompt_too_long")
         if too_long := len(attempts) - len(scored):
             log.warning("%d of %d held-out prompts are too long, and were left out", too_long, len(attempts))
         return Evaluation(
@@ -120,6 +121,7 @@ async def open_sampler(options: TaskOptions, task: Task, server: AsyncClient) ->
         task.train_count,
         len(task.held_out),
         graders,
+        extra=NEWS,
     )
     async with open_rubric(task.graders, options) as rubric:
         problem = task.train[0]

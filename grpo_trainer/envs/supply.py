@@ -57,7 +57,11 @@ class Supply:
                 last = str(error)
                 if self._too_long.bit_count() == 1:  # Ever more seldom.
                     log.warning("passed over %d prompt(s) that are too long; the last has %s", self._too_long, last)
-        raise UserError(f"{TOO_LONG_IN_A_ROW} prompts in a row are too long (the last has {last}); {LENGTH_REMEDY}.")
+        raise UserError(
+            f"{TOO_LONG_IN_A_ROW} prompts in a row are too long (the last has {last})",
+            LENGTH_REMEDY,
+            code="prompt_too_long",
+        )
 
     def _explain(self, rewards: list[float]) -> None:
         self._given_up += 1

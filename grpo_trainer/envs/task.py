@@ -58,12 +58,14 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     environment = _environment(given, options)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
-        raise UserError("The environment has no problems to train on; make train_problems() return some.")
+        raise UserError(
+            "The environment has no problems to train on", "make train_problems() return some", code="no_problems"
+        )
     graders = options.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
     if not graders and not isinstance(environment, MultiTurnEnvironment):
-        raise UserError(f"{given} has no grader; define reward in it, or pass --reward.")
+        raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = _name_of(Path(options.data)) if given == "dataset" and options.data else given.rpartition(":")[2]
     return Task(name, environment, train, held_out[: options.eval_limit], graders)
@@ -71,14 +73,22 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
 
 def _served_task(options: TaskOptions, url: str) -> Task:
     if options.environment not in ("dataset", "gsm8k"):
-        raise UserError(f"{options.environment} has problems of its own; for --data, pass --env dataset.")
+        raise UserError(
+            f"{options.environment} has problems of its own", "for --data, pass --env dataset", code="flags_conflict"
+        )
     found: Catalogue = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=Catalogue)
     if options.environment not in ("dataset", found.env):
-        raise UserError(f"grpo-data at {url} poses its problems as {found.env}; give it --env {options.env}.")
+        raise UserError(
+            f"grpo-data at {url} poses its problems as {found.env}",
+            f"give it --env {options.env}",
+            code="flags_conflict",
+        )
     # A service may choose among our graders, and never a file to run.
     graders = options.weighted_rewards or {name: weight for name, weight in found.graders.items() if name in GRADERS}
     if not graders:
-        raise UserError(f"No built-in grader suits the answers of grpo-data at {url}; pass --reward.")
+        raise UserError(
+            f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
+        )
     example, *held_out = (Problem(each.prompt, each.answer, each.columns) for each in (found.example, *found.held_out))
     require_answers([(f"a problem of {url}", each) for each in (example, *held_out)], set(graders))
     return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
@@ -96,13 +106,23 @@ def _name_of(data: Path) -> str:
 def _environment(name: str, options: TaskOptions) -> Environment:
     found = BUILT_IN.get(name) or load_name(name, "--env", BUILT_IN)
     if not (inspect.isclass(found) and issubclass(found, Environment)):
-        raise UserError(f"{name} is no subclass of grpo_trainer.envs.Environment; check --env.")
+        raise UserError(
+            f"{name} is no subclass of grpo_trainer.envs.Environment", "check --env", code="not_an_environment"
+        )
     if inspect.isabstract(found):
-        raise UserError(f"{name} is incomplete; define {' and '.join(sorted(found.__abstractmethods__))} in it.")
+        raise UserError(
+            f"{name} is incomplete",
+            f"define {' and '.join(sorted(found.__abstractmethods__))} in it",
+            code="not_an_environment",
+        )
     if issubclass(found, Dataset):
         return found(options)
     if options.data or options.eval_data:
-        raise UserError(f"{name} has problems of its own; for --data and --eval-data, pass --env dataset or gsm8k.")
+        raise UserError(
+            f"{name} has problems of its own",
+            "for --data and --eval-data, pass --env dataset or gsm8k",
+            code="flags_conflict",
+        )
     return found()
 
 
@@ -110,9 +130,15 @@ def _checked(problems: Sequence[Problem]) -> list[Problem]:
     listed = list(problems)
     for each in listed:
         if not isinstance(each, Problem):
-            raise UserError(f"The environment gave {each!r:.60} as a problem; wrap each in Problem(prompt, answer).")
+            raise UserError(
+                f"The environment gave {each!r:.60} as a problem",
+                "wrap each in Problem(prompt, answer)",
+                code="problem_invalid",
+            )
         try:
             msgspec.json.encode(each)
         except TypeError as error:
-            raise UserError(f"A problem cannot be sent to a grader ({error}); keep to JSON's values.") from None
+            raise UserError(
+                f"A problem cannot be sent to a grader ({error})", "keep to JSON's values", code="problem_invalid"
+            ) from None
     return listed

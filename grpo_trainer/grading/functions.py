@@ -37,7 +37,9 @@ def load_grader(spec: str) -> Grader:
     if spec in ("gsm8k", "last_number", "math", "exact"):  # Also takes the imports out of the first deadline.
         scores = [function(completion=f"\\boxed{{{each}}}", answer="18") for each in (18, 17)]
         if scores != [1, 0]:
-            raise UserError(f"The grader {spec} fails its self-test; reinstall this package's dependencies.")
+            raise UserError(
+                f"The grader {spec} fails its self-test", "reinstall this package's dependencies", code="grader_broken"
+            )
     parameters = inspect.signature(function).parameters
     if "completions" in parameters:
         return Grader(partial(_as_trl_calls_it, function), batched=True)

@@ -40,9 +40,9 @@ async def _health() -> dict[str, str]:
 async def _score(rubric: Rubric, request: ScoreRequest) -> ScoreReply:
     for at, item in enumerate(request.items):
         if not isinstance(item.get("completion"), str):
-            raise UserError(f"items[{at}] has no completion; send the text of each answer.")
+            raise UserError(f"items[{at}] has no completion", "send the text of each answer", code="request_invalid")
         if too_deep(item):
-            raise UserError(f"items[{at}] is nested over {NESTING} levels deep.")
+            raise UserError(f"items[{at}] is nested over {NESTING} levels deep.", code="over_limit")
     if not request.items:
         return ScoreReply([])
     scores = await rubric.score([{"prompt": "", "answer": ""} | item for item in request.items])

@@ -73,12 +73,20 @@ class Pool:
         try:
             loaded, waiting = asyncio.ensure_future(worker.stdout.readline()), Waiting()
             while not (await asyncio.wait([loaded], timeout=self._timeout_seconds))[0]:
-                waiting.say(f"the reward's code to load: {', '.join(self._specs)}")
+                waiting.say(f"the reward's code to load: {', '.join(self._specs)}", news=True)
             greeting = msgspec.json.decode(loaded.result() or b"null", type=list[str] | Failure | None)
             if greeting is None:
-                raise UserError(f"The process ended while it loaded {', '.join(self._specs)}; see what it printed.")
+                raise UserError(
+                    f"The process ended while it loaded {', '.join(self._specs)}",
+                    "see what it printed",
+                    code="grader_unloadable",
+                )
             if isinstance(greeting, Failure):
-                raise GraderBroken(greeting.traceback) if greeting.traceback else UserError(greeting.cause)
+                raise (
+                    GraderBroken(greeting.traceback)
+                    if greeting.traceback
+                    else UserError(greeting.cause, code="grader_unloadable")
+                )
         except BaseException:
             await self._end(worker)
             raise

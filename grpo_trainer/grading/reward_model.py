@@ -25,9 +25,17 @@ class RewardModel:
         )
         config = self._model.config
         if missing := sorted(loading["missing_keys"]):  # transformers would grade with a random head.
-            raise UserError(f"'{name}' has no {missing[0]}, so it is no reward model; give a sequence classifier.")
+            raise UserError(
+                f"'{name}' has no {missing[0]}, so it is no reward model",
+                "give a sequence classifier",
+                code="not_a_reward_model",
+            )
         if config.num_labels > 2:
-            raise UserError(f"'{name}' has {config.num_labels} labels; give a reward model with one or two.")
+            raise UserError(
+                f"'{name}' has {config.num_labels} labels",
+                "give a reward model with one or two",
+                code="not_a_reward_model",
+            )
         self._limit = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 2**31))
         self._batch_size = 1 if config.pad_token_id is None else BATCH_SIZE  # It finds a row's end by that id.
 

@@ -120,11 +120,19 @@ async def _ask_service(service: AsyncClient, timeout_seconds: float, items: list
     except (Refused, TimeoutError) as error:
         return [Failure(str(error) or f"{service.peer} took over {timeout_seconds:g} s")] * len(items)
     if len(reply.rewards) != len(items):
-        raise UserError(f"{service.peer} sent {len(reply.rewards)} rewards for {len(items)} items; send one for each.")
+        raise UserError(
+            f"{service.peer} sent {len(reply.rewards)} rewards for {len(items)} items",
+            "send one for each",
+            code="reward_count_wrong",
+        )
     null = Failure(f"{service.peer} sent null")
     return [reply.errors.get(at, null) if reward is None else reward for at, reward in enumerate(reply.rewards)]
 
 
 def _broken(name: str, when: str, failure: Failure) -> Exception:
     message = f"The grader {name} failed {when}: {failure.cause}"
-    return GraderBroken(failure.traceback + message) if failure.traceback else UserError(f"{message}.")
+    return (
+        GraderBroken(failure.traceback + message)
+        if failure.traceback
+        else UserError(f"{message}.", code="grader_broken")
+    )

@@ -26,6 +26,10 @@ def require_grader(spec: str) -> None:
     if spec.startswith(MODEL):
         require_model(spec.removeprefix(MODEL))
     elif not (spec in BUILT_IN or is_url(spec) or file.endswith(".py")):
-        raise UserError(f"--reward is '{spec}'; give {', '.join(BUILT_IN)}, FILE.py:FUNCTION, model:NAME, or a URL.")
+        raise UserError(
+            f"--reward is '{spec}'",
+            f"give {', '.join(BUILT_IN)}, FILE.py:FUNCTION, model:NAME, or a URL",
+            code="flag_invalid",
+        )
     elif file.endswith(".py") and not Path(file).is_file():
-        raise UserError(f"There is no file {file}; check the path given to --reward.")
+        raise UserError(f"There is no file {file}", "check the path given to --reward", code="file_missing")

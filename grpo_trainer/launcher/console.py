@@ -1,6 +1,5 @@
 """What grpo-run shows while it runs: a live view on a terminal, and else a line a step."""
 
-import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,16 +10,12 @@ from grpo_trainer.launcher.health import Health
 from grpo_trainer.launcher.health import RoleState as RoleState
 from grpo_trainer.launcher.live_view import LiveView
 from grpo_trainer.launcher.screen import Screen, has_terminal
+from grpo_trainer.logs import read_line
 from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.monitoring.progress import progress_line
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.tail import Tail
 from grpo_trainer.report.records import decode_record
-
-_ENV_NEWS = ".*; graded by |.*: prompts from |waiting for the reward"
-_TRAINER_NEWS = "chose |saved |resumed |memory plan|waiting for (a batch|grpo-serve)"
-_WORTH_SHOWING = re.compile(rf"[\d:]+ (grpo-\w+: warning: |grpo-env: ({_ENV_NEWS})|grpo-train: ({_TRAINER_NEWS}))")
-_WAITING = re.compile(r"[\d:]+ grpo-\w+: waiting for ")
 
 
 class Console:
@@ -44,9 +39,9 @@ class Console:
         if self._live:
             self._live.update(states, restarts, logs, records)
         # The live view has the steps and the waits. What is printed stays above it.
-        for line in (line for lines in logs.values() for line in lines):
-            if _WORTH_SHOWING.match(line) and not (self._live and _WAITING.match(line)):
-                print(printable(line), file=sys.stderr)
+        for line in filter(None, (read_line(line) for lines in logs.values() for line in lines)):
+            if line.kind == "warning" or (line.is_news and not (self._live and line.kind == "waiting")):
+                print(printable(line.whole), file=sys.stderr)
         for record in records:
             if not self._live or "eval/accuracy" in record:
                 print(progress_line(record, self._config.training_steps), flush=True)

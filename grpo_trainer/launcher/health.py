@@ -1,6 +1,5 @@
 """How each role is: from its process, its log, and where it has a port, its answer to /health."""
 
-import re
 import threading
 import time
 from collections.abc import Mapping
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.logs import LogLine, read_line
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.waiting import REPEAT_SECONDS
 
@@ -17,8 +17,6 @@ Condition = Literal["starting", "up", "waiting", "no answer", "not ready", "stop
 
 ASK_EVERY_SECONDS = 1.0
 ANSWER_WITHIN_SECONDS = 3.0
-_OUR_LINE = re.compile(r"[\d:]+ grpo-\w+: (?!warning: )(.*)")
-_WAITING = "waiting "
 
 
 @dataclass
@@ -27,7 +25,7 @@ class Role:
     state: RoleState = "running"
     restarts: int = 0
     answer: Condition = "starting"
-    said: str = ""
+    said: LogLine | None = None
     said_at: float = 0.0
 
     @property
@@ -40,14 +38,14 @@ class Role:
     def remark(self) -> str:
         if self.state != "running":
             return ""
-        if self._waits or self.answer == "starting":  # The condition has said the first word.
-            return self.said.removeprefix(_WAITING).removeprefix("starting ")
+        if self._waits or self.answer == "starting":
+            return "" if not self.said else "for " * (self.said.kind == "waiting") + self.said.text
         return self.url or ""
 
     @property
     def _waits(self) -> bool:
         """A role repeats itself for as long as it waits, and does not say when that is over."""
-        return self.said.startswith(_WAITING) and time.monotonic() - self.said_at < 2 * REPEAT_SECONDS
+        return bool(self.said and self.said.kind == "waiting") and time.monotonic() - self.said_at < 2 * REPEAT_SECONDS
 
 
 class Health:
@@ -71,12 +69,13 @@ class Health:
         for name, role in self.roles.items():
             state, count = states.get(name, "ended"), restarts.get(name, 0)
             if state == "running" and (role.state != "running" or count > role.restarts):
-                role.answer, role.said = "starting", ""
+                role.answer, role.said = "starting", None
             role.state, role.restarts = state, count
-            for found in filter(None, map(_OUR_LINE.match, logs.get(name, ()))):
-                role.said, role.said_at = found[1], time.monotonic()
+            for line in filter(None, map(read_line, logs.get(name, ()))):
+                if line.kind in ("info", "waiting"):
+                    role.said, role.said_at = line, time.monotonic()
             if progressed:  # It ends every wait, and is the only sign of life from a role without a port.
-                role.said, role.answer = "", role.answer if role.url else "up"
+                role.said, role.answer = None, role.answer if role.url else "up"
 
     def start_asking(self) -> None:
         """A thread for each, so that a role that hangs hides no other's state."""

@@ -57,8 +57,9 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
     served = _listed(config.vllm_gpu or "") or (trainer if together and trainer else left or trainer)[:needed]
     require(
         len(served) == needed,
-        f"{config.num_servers} server(s) at tensor parallel {size} need {needed} GPU(s), and have {len(served)}; "
-        "change --num-servers, --tensor-parallel-size or --vllm-gpu.",
+        f"{config.num_servers} server(s) at tensor parallel {size} need {needed} GPU(s), and have {len(served)}",
+        "change --num-servers, --tensor-parallel-size or --vllm-gpu",
+        code="too_few_gpus",
     )
     if not trainer:
         rest = [] if together else [each for each in gpus if each not in served]
@@ -68,11 +69,15 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
         trainer = rest[: config.trainer_procs] or list(dict.fromkeys(served))[: None if beside_each_worker else 1]
     require(
         (config.trainer_procs or 0) <= len(trainer),
-        f"--trainer-procs {config.trainer_procs} needs as many GPUs, not {len(trainer)}; lower it, or pass --colocate.",
+        f"--trainer-procs {config.trainer_procs} needs as many GPUs, not {len(trainer)}",
+        "lower it, or pass --colocate",
+        code="too_few_gpus",
     )
     require(
         not together or set(served) <= set(trainer),
-        "With --single-copy or --colocate the trainer runs on the servers' GPUs; leave out --trainer-gpus.",
+        "With --single-copy or --colocate the trainer runs on the servers' GPUs",
+        "leave out --trainer-gpus",
+        code="flags_conflict",
     )
     spare = [each for each in gpus if each not in (*served, *trainer) and has_reward_model(config)]
     return Layout([served[at : at + size] for at in range(0, needed, size)], trainer, spare[-1:])

@@ -63,7 +63,7 @@ def _require_files(config: RunConfig) -> None:
         require_grader(spec)
     for path in map(Path, filter(None, (config.data, config.eval_data))):
         if path.suffix.lower() in SUFFIXES and not (config.data_url or path.exists()):
-            raise UserError(f"There is no file {path}; check the path.")
+            raise UserError(f"There is no file {path}", "check the path", code="file_missing")
 
 
 def _dry_run(config: RunConfig) -> None:

@@ -114,7 +114,7 @@ def print_plan(config: RunConfig) -> None:
     for warning in planned.warnings():
         log.warning("%s", warning)
     if not planned.plan.fits:
-        raise UserError(f"The run does not fit the GPU; {planned.remedy()}.")
+        raise UserError("The run does not fit the GPU", planned.remedy(), code="does_not_fit")
 
 
 def announce(planned: Planned) -> None:

@@ -121,8 +121,9 @@ def owned_server(config: TrainConfig) -> ServeConfig:
         listen(LOOPBACK, config.vllm_port, "--vllm-port").close()
     except UserError as error:
         raise UserError(
-            f"{error} With --weight-bridge-mode none, the default, the trainer starts a server of its own; "
-            "to use one that is running, pass --weight-bridge-mode shared_vllm."
+            f"{error} With --weight-bridge-mode none, the default, the trainer starts a server of its own",
+            "to use one that is running, pass --weight-bridge-mode shared_vllm",
+            code="port_in_use",
         ) from None
     return server_for(config, config.vllm_port)
 

@@ -4,39 +4,59 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from grpo_trainer.errors import ExplainedError, UserError, decode_error, encode_error
+from grpo_trainer.monitoring.printable import printable
 
 GRACE_SECONDS = 8.0
 
 TRACKER_SECONDS = 2.0
 SAVING_SECONDS = 600.0
 """How long a trainer that is told to stop gets for its checkpoint."""
-_PARENT_VARIABLE = "GRPO_PARENT_PID"
 _prctl = ctypes.CDLL(None).prctl
 _PR_SET_PDEATHSIG = 1
+_PARENT_FLAG = "--parent="
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Child:
-    def __init__(self, command: list[str], log_path: Path, variables: Mapping[str, str] | None = None) -> None:
+    """A process that we started, with its log."""
+
+    def __init__(
+        self, command: list[str], log_path: Path, variables: Mapping[str, str] | None = None, ours: bool = False
+    ) -> None:
+        """A program that is `ours` gets one more argument, from which it makes its `Parent`."""
         self.log_path = log_path
+        self._report = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the child.
+        weakref.finalize(self, self._report.close)
         with open(log_path, "ab") as log:
             self._process = subprocess.Popen(
-                command,
-                env={**(variables or os.environ), _PARENT_VARIABLE: str(os.getpid())},
+                command + [f"{_PARENT_FLAG}{os.getpid()},{self._report.fileno()}"] * ours,
+                env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
+                pass_fds=[self._report.fileno()] * ours,
                 start_new_session=True,
                 preexec_fn=lambda: signal_when_parent_dies(signal.SIGTERM),  # In case we are killed outright.
             )
         self.pid = self._process.pid
+
+    def reported_error(self, kind: type[UserError]) -> UserError | None:
+        """The error that the child handed to its `Parent` before it ended."""
+        report = os.pread(self._report.fileno(), 2**20, 0).partition(b"\n")[0]
+        return decode_error(report, kind) if report else None
 
     def exit_code(self) -> int | None:
         """Negative for a signal. The child is left unreaped, so that its id cannot pass to a stranger."""
@@ -71,19 +91,40 @@ def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def follow_parent() -> None:
-    """In a child: once its parent is gone, end its whole group. The one signal that it is sent may be missed."""
-    parent, group = os.environ.pop(_PARENT_VARIABLE, None), os.getpid()
-    if parent and os.getpgrp() == group and os.fork() == 0:  # A thread would end with the role, before its children.
-        try:
-            with suppress(psutil.NoSuchProcess):
-                watched = psutil.Process(int(parent))
-                while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
-                    time.sleep(0.5)
-            _wait_for_group(group, GRACE_SECONDS)
-            _kill_all_but_trackers(group)
-        finally:
-            os._exit(0)
+@dataclass(frozen=True)
+class Parent:
+    """In a `Child` of ours: the process that started this one."""
+
+    pid: int
+    report_descriptor: int
+
+    @classmethod
+    def taken_from(cls, argv: list[str]) -> "Parent | None":
+        """Remove the argument that `Child` added, if there is one."""
+        if not argv[-1].startswith(_PARENT_FLAG):
+            return None
+        return cls(*map(int, argv.pop().removeprefix(_PARENT_FLAG).split(",")))
+
+    def follow(self) -> None:
+        """Once the parent is gone, end this process's whole group. The one signal that it is sent may be missed."""
+        group = os.getpid()
+        if os.fork() == 0:  # A thread would end with the role, before its children.
+            try:
+                with suppress(psutil.NoSuchProcess):
+                    watched = psutil.Process(self.pid)
+                    while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
+                        time.sleep(0.5)
+                _wait_for_group(group, GRACE_SECONDS)
+                _kill_all_but_trackers(group)
+            finally:
+                os._exit(0)
+
+
+def print_error(command: str, error: ExplainedError, parent: Parent | None) -> None:
+    """Show the error that ends a command, and hand it to the parent."""
+    print(printable(f"{command}: error: {error}"), file=sys.stderr, flush=True)
+    if parent:
+        os.write(parent.report_descriptor, f"{encode_error(error)}\n".encode())
 
 
 def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS, then: Iterable[Child] = ()) -> None:

@@ -38,7 +38,7 @@ def start_role(role: str, config: Any, logs: Path, variables: dict[str, str] | N
     save_config(config, logs / f"{role}.yaml")
     # -P keeps the working directory off the path, where a user's files could shadow a library.
     command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.cli", kind(role), "--config", str(logs / f"{role}.yaml")]
-    return Child(command, logs / f"{role}.log", os.environ | (variables or {}))
+    return Child(command, logs / f"{role}.log", os.environ | (variables or {}), ours=True)
 
 
 @contextmanager
@@ -60,12 +60,11 @@ def require_running(role: str, child: Child) -> None:
 
 
 def failure(role: str, code: int, child: Child) -> UserError:
-    """The role's own one-sentence error; or else its last lines are printed."""
-    lines = child.last_lines(SHOWN_LOG_LINES)
-    explained = [line.partition(": error: ")[2] for line in lines if line.startswith(f"grpo-{kind(role)}: error: ")]
-    error = UserError if code == UserError.EXIT_CODE else PeerFailure
-    if code == error.EXIT_CODE and explained:
-        return error(explained[-1])
-    print(printable("\n".join(lines)), file=sys.stderr)
+    """The error of a role that has ended: its own, or else one that points to its last lines, which are printed."""
+    error_type = UserError if code == UserError.EXIT_CODE else PeerFailure
+    if code == error_type.EXIT_CODE and (reported := child.reported_error(error_type)):
+        return reported
+    print(printable("\n".join(child.last_lines(SHOWN_LOG_LINES))), file=sys.stderr)
     ending = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
-    return error(f"grpo-{role} {ending}; its last lines are above, and the rest is in {child.log_path}.")
+    where = f"its last lines are above, and the rest is in {child.log_path}"
+    return error_type(f"grpo-{role} {ending}", where, code="role_failed")

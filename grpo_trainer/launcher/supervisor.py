@@ -11,7 +11,8 @@ from typing import Any
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import PeerFailure, Refused, UserError
-from grpo_trainer.launcher.console import Console, RoleState
+from grpo_trainer.launcher.console import Console
+from grpo_trainer.launcher.health import RoleState
 from grpo_trainer.launcher.processes import SAVING_SECONDS, Child, stop
 from grpo_trainer.launcher.roles import failure, kind, start_role
 from grpo_trainer.monitoring.checkpoints import Checkpoint
@@ -69,7 +70,7 @@ class Supervisor:
                     return None
                 # A mistake, or a crash before anything has worked, would only happen again.
                 if not (code < 0 or (isinstance(error, PeerFailure) and self._has_worked)):
-                    raise UserError(f"{error}{self._findings()}")
+                    raise UserError(error.cause + self._findings(), error.remedy, code=error.code)
                 lost_peer = role == "train" and code == PeerFailure.EXIT_CODE
                 return self._restart(role, str(error), everything=lost_peer)
         if time.monotonic() - self._last_news > self._config.stall_timeout + HEAD_START_SECONDS:
@@ -77,14 +78,18 @@ class Supervisor:
             cause = f"Nothing has happened for --stall-timeout, {self._config.stall_timeout:g} s"
             cause += f"; grpo-train last said: {said}."
             if not self._has_worked:
-                raise UserError(cause + self._findings())
+                raise UserError(cause + self._findings(), code="stalled")
             self._restart("train", cause, everything=True)
 
     def _restart(self, role: str, cause: str, everything: bool) -> None:
         cause += self._findings()
         most = self._config.max_restarts
         if self._has_no_restart_left(role):
-            raise PeerFailure(f"{cause} It has used up --max-restarts ({most}); mend the cause, and pass --resume.")
+            raise PeerFailure(
+                f"{cause} It has used up --max-restarts ({most})",
+                "mend the cause, and pass --resume",
+                code="restarts_used_up",
+            )
         self._restarts[role].append(time.monotonic())
         count = len(self._restarts[role])
         # A trainer gives a lone server its weights only as it starts.
@@ -153,7 +158,7 @@ class Supervisor:
         with suppress(OSError):
             if shutil.disk_usage(self._run_dir.path).free < 2**20:
                 found.append(f"the disk of {self._run_dir.path} is full")
-        return f" ({'; '.join(found)}.)" if found else ""
+        return f" ({'; '.join(found)})" if found else ""
 
     def _answers(self, role: str) -> bool:
         try:

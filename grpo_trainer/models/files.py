@@ -60,7 +60,11 @@ def weight_files(model: str) -> list[Path]:
     if not local and not all(each.is_file() for each in shards):
         _download(model, first.parent, shards)
     if missing := [each.name for each in shards if not each.is_file()]:
-        raise UserError(f"'{model}' lacks {listed(missing)}, which its {_INDEX_FILE} lists; give a whole model.")
+        raise UserError(
+            f"'{model}' lacks {listed(missing)}, which its {_INDEX_FILE} lists",
+            "give a whole model",
+            code="model_incomplete",
+        )
     return shards
 
 
@@ -87,7 +91,11 @@ def require_model(model: str) -> Path:
 
 def refuse_run_directory(folder: Path) -> None:
     if checkpoints := sorted(folder.glob("*step_*[0-9]"), key=lambda each: (len(each.name), each.name)):
-        raise UserError(f"{folder} is a run's directory; give one of its checkpoints, such as {checkpoints[-1]}.")
+        raise UserError(
+            f"{folder} is a run's directory",
+            f"give one of its checkpoints, such as {checkpoints[-1]}",
+            code="run_directory_given",
+        )
 
 
 def _single_file_or_index(model: str, folder: Path) -> Path | None:
@@ -115,13 +123,17 @@ def _download(model: str, snapshot: Path, paths: list[Path]) -> None:
 
 def _not_fetched(model: str, filename: str, reason: str) -> UserError:
     return UserError(
-        f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from the "
-        f"Hugging Face hub ({reason}); try again when the hub can be reached, or check the name."
+        f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from "
+        f"the Hugging Face hub ({reason})",
+        "try again when the hub can be reached, or check the name",
+        code="hub_unreachable",
     )
 
 
 def _not_a_model(model: str) -> UserError:
     return UserError(
         f"Model '{model}' is neither a folder with a config.json nor a model that the Hugging Face hub lets this "
-        "machine read; check the spelling, and for a private or gated model run 'hf auth login'."
+        "machine read",
+        "check the spelling, and for a private or gated model run 'hf auth login'",
+        code="model_not_found",
     )

@@ -37,7 +37,11 @@ def load_model(
     except (OSError, ValueError, ImportError, UnpicklingError, SafetensorError) as error:
         raise _unloadable(model_name, error) from error
     if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
-        raise UserError(f"The files of '{model_name}' lack {missing[0]}; give a whole causal language model.")
+        raise UserError(
+            f"The files of '{model_name}' lack {missing[0]}",
+            "give a whole causal language model",
+            code="model_incomplete",
+        )
     return model.eval()
 
 
@@ -70,8 +74,18 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
 
 def _unloadable(model_name: str, error: Exception) -> UserError:
     if "trust_remote_code" in str(error):
-        return UserError(f"'{model_name}' comes with code of its own; read it, and then pass --trust-remote-code.")
+        return UserError(
+            f"'{model_name}' comes with code of its own",
+            "read it, and then pass --trust-remote-code",
+            code="remote_code_untrusted",
+        )
     if isinstance(error, UnpicklingError):
-        return UserError(f"The weights of '{model_name}' are a pickle that would run code; use safetensors files.")
+        return UserError(
+            f"The weights of '{model_name}' are a pickle that would run code",
+            "use safetensors files",
+            code="pickled_weights",
+        )
     cause = str(error).strip().splitlines()[0]
-    return UserError(f"Cannot load '{model_name}' ({cause}); give a whole causal language model.")
+    return UserError(
+        f"Cannot load '{model_name}' ({cause})", "give a whole causal language model", code="model_unloadable"
+    )

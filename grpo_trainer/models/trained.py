@@ -28,9 +28,10 @@ def require_trainable(model_name: str) -> None:
         detail = str(error).strip().partition("\n")[0].partition(" - ")[0][:150]
         cause = f"transformers cannot load it so ({detail})"
     raise UserError(
-        f"'{model_name}' is quantised ({settings.get('quant_method', 'bitsandbytes')}), and {cause}; train its "
-        "bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
-        "with --quantization fp8 on the server."
+        f"'{model_name}' is quantised ({settings.get('quant_method', 'bitsandbytes')}), and {cause}",
+        "train its bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
+        "with --quantization fp8 on the server",
+        code="model_quantised",
     )
 
 
@@ -38,8 +39,9 @@ def trained_parameters(model: PreTrainedModel, options: TrainingOptions) -> dict
     """The parameters to optimise, by name. It freezes the others."""
     if has_frozen_quantised_layers(model) and not options.uses_lora:
         raise UserError(
-            f"'{model.name_or_path}' is quantised, so its linear layers would never change; "
-            "use --weight-bridge-mode lora_only, or train its bfloat16 checkpoint."
+            f"'{model.name_or_path}' is quantised, so its linear layers would never change",
+            "use --weight-bridge-mode lora_only, or train its bfloat16 checkpoint",
+            code="model_quantised",
         )
     if options.train_layer_indices is not None:
         count = model.config.get_text_config().num_hidden_layers

@@ -68,7 +68,7 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
     def refusal(
         cause: str, remedy: str = "if it is damaged, move it away, so that the one before is the newest"
     ) -> UserError:
-        return UserError(f"Cannot resume from {folder}: {cause}; {remedy}.")
+        return UserError(f"Cannot resume from {folder}: {cause}", remedy, code="cannot_resume")
 
     try:
         fields = msgspec.json.decode((folder / ABOUT_FILE).read_bytes(), type=dict[str, Any])

@@ -41,14 +41,20 @@ class RunDirectory:
                 self.path.mkdir(0o700, parents=True, exist_ok=True)
                 fcntl.flock(held.enter_context(open(self.path / f".{role}.lock", "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise UserError(f"Another run is writing to {self.path}; choose another --save-path.") from None
+                raise UserError(
+                    f"Another run is writing to {self.path}", "choose another --save-path", code="folder_in_use"
+                ) from None
             except OSError as error:
                 raise UserError(
-                    f"Cannot write to {self.path} ({error.strerror}); choose another --save-path."
+                    f"Cannot write to {self.path} ({error.strerror})",
+                    "choose another --save-path",
+                    code="folder_unusable",
                 ) from None
             for path in (self.path / name for name in STORED_CONFIGS.values()):
                 if path.exists() and not is_resolved(path):
-                    raise UserError(f"The run would overwrite your {path}; choose another --save-path.")
+                    raise UserError(
+                        f"The run would overwrite your {path}", "choose another --save-path", code="would_overwrite"
+                    )
             self._keep_private()
             yield self.starting_point(self._config.resume)
 
@@ -113,8 +119,9 @@ class RunDirectory:
         checkpoint = read_checkpoint(given, self._config) if given else None
         if own or self.metrics_path.exists():
             raise UserError(
-                f"{self.path} holds an earlier run; choose another --save-path, "
-                "or to go on from its newest checkpoint, pass --resume alone."
+                f"{self.path} holds an earlier run",
+                "choose another --save-path, or to go on from its newest checkpoint, pass --resume alone",
+                code="earlier_run",
             )
         note.unlink(missing_ok=True)
         if given:
@@ -152,4 +159,6 @@ def _append_line(path: Path, line: bytes) -> None:
         with open(path, "ab") as file:
             file.write(line + b"\n")
     except OSError as error:
-        raise UserError(f"Cannot write to {path} ({error.strerror}); make room, and pass --resume.") from None
+        raise UserError(
+            f"Cannot write to {path} ({error.strerror})", "make room, and pass --resume", code="write_failed"
+        ) from None

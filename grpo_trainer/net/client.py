@@ -1,5 +1,6 @@
 """The trainer's blocking client."""
 
+import errno
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import requests
 
 from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.net.replies import read_reply, request_headers
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of, errno_of
 
 TIMEOUT_SECONDS = 600.0
 PATIENT_TIMEOUT_SECONDS = 60.0
@@ -38,7 +39,9 @@ class Client:
             reply = self._session.request(method, self.url + path, data=data, headers=headers, timeout=timeout)
         except requests.RequestException as error:
             raise Unreachable(
-                f"{self.peer} did not answer {path} ({cause_of(error)}); see its log, and start it again."
+                f"{self.peer} did not answer {path} ({cause_of(error)})",
+                "see its log, and start it again",
+                code="peer_not_listening" if errno_of(error) == errno.ECONNREFUSED else "peer_unreachable",
             ) from error
         return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
 

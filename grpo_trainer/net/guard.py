@@ -14,9 +14,14 @@ MAY_BE_TYPED = ("/health", "/status", "/v1/weights")
 def check_caller(path: str, headers: Mapping[str, str], own_address: str) -> None:
     """`headers` must ignore letter case. `own_address` is the one that the request came to."""
     if not is_admitted(path, headers.get("authorization", "")):
-        raise Refused(401, "This role listens off loopback; send its token as a Bearer token, or as a password.")
+        raise Refused(
+            401,
+            "This role listens off loopback",
+            "send its token as a Bearer token, or as a password",
+            code="token_refused",
+        )
     if refusal := _refusal_of_browser(path, headers, own_address):
-        raise Refused(403, refusal)
+        raise Refused(403, refusal, code="browser_refused")
 
 
 def _refusal_of_browser(path: str, headers: Mapping[str, str], own_address: str) -> str | None:

@@ -19,9 +19,13 @@ def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host"
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise UserError(
-                f"Port {port} is already in use; stop what holds it, or choose another with {flag}."
+                f"Port {port} is already in use",
+                f"stop what holds it, or choose another with {flag}",
+                code="port_in_use",
             ) from None
-        raise UserError(f"Cannot listen on {host}:{port} ({error.strerror}); check {host_flag} and {flag}.") from None
+        raise UserError(
+            f"Cannot listen on {host}:{port} ({error.strerror})", f"check {host_flag} and {flag}", code="cannot_listen"
+        ) from None
     return listener
 
 
@@ -33,7 +37,9 @@ def address_towards(host: str) -> str:
             route.connect(address)
             return route.getsockname()[0]
     except OSError as error:
-        raise PeerFailure(f"There is no route to {host} ({error.strerror}); check its name.") from None
+        raise PeerFailure(
+            f"There is no route to {host} ({error.strerror})", "check its name", code="no_route"
+        ) from None
 
 
 def is_loopback(host: str) -> bool:
@@ -54,7 +60,9 @@ def free_ports(count: int) -> list[int]:
         except OSError as error:
             claim.close()
             if error.errno != errno.EADDRINUSE:
-                raise UserError(f"Cannot listen on {LOOPBACK} ({error.strerror}); bring loopback up.") from None
+                raise UserError(
+                    f"Cannot listen on {LOOPBACK} ({error.strerror})", "bring loopback up", code="cannot_listen"
+                ) from None
         else:
             _claims.append(claim)
             ports.append(port)

@@ -16,25 +16,38 @@ def request_headers() -> dict[str, str]:
 def read_reply(peer: str, path: str, status: int, body: bytes, reply_type: Any) -> Any:
     """`peer` names the other role and its URL."""
     if status == 401:
-        raise Refused(status, f"{peer} refuses this role's token, or the lack of one; give both the same GRPO_TOKEN.")
-    if status >= 400 and (message := _error_message(body)):
-        raise Refused(status, message)
+        raise Refused(
+            status,
+            f"{peer} refuses this role's token, or the lack of one",
+            "give both the same GRPO_TOKEN",
+            code="token_refused",
+        )
+    if status >= 400 and (refusal := _refusal_in(status, body)):
+        raise refusal
     if status == 422:  # Atropos's own API explains in another shape.
-        raise Refused(status, f"{peer} refused {path}: {body[:300].decode(errors='replace')}")
+        raise Refused(status, f"{peer} refused {path}: {body[:300].decode(errors='replace')}", code="request_invalid")
     if status >= 500:
-        raise Refused(status, f"{path} failed with HTTP {status} on {peer}; its log has the cause.")
+        raise Refused(
+            status, f"{path} failed with HTTP {status} on {peer}", "its log has the cause", code="peer_failed"
+        )
     try:
         if status < 400:
             return msgspec.json.decode(body or b"null", type=reply_type)
     except msgspec.DecodeError:
         pass
     raise UserError(
-        f"Something other than {peer} answered {path} (HTTP {status}); check the port, and what runs on it."
+        f"Something other than {peer} answered {path} (HTTP {status})",
+        "check the port, and what runs on it",
+        code="wrong_peer",
     )
 
 
-def _error_message(body: bytes) -> str | None:
+def _refusal_in(status: int, body: bytes) -> Refused | None:
+    """The error that a reply states. One of vLLM's own has only a message."""
     try:
-        return str(msgspec.json.decode(body)["error"]["message"])
+        error = msgspec.json.decode(body)["error"]
+        if "cause" in error:
+            return Refused(status, str(error["cause"]), str(error["remedy"]), code=str(error["code"]))
+        return Refused(status, str(error["message"]), code="peer_refused") if error["message"] else None
     except (msgspec.DecodeError, KeyError, TypeError):
         return None

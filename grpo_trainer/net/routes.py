@@ -9,11 +9,10 @@ from typing import Any
 
 import msgspec
 
-from grpo_trainer.errors import Refused, Unsupported, UserError
+from grpo_trainer.errors import ExplainedError, Refused, Unsupported, UserError, is_unsupported
 from grpo_trainer.wire.limits import BODY_BYTES
 
 JSON = "application/json"
-TOO_LARGE = f"The body is over {BODY_BYTES} bytes; send less at a time."
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,12 @@ class Route:
             reply = await (work if self.cancellable else _to_the_end(work))
             return 200, reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         except Refused as error:
-            return error.status, error_body(str(error))
-        except Unsupported as error:
-            return error.STATUS, error_body(str(error))
-        except (UserError, msgspec.ValidationError) as error:
-            return 422, error_body(str(error))
-        except RecursionError:
-            return 400, error_body("The body is nested too deeply.")
-        except (msgspec.DecodeError, UnicodeError) as error:
-            if where := _first_non_finite(body):
-                return 422, error_body(f"{where} is not finite; send only finite numbers.")
-            return 400, error_body(f"The body is not valid JSON: {error}")
+            return error.status, error_body(error)
+        except UserError as error:
+            return Unsupported.STATUS if is_unsupported(error) else 422, error_body(error)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            refusal = _refusal(error, body)
+            return refusal.status, error_body(refusal)
 
     def _arguments(self, body: bytes, query: Mapping[str, str]) -> tuple[Any, ...]:
         if self.request_type is None:
@@ -87,6 +81,21 @@ def _first_non_finite(body: bytes) -> str | None:
         return None
 
 
-def error_body(message: str) -> bytes:
-    """In OpenAI's shape, which vLLM's own routes use too."""
-    return msgspec.json.encode({"error": {"message": message}})
+def error_body(error: ExplainedError) -> bytes:
+    """An error in OpenAI's shape, which vLLM's own routes use too, with its code, cause and remedy."""
+    return msgspec.json.encode({"error": {"message": str(error), **error.fields()}})
+
+
+def too_large() -> Refused:
+    return Refused(413, f"The body is over {BODY_BYTES} bytes", "send less at a time", code="over_limit")
+
+
+def _refusal(error: Exception, body: bytes) -> Refused:
+    """The reply to a body that could not be read."""
+    if isinstance(error, msgspec.ValidationError):
+        return Refused(422, str(error), code="request_invalid")
+    if isinstance(error, RecursionError):
+        return Refused(400, "The body is nested too deeply.", code="over_limit")
+    if where := _first_non_finite(body):
+        return Refused(422, f"{where} is not finite", "send only finite numbers", code="request_invalid")
+    return Refused(400, f"The body is not valid JSON: {error}", code="request_invalid")

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.guard import check_caller
-from grpo_trainer.net.routes import JSON, TOO_LARGE, Route, error_body
+from grpo_trainer.net.routes import JSON, Route, error_body, too_large
 from grpo_trainer.wire.limits import BODY_BYTES
 
 
@@ -58,7 +58,7 @@ async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         check_caller(request.path, request.headers, own_address)
     except Refused as error:
-        return json_response(error.status, error_body(str(error)))
+        return json_response(error.status, error_body(error))
     return await handler(request)
 
 
@@ -67,7 +67,7 @@ def _handler(route: Route) -> Handler:
         try:
             body = await _read_body(request)
         except Refused as error:
-            return json_response(error.status, error_body(str(error)))
+            return json_response(error.status, error_body(error))
         status, reply = await route.answer(body, request.query)
         return web.Response(status=status, body=reply, content_type=route.content_type if status == 200 else JSON)
 
@@ -76,17 +76,16 @@ def _handler(route: Route) -> Handler:
 
 async def _read_body(request: web.Request) -> bytes:
     """Inflated here, because aiohttp passes gzip that was cut short as if it were whole."""
-    too_large = Refused(413, TOO_LARGE)
     if (request.content_length or 0) > BODY_BYTES:
-        raise too_large
+        raise too_large()
     try:
         body = await request.read()
         if request.headers.get("Content-Encoding", "").lower() == "gzip":
             body = gzip.GzipFile(fileobj=io.BytesIO(body)).read(BODY_BYTES + 1)
     except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        raise too_large() from None
     except (OSError, EOFError, zlib.error) as error:
-        raise Refused(400, f"Invalid gzip payload: {error}") from None
+        raise Refused(400, f"Invalid gzip payload: {error}", code="request_invalid") from None
     if len(body) > BODY_BYTES:
-        raise too_large
+        raise too_large()
     return body

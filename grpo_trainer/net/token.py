@@ -20,13 +20,17 @@ def own_token() -> str | None:
     try:
         token = token or (path and Path(path).read_text("utf-8-sig", "replace"))
     except OSError as error:
-        raise UserError(f"Cannot read {path} ({error.strerror}); check {FILE_VARIABLE}.") from None
+        raise UserError(
+            f"Cannot read {path} ({error.strerror})", f"check {FILE_VARIABLE}", code="file_unreadable"
+        ) from None
     if not (token or path):
         return None
     token = (token or "").strip()
     if len(token) < SHORTEST or not all("!" <= each <= "~" for each in token):
         raise UserError(
-            f"The token must be {SHORTEST} or more ASCII characters, without spaces; try openssl rand -hex 32."
+            f"The token must be {SHORTEST} or more ASCII characters, without spaces",
+            "try openssl rand -hex 32",
+            code="token_invalid",
         )
     return token
 
@@ -40,8 +44,9 @@ def demand_token_on(host: str | None, trusted_network: bool) -> None:
         return
     if token is None:
         raise UserError(
-            f"--host {host} is open to other machines; give every role the same {VARIABLE} or {FILE_VARIABLE}, "
-            "or pass --trusted-network."
+            f"--host {host} is open to other machines",
+            f"give every role the same {VARIABLE} or {FILE_VARIABLE}, or pass --trusted-network",
+            code="token_missing",
         )
     os.environ[_DEMANDED_VARIABLE] = "1"
 

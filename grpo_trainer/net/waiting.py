@@ -7,6 +7,7 @@ import time
 from typing import ClassVar
 
 from grpo_trainer.errors import PeerFailure
+from grpo_trainer.logs import NEWS, WAITING
 
 log = logging.getLogger(__name__)
 
@@ -23,17 +24,30 @@ class Waiting:
         self._began = time.monotonic()
         self._next_notice = self._began + quiet_seconds
 
-    def say(self, what: str) -> None:
+    def say(self, what: str, news: bool = False) -> None:
         if time.monotonic() - self._began > self.limit_seconds:
-            raise PeerFailure(f"It waited --stall-timeout, {self.limit_seconds:g} s, for {what}; see that role's log.")
+            raise PeerFailure(
+                f"It waited --stall-timeout, {self.limit_seconds:g} s, for {what}",
+                "see that role's log",
+                code="stalled",
+            )
         if time.monotonic() >= self._next_notice:
-            log.info("waiting for %s", what)
+            log.info("%s%s", WAITING, what, extra=NEWS if news else None)
             self._next_notice = time.monotonic() + REPEAT_SECONDS
 
 
 def cause_of(error: BaseException) -> str:
-    """The system's own words, from under a library's wrappers."""
+    """The system's own words for a failure, from under a library's wrappers."""
+    number, root = errno_of(error), _root_of(error)
+    return os.strerror(number) if number > 0 else str(root)[:80] or type(root).__name__
+
+
+def errno_of(error: BaseException) -> int:
+    """The system's number for a failure, or 0 if it has none."""
+    return getattr(_root_of(error), "errno", None) or 0
+
+
+def _root_of(error: BaseException) -> BaseException:
     while (inner := error.__cause__ or error.__context__) and not getattr(error, "errno", None):
         error = inner
-    number = getattr(error, "errno", None)
-    return os.strerror(number) if number and number > 0 else str(error)[:80] or type(error).__name__
+    return error

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, decode_error
 
 GB = 10**9
 
@@ -80,7 +80,9 @@ def survey(model_name: str, gpus: Sequence[str] | None) -> Survey:
     command = [sys.executable, "-P", "-m", "grpo_trainer.planning.survey", model_name]
     variables = os.environ | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
     child = subprocess.run([*command, str(1 if gpus is None else len(gpus))], env=variables, capture_output=True)
+    if child.returncode == UserError.EXIT_CODE:
+        raise decode_error(child.stdout.splitlines()[-1])
     if child.returncode:
-        cause = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise UserError(cause if child.returncode == UserError.EXIT_CODE else f"Cannot plan the memory ({cause}).")
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"Cannot plan the memory ({last_words}).", code="plan_failed")
     return msgspec.json.decode(child.stdout.splitlines()[-1], type=Survey)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, encode_error
 from grpo_trainer.models.architectures import attention_for, can_be_packed, layer_number
 from grpo_trainer.models.loading import linear_layers, weightless_model
 from grpo_trainer.planning.facts import Gpu, Linear, ModelShape, Survey
@@ -82,7 +82,7 @@ def main(model_name: str, gpu_count: str) -> None:
     try:
         shape = shape_of(weightless_model(model_name, torch.bfloat16))
     except UserError as error:
-        print(error, file=sys.stderr)
+        print(encode_error(error))
         sys.exit(error.EXIT_CODE)
     gpus = [_gpu(index) for index in range(min(int(gpu_count), torch.cuda.device_count()))]
     print(msgspec.json.encode(Survey(shape, gpus)).decode())

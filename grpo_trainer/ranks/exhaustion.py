@@ -33,7 +33,9 @@ def out_of_memory(where: str, options: TrainingOptions | None) -> OutOfMemory:
         }
         remedies = [remedy for remedy, applies in untried.items() if applies]
     advice = f"pass --resume with {', or '.join(remedies)}. " if remedies else ""
-    return OutOfMemory(f"The trainer ran out of memory {where}; {advice}grpo-run --plan shows what fits.")
+    return OutOfMemory(
+        f"The trainer ran out of memory {where}", f"{advice}grpo-run --plan shows what fits", code="out_of_memory"
+    )
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import PeerFailure, UserError
-from grpo_trainer.launcher.processes import Child, follow_parent, stop
+from grpo_trainer.launcher.processes import Child, Parent, print_error, stop
 from grpo_trainer.launcher.roles import failure, torchrun_size
 from grpo_trainer.logs import log_to_stderr
 from grpo_trainer.net.ports import LOOPBACK, address_towards, is_loopback, listen
@@ -90,7 +90,11 @@ def _choose_interface(leader: str) -> None:
         # Debian gives a machine's own name an address on loopback, where the other nodes cannot follow.
         routes = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
         if not (routes or _INTERFACE_VARIABLE in os.environ):
-            raise UserError(f"This node has no network to reach the others by; check it, or set {_INTERFACE_VARIABLE}.")
+            raise UserError(
+                "This node has no network to reach the others by",
+                f"check it, or set {_INTERFACE_VARIABLE}",
+                code="no_route",
+            )
         if routes:  # The default route has the widest mask.
             os.environ.setdefault(_INTERFACE_VARIABLE, min(routes, key=lambda each: int(each[7], 16))[0])
     for name, addresses in psutil.net_if_addrs().items():
@@ -136,7 +140,7 @@ def _start_followers(size: int, logs: Path, held: ExitStack) -> None:
         place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port, "OMP_NUM_THREADS": threads}
         variables = os.environ | {name: str(value) for name, value in place.items()}
         command = [sys.executable, "-P", "-u", "-m", __name__]
-        followers[f"train-rank-{rank}"] = Child(command, logs / f"train-rank-{rank}.log", variables)
+        followers[f"train-rank-{rank}"] = Child(command, logs / f"train-rank-{rank}.log", variables, ours=True)
 
     def explain() -> UserError | None:
         time.sleep(1)  # Its sockets close just before it ends.
@@ -159,13 +163,15 @@ def _watch(followers: dict[str, Child], leaving: threading.Event) -> None:
 
 
 def _follow_as_child() -> None:
-    follow_parent()
+    parent = Parent.taken_from(sys.argv)
+    assert parent
+    parent.follow()
     log_to_stderr("grpo-train")
     rank, size, port = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "MASTER_PORT"))
     try:
         follow(dist.TCPStore(LOOPBACK, port), rank, size)
     except UserError as error:
-        print(f"grpo-train: error: {error}", file=sys.stderr)
+        print_error("grpo-train", error, parent)
         sys.exit(error.EXIT_CODE)
 
 

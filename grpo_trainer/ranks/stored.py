@@ -32,7 +32,11 @@ def own_model(model_name: str, dtype: str) -> PreTrainedModel:
         return load_model(model_name, getattr(torch, dtype), team.current.device)
     model = weightless_model(model_name, getattr(torch, dtype))
     if getattr(model.config, "quantization_config", None):  # Its numbers mean nothing without their scales.
-        raise UserError(f"'{model_name}' is quantised, so it cannot be read in shards; pass --trainer-procs 1.")
+        raise UserError(
+            f"'{model_name}' is quantised, so it cannot be read in shards",
+            "pass --trainer-procs 1",
+            code="model_quantised",
+        )
     shard(model, {})
     load_into(model, model_name)
     return model
@@ -75,8 +79,9 @@ class StoredWeights:
         for name, live, stored in self._chunks():
             if not torch.equal(live, stored.to(live)):
                 raise UserError(
-                    f"The server's {name} differs from the files of '{self._model_name}'; "
-                    "start the server again, or if it rearranges this model, use --use-shared-memory."
+                    f"The server's {name} differs from the files of '{self._model_name}'",
+                    "start the server again, or if it rearranges this model, use --use-shared-memory",
+                    code="weights_differ",
                 )
 
     def restore(self) -> None:

@@ -122,7 +122,9 @@ class _CalledOff(Exception):
 
 def _order(function: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
     if current.broken:
-        raise current.explain() or PeerFailure("One of the trainer's ranks has ended; see its log, and pass --resume.")
+        raise current.explain() or PeerFailure(
+            "One of the trainer's ranks has ended", "see its log, and pass --resume", code="rank_ended"
+        )
     _Writer(message := io.BytesIO()).dump((function, arguments))
     with signals_deferred():
         try:

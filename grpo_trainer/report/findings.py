@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from statistics import fmean, variance
 
+from grpo_trainer.logs import read_line
 from grpo_trainer.report.records import Run
 
 RECENT_STEPS = 10
@@ -34,7 +35,6 @@ _TOO_HIGH = {
 }
 """For each figure: the highest sound mean, and what to say above it."""
 _LOW_ENTROPY = 0.01
-_LOG_LINE = re.compile(rb"(?:[\d:]+ )?grpo-\w+: (warning|error): (.{1,500})")
 
 
 def findings(run: Run) -> list[str]:
@@ -55,12 +55,12 @@ def log_findings(run: Run) -> list[str]:
     """The newest warnings and errors of each role, and of those that differ only in their numbers, the last."""
     found: list[str] = []
     for path in sorted((run.path / "logs").glob("*.log")):
-        newest: dict[bytes, str] = {}
-        with open(path, "rb") as file:
-            for said in filter(None, map(_LOG_LINE.match, file)):
-                newest.pop(kind := re.sub(rb"\d+", b"", said[2]), None)
-                label = " ended with an error" if said[1] == b"error" else ""
-                newest[kind] = f"{path.stem}{label}: {said[2].decode(errors='replace').strip()}"
+        newest: dict[str, str] = {}
+        with open(path, errors="replace") as file:
+            for line in (each for each in map(read_line, file) if each and each.kind in ("warning", "error")):
+                newest.pop(kind := re.sub(r"\d+", "", line.text[:500]), None)
+                label = " ended with an error" if line.kind == "error" else ""
+                newest[kind] = f"{path.stem}{label}: {line.text[:500].strip()}"
         found += list(newest.values())[-MOST_LOG_LINES:]
     return found
 

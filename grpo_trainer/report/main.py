@@ -37,7 +37,9 @@ def _draw(folders: list[Path], output: Path) -> Path:
 
         page = render(runs)
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename} ({error.strerror}); check its permissions.") from None
+        raise UserError(
+            f"Cannot read {error.filename} ({error.strerror})", "check its permissions", code="file_unreadable"
+        ) from None
     partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
     try:  # A browser may be reloading it.
         partial.write_text(page, encoding="utf-8")
@@ -45,7 +47,9 @@ def _draw(folders: list[Path], output: Path) -> Path:
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
-        raise UserError(f"Cannot write {output} ({error.strerror}); choose another file with --output.") from None
+        raise UserError(
+            f"Cannot write {output} ({error.strerror})", "choose another file with --output", code="write_failed"
+        ) from None
     return output
 
 

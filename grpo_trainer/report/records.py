@@ -53,9 +53,11 @@ class Run:
 def read_run(path: Path, name: str) -> Run:
     if not _is_run(path):
         if within := [str(each) for each in sorted(path.glob("*")) if _is_run(each)]:
-            raise UserError(f"{path} is no run directory; name the runs in it, such as {listed(within)}.")
+            raise UserError(
+                f"{path} is no run directory", f"name the runs in it, such as {listed(within)}", code="not_a_run"
+            )
         cause = f"{path} holds no {METRICS}" if path.is_dir() else f"There is no folder {path}"
-        raise UserError(f"{cause}; name the directory that the run had as --save-path.")
+        raise UserError(cause, "name the directory that the run had as --save-path", code="not_a_run")
     run = Run(path, name)
     _read_settings(run)
     if (path / METRICS).exists():
@@ -124,5 +126,7 @@ def _read_settings(run: Run) -> None:
 def _require_version(path: Path, record: Record, readable: int) -> None:
     if (version := str(record.get("format_version", readable))) != str(readable):
         raise UserError(
-            f"{path} has format_version {version:.20}, and this release reads {readable}; upgrade grpo-trainer."
+            f"{path} has format_version {version:.20}, and this release reads {readable}",
+            "upgrade grpo-trainer",
+            code="format_too_new",
         )

@@ -47,7 +47,9 @@ class Backends:
     def require_fit(self) -> list[Backend]:
         if not (fit := self.fit()):
             raise Refused(
-                503, f"No server can answer ({'; '.join(f'{each.url}: {each.trouble}' for each in self.all)})."
+                503,
+                f"No server can answer ({'; '.join(f'{each.url}: {each.trouble}' for each in self.all)}).",
+                code="no_server",
             )
         return fit
 
@@ -57,10 +59,20 @@ class Backends:
         try:
             await asyncio.wait([task])
             if task.cancelled():
-                raise Refused(503, f"{backend.url} stopped serving ({backend.trouble}); send the request again.")
+                raise Refused(
+                    503,
+                    f"{backend.url} stopped serving ({backend.trouble})",
+                    "send the request again",
+                    code="no_server",
+                )
             return task.result()
         except aiohttp.ClientError as error:
-            raise Refused(503, f"{backend.url} did not answer ({cause_of(error)}); send the request again.") from None
+            raise Refused(
+                503,
+                f"{backend.url} did not answer ({cause_of(error)})",
+                "send the request again",
+                code="peer_unreachable",
+            ) from None
         finally:
             backend.requests.discard(task)
             task.cancel()

@@ -63,7 +63,7 @@ class Balancer:
         finally:
             del self._tickets[name]
         if ticket.reply is None:
-            raise Refused(503, "No server answered in time; send the request again.")
+            raise Refused(503, "No server answered in time", "send the request again", code="no_server")
         return ticket.reply
 
     @asynccontextmanager
@@ -85,12 +85,12 @@ class Balancer:
 
     async def _relay(self, backend: Backend, request: dict[str, Any]) -> None:
         if (ticket := self._tickets.get(str(request.get("ticket")))) is None:
-            raise Refused(404, "This port is private to grpo-router.")
+            raise Refused(404, "This port is private to grpo-router.", code="no_server")
         if backend not in self._backends.fit():
-            raise Refused(503, backend.trouble)
+            raise Refused(503, backend.trouble, code="no_server")
         ticket.reply = await self._backends.send(backend, "POST", ticket.path, ticket.body)
         if ticket.reply[0] >= 500:
-            raise Refused(503, "Another server may do better.")
+            raise Refused(503, "Another server may do better.", code="no_server")
         backend.answered += 1
 
     async def _start(self, workers: list[str], timeout_seconds: float) -> asyncio.subprocess.Process:
@@ -116,7 +116,9 @@ class Balancer:
 
 def require_router() -> None:
     if find_spec("vllm_router") is None:
-        raise UserError("Several servers need vllm-router; install this package's 'vllm-router' extra.")
+        raise UserError(
+            "Several servers need vllm-router", "install this package's 'vllm-router' extra", code="not_installed"
+        )
 
 
 async def _well() -> None:
@@ -124,7 +126,7 @@ async def _well() -> None:
 
 
 async def _fail_at_end(process: asyncio.subprocess.Process) -> None:
-    raise PeerFailure(f"vllm-router exited with code {await process.wait()}; see what it printed.")
+    raise PeerFailure(f"vllm-router exited with code {await process.wait()}", "see what it printed", code="role_failed")
 
 
 async def _end(process: asyncio.subprocess.Process) -> None:

@@ -54,7 +54,7 @@ async def one_url(urls: list[str], timeout_seconds: float) -> AsyncIterator[str]
 def routes(backends: Backends, balancer: Balancer) -> list[Route]:
     async def health() -> Json:
         if not backends.fit():  # It needs no token, so it names no server.
-            raise Refused(503, "No server can answer.")
+            raise Refused(503, "No server can answer.", code="no_server")
         return {"serving": len(backends.fit()), "answered": [each.answered for each in backends.all]}
 
     async def servers() -> list[str]:
@@ -67,7 +67,7 @@ def routes(backends: Backends, balancer: Balancer) -> list[Route]:
 
     async def generate(path: str, request: Json) -> Any:
         if request.get("stream"):
-            raise Refused(400, "The router does not stream; leave out 'stream'.")
+            raise Refused(400, "The router does not stream", "leave out 'stream'", code="option_unsupported")
         return _passed_on(path, await balancer.send(path, msgspec.json.encode(request), _prompt_of(request)))
 
     return [

@@ -14,7 +14,7 @@ from grpo_trainer.cli.flags import parse
 from grpo_trainer.cli.mistakes import closest_flag
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import UserError, decode_error
 from grpo_trainer.models.files import require_model
 from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.report.records import decode_record
@@ -53,15 +53,20 @@ def train(
     """
     if CALLER_VARIABLE in os.environ:
         raise UserError(
-            "A file that the run imports calls grpo_trainer.train() again; "
-            "put that call under if __name__ == '__main__'."
+            "A file that the run imports calls grpo_trainer.train() again",
+            "put that call under if __name__ == '__main__'",
+            code="train_called_again",
         )
     _check_keywords(flags)
     values, inputs = {"model_name": model, "data": data, "reward": reward} | flags, Inputs()
     words = _words(values, inputs)
     config = parse(RunConfig, "grpo-run", words)  # Only now is the run directory known, as a file may name it.
     if config.dry_run:
-        raise UserError("train() always trains; for a look at the task, use training_steps=1, or grpo-run --dry-run.")
+        raise UserError(
+            "train() always trains",
+            "for a look at the task, use training_steps=1, or grpo-run --dry-run",
+            code="flags_conflict",
+        )
     folder = config.save_path.absolute() / FOLDER
     words = [each.replace(_INPUTS, str(folder)) for each in words]
     require_model(config.model_name)
@@ -84,7 +89,7 @@ def _check_keywords(flags: Mapping[str, Any]) -> None:
     for name in (each for each in flags if each not in known):
         meant = closest_flag(RunConfig, flag(name))
         remedy = f"did you mean {meant[2:].replace('-', '_')}?" if meant else "vLLM's flags go in the list vllm_args."
-        raise UserError(f"train() has no keyword {name}; {remedy}")
+        raise UserError(f"train() has no keyword {name}", remedy, code="flag_unknown")
 
 
 def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
@@ -126,8 +131,12 @@ def _run_launcher(words: list[str]) -> None:
             _follow(launcher)
         finally:
             _stop(launcher)
+        if reported := cause.read():
+            raise decode_error(reported)
         if launcher.returncode:
-            raise UserError(cause.read() or f"grpo-run ended with code {launcher.returncode}; see what it printed.")
+            raise UserError(
+                f"grpo-run ended with code {launcher.returncode}", "see what it printed", code="role_failed"
+            )
 
 
 def _follow(launcher: "subprocess.Popen[str]") -> None:

@@ -45,8 +45,9 @@ class Inputs:
             self._files[f"{stem}.pickle"] = cloudpickle.dumps(code)
         except Exception as error:  # Any object may refuse in a way of its own.
             raise UserError(
-                f"{name} cannot be sent to another process ({error}); "
-                "make clients, locks and open files inside it, or import it from a file of its own."
+                f"{name} cannot be sent to another process ({error})",
+                "make clients, locks and open files inside it, or import it from a file of its own",
+                code="code_not_portable",
             ) from None
         search_path = [os.path.abspath(each) for each in sys.path]
         self._files[f"{stem}.py"] = _LOADER.format(name=name, search_path=search_path).encode()
@@ -58,7 +59,9 @@ class Inputs:
                 (folder / name).parent.mkdir(0o700, parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
         except OSError as error:
-            raise UserError(f"Cannot write to {folder} ({error.strerror}); choose another save_path.") from None
+            raise UserError(
+                f"Cannot write to {folder} ({error.strerror})", "choose another save_path", code="write_failed"
+            ) from None
 
 
 def load_code(loader_file: str, search_path: list[str]) -> Any:
@@ -68,27 +71,30 @@ def load_code(loader_file: str, search_path: list[str]) -> Any:
         return cloudpickle.loads(Path(loader_file).with_suffix(".pickle").read_bytes())
     except (AttributeError, ImportError) as error:
         raise UserError(
-            f"The script's {Path(loader_file).stem} does not load in another process ({error}); "
-            "move it, with what it uses, to a file of its own, and import it from there."
+            f"The script's {Path(loader_file).stem} does not load in another process ({error})",
+            "move it, with what it uses, to a file of its own, and import it from there",
+            code="code_not_portable",
         ) from None
 
 
 def _json_lines(label: str, rows: Any) -> bytes:
     remedy = "give a path, a list of dicts, or a datasets.Dataset"
     if not isinstance(rows, Iterable):
-        raise UserError(f"{label} is {rows!r:.40}; {remedy}.")
+        raise UserError(f"{label} is {rows!r:.40}", remedy, code="rows_invalid")
     lines = []
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
-            raise UserError(f"{label}[{number}] is {row!r:.40}, and no dict; {remedy}.")
+            raise UserError(f"{label}[{number}] is {row!r:.40}, and no dict", remedy, code="rows_invalid")
         try:
             lines.append(msgspec.json.encode(dict(row), enc_hook=_plain) + b"\n")
         except (TypeError, ValueError) as error:
             raise UserError(
-                f"{label}[{number}] is no JSON ({error}); keep to texts, numbers, lists and dicts."
+                f"{label}[{number}] is no JSON ({error})",
+                "keep to texts, numbers, lists and dicts",
+                code="rows_invalid",
             ) from None
     if not lines:
-        raise UserError(f"{label} has no rows; give it some problems.")
+        raise UserError(f"{label} has no rows", "give it some problems", code="no_problems")
     return b"".join(lines)
 
 

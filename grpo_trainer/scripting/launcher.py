@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from grpo_trainer.cli.commands import run
-from grpo_trainer.errors import GraderBroken, Refused, UserError
+from grpo_trainer.errors import GraderBroken, Refused, UserError, encode_error
 from grpo_trainer.launcher.processes import signal_when_parent_dies
 from grpo_trainer.monitoring.printable import printable
 from grpo_trainer.scripting.call import CALLER_VARIABLE
@@ -19,7 +19,9 @@ def main(cause_file: str, *words: str) -> None:
     try:
         run.execute(list(words))
     except (UserError, Refused, GraderBroken) as error:
-        Path(cause_file).write_text(printable(str(error)), encoding="utf-8")
+        explained = UserError(error, code="grader_broken") if isinstance(error, GraderBroken) else error
+        shown = UserError(printable(explained.cause), printable(explained.remedy), code=explained.code)
+        Path(cause_file).write_text(encode_error(shown))
         sys.exit(UserError.EXIT_CODE)
 
 

@@ -56,15 +56,19 @@ class Adapters:
         try:
             with open(self.incoming, "ab" if part.offset else "wb") as file:
                 if file.tell() != part.offset:
-                    raise UserError(f"The file's next part begins at {file.tell()}, not {part.offset}.")
+                    raise UserError(
+                        f"The file's next part begins at {file.tell()}, not {part.offset}.", code="request_invalid"
+                    )
                 file.write(part.content)
         except OSError as error:
-            raise UserError(f"The server cannot store the file ({error}); give it a TMPDIR with room.") from None
+            raise UserError(
+                f"The server cannot store the file ({error})", "give it a TMPDIR with room", code="write_failed"
+            ) from None
 
     async def stage(self, request: StageAdapter) -> None:
         """Returns once the engine holds every tensor that the trainer summed, and no other."""
         if not self.incoming.exists():
-            raise UserError("There is no adapter to load; send its parts first.")
+            raise UserError("There is no adapter to load", "send its parts first", code="nothing_to_publish")
         self.unstage()
         number = next(self._numbers)
         adapter = Adapter(number, Path(self._root.name, str(number)))
@@ -78,8 +82,9 @@ class Adapters:
             wrong = mismatches(request.checksums, held) + [name for name in held[0] if name not in request.checksums]
             if wrong or not request.checksums:
                 raise UserError(
-                    f"The engine would not apply the adapter's {listed(wrong) or 'tensors'} as sent; "
-                    "try other --lora-target-modules, or --weight-bridge-mode shared_vllm."
+                    f"The engine would not apply the adapter's {listed(wrong) or 'tensors'} as sent",
+                    "try other --lora-target-modules, or --weight-bridge-mode shared_vllm",
+                    code="checksum_differs",
                 )
         except BaseException:
             self._release(adapter)

@@ -11,7 +11,7 @@ from grpo_trainer.net.routes import Route, error_body
 from grpo_trainer.net.server import build_app, json_response, listening, until_signalled
 from grpo_trainer.serving.generate import generate_route
 from grpo_trainer.serving.openai import OpenAiRoutes, TokenizingEngine
-from grpo_trainer.serving.updates import TORN, Torn, WeightUpdates
+from grpo_trainer.serving.updates import Torn, WeightUpdates
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +27,8 @@ async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
     async def refuse_when_torn(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await updates.unless_torn(request.path, lambda: handler(request))
-        except Torn:
-            return json_response(503, error_body(TORN))
+        except Torn as error:
+            return json_response(error.status, error_body(error))
 
     app = build_app(routes(engine, updates, config.served_model_name or config.model_name))
     app.middlewares.append(refuse_when_torn)

@@ -26,14 +26,19 @@ async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampli
     """
     info = engine.info
     if not 0 < len(prompt) < info.max_model_len:
-        raise Refused(400, f"The prompt has {len(prompt)} tokens; send from 1 to {info.max_model_len - 1}.")
+        raise Refused(
+            400,
+            f"The prompt has {len(prompt)} tokens",
+            f"send from 1 to {info.max_model_len - 1}",
+            code="prompt_too_long",
+        )
     for field, ids in (
         ("prompt", prompt),
         ("logit_bias", sampling.logit_bias),
         ("stop_token_ids", sampling.stop_token_ids),
     ):
         if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
-            raise Refused(400, f"{field} holds a token id outside 0 to {info.vocab_size - 1}.")
+            raise Refused(400, f"{field} holds a token id outside 0 to {info.vocab_size - 1}.", code="request_invalid")
     room = info.max_model_len - len(prompt)
     max_tokens = min(sampling.max_tokens or room, room)
     fitted = msgspec.structs.replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
@@ -45,19 +50,23 @@ async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampli
 def fitting(engine: Engine, text: str) -> str:
     """Tokenising takes a hundred times a text's size in memory, so one that cannot possibly fit is refused first."""
     if len(text) > (most := max(CHARACTERS_A_TOKEN * engine.info.max_model_len, 2**20)):
-        raise Refused(400, f"The prompt has over {most} characters, which no context of this server holds.")
+        raise Refused(
+            400, f"The prompt has over {most} characters, which no context of this server holds.", code="text_too_long"
+        )
     return text
 
 
 def refuse_streaming(request: dict[str, Any]) -> None:
     if request.get("stream"):
-        raise Refused(400, "This route does not stream; leave out 'stream'.")
+        raise Refused(400, "This route does not stream", "leave out 'stream'", code="option_unsupported")
 
 
 async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False) -> GenerateReply:
     refuse_streaming(request)
     if "prompt" not in request:
-        raise Refused(422, "prompt is missing; send text, token ids, or {'prompt_token_ids': [...]}.")
+        raise Refused(
+            422, "prompt is missing", "send text, token ids, or {'prompt_token_ids': [...]}", code="request_invalid"
+        )
     given = msgspec.convert(request.pop("prompt"), str | list[int] | TokenPrompt)
     if isinstance(given, TokenPrompt):
         given = given.prompt_token_ids
@@ -68,7 +77,12 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
     generation = await checked_generation(engine, prompt, sampling, urgent)
     completions, version = generation.completions, generation.weight_version
     if oldest and not (version and version.attempt == oldest.attempt and version.number >= oldest.number):
-        raise Refused(503, f"The server has yet to get version {oldest.number} from the trainer; ask again.")
+        raise Refused(
+            503,
+            f"The server has yet to get version {oldest.number} from the trainer",
+            "ask again",
+            code="version_not_reached",
+        )
     return GenerateReply(
         text=[each.text for each in completions],
         prompt=engine.decode(prompt),

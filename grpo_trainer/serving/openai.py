@@ -59,7 +59,12 @@ class OpenAiRoutes:
     async def completions(self, request: Json) -> Json:
         sampling, prompts = self._sampling(request), self._prompts(request.get("prompt"))
         if len(prompts) * sampling.n > SAMPLES_A_REQUEST:
-            raise Refused(400, f"A request may ask for {SAMPLES_A_REQUEST} samples; send fewer prompts, or a lower n.")
+            raise Refused(
+                400,
+                f"A request may ask for {SAMPLES_A_REQUEST} samples",
+                "send fewer prompts, or a lower n",
+                code="over_limit",
+            )
         generations = await asyncio.gather(*(checked_generation(self._engine, each, sampling) for each in prompts))
         with_ids = request.get("return_token_ids")
         choices = [
@@ -100,11 +105,14 @@ class OpenAiRoutes:
     def _sampling(self, request: Json) -> Sampling:
         refuse_streaming(request)
         if request.get("model") not in (None, self._name):
-            raise Refused(404, f"This server holds '{self._name}', not '{request['model']}'.")
+            raise Refused(404, f"This server holds '{self._name}', not '{request['model']}'.", code="model_differs")
         for name in _UNSUPPORTED:
             if request.get(name):
                 raise Refused(
-                    400, f"The {self._engine.info.engine} engine does not support '{name}'; use --engine vllm."
+                    400,
+                    f"The {self._engine.info.engine} engine does not support '{name}'",
+                    "use --engine vllm",
+                    code="option_unsupported",
                 )
         return Sampling.from_fields({name: request[name] for name in Sampling.__struct_fields__ if name in request})
 
@@ -123,7 +131,7 @@ class OpenAiRoutes:
                 messages, add_generation_prompt=request.get("add_generation_prompt", True), return_dict=False, **options
             )
         except (ValueError, TypeError, LookupError, TemplateError) as error:
-            raise Refused(400, f"The chat template failed: {error}") from None
+            raise Refused(400, f"The chat template failed: {error}", code="chat_template_failed") from None
 
     def _reply(self, kind: str, choices: list[Json], prompts: list[list[int]], generations: list[Generation]) -> Json:
         read = sum(map(len, prompts))

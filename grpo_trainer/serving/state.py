@@ -37,11 +37,21 @@ class WeightState:
 
     def claim(self, attempt: str) -> None:
         if self.owner != attempt and self.owned:
-            raise Refused(409, "Another trainer is attached to the server; stop it, or start a server for this one.")
+            raise Refused(
+                409,
+                "Another trainer is attached to the server",
+                "stop it, or start a server for this one",
+                code="server_taken",
+            )
         self.whole = self.name != "torn" and self.whole
         self.owner, self.owner_shares, self._heard = attempt, False, time.monotonic()
 
     def heard_from(self, attempt: str | None) -> None:
         if attempt != self.owner:
-            raise Refused(409, "The server was restarted, or another trainer has taken it over; start this one again.")
+            raise Refused(
+                409,
+                "The server was restarted, or another trainer has taken it over",
+                "start this one again",
+                code="attachment_lost",
+            )
         self._heard = time.monotonic()

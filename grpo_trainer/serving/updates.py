@@ -31,14 +31,17 @@ from grpo_trainer.wire.weights import (
 
 log = logging.getLogger(__name__)
 
-TORN = "The weights may be torn, or were discarded, and no trainer has proved new ones; start a trainer to mend them."
 PROBE_TOKENS = 4
 """How many tokens the probe samples, since decoding runs other kernels and graphs than scoring a prompt does."""
 Result = TypeVar("Result")
 
 
-class Torn(Exception):
-    pass
+class Torn(Refused):
+    """The answer to a request for tokens while the weights are not fit to serve."""
+
+    def __init__(self) -> None:
+        cause = "The weights may be torn, or were discarded, and no trainer has proved new ones"
+        super().__init__(503, cause, "start a trainer to mend them", code="weights_torn")
 
 
 class WeightUpdates:
@@ -94,7 +97,11 @@ class WeightUpdates:
 
     async def attach(self, claim: Attach) -> Attached:
         if os.environ.get("VLLM_ENABLE_SHARED_WEIGHTS") == "0":
-            raise UserError("The server was started with VLLM_ENABLE_SHARED_WEIGHTS=0; start it again without that.")
+            raise UserError(
+                "The server was started with VLLM_ENABLE_SHARED_WEIGHTS=0",
+                "start it again without that",
+                code="sharing_disabled",
+            )
         self._state.claim(claim.attempt)
         self._state.closed = claim.closed
         await self._engine.workers.run_job("leave")  # The last trainer's update may still be writing.
@@ -112,7 +119,7 @@ class WeightUpdates:
     async def score(self, request: Scoring) -> GenerateReply:
         """The probe, which a closed server answers too."""
         if self._state.name != "serving":
-            raise Refused(409, f"The server is {self._state.name}; publish a version first.")
+            raise Refused(409, f"The server is {self._state.name}", "publish a version first", code="wrong_state")
         # Decoding needs a place in the batch, for which the probe must not queue.
         length = PROBE_TOKENS if isinstance(self._engine, Prioritising) else 1
         sampling = {"prompt_logprobs": 0, "max_tokens": length, "ignore_eos": True, "seed": request.seed}
@@ -138,9 +145,19 @@ class WeightUpdates:
             state = self._state
             state.heard_from(version.attempt)
             if state.writer != version.attempt and state.version and not self._engine.adapters.staged:
-                raise Refused(409, f"There is nothing to publish; call {WEIGHTS_PATH}/pause first, or load an adapter.")
+                raise Refused(
+                    409,
+                    "There is nothing to publish",
+                    f"call {WEIGHTS_PATH}/pause first, or load an adapter",
+                    code="nothing_to_publish",
+                )
             if not state.whole:
-                raise Refused(409, f"The weights are not whole; send them all through {transfers.UPDATE_PATH} first.")
+                raise Refused(
+                    409,
+                    "The weights are not whole",
+                    f"send them all through {transfers.UPDATE_PATH} first",
+                    code="weights_not_whole",
+                )
             await self._wake_weights()
             self._engine.adapters.promote(version)
             await self._engine.resume(version)
@@ -162,7 +179,9 @@ class WeightUpdates:
         held = await self._engine.workers.ask("checksums", reply_type=Checksums)
         if wrong := mismatches({name: each for name, each in update.checksums.items() if name in held[0]}, held):
             raise UserError(
-                f"The server's {listed(wrong)} differs from the trainer's; start it again on the same files."
+                f"The server's {listed(wrong)} differs from the trainer's",
+                "start it again on the same files",
+                code="weights_differ",
             )
         self._state.whole |= self._state.pristine
 
@@ -180,8 +199,9 @@ class WeightUpdates:
             await self._begin_copy(update)
             if wrong := mismatches(update.checksums, await self._engine.workers.run_job("receive")):
                 raise UserError(
-                    f"After the update, the checksum of {listed(wrong)} is not the trainer's; "
-                    "run grpo-doctor on this model, and report what it prints."
+                    f"After the update, the checksum of {listed(wrong)} is not the trainer's",
+                    "run grpo-doctor on this model, and report what it prints",
+                    code="checksum_differs",
                 )
             self._state.whole = True
 
@@ -193,7 +213,7 @@ class WeightUpdates:
             try:
                 held = await workers.ask("apply_delta", str(path), self._worker_count, reply_type=Checksums)
             except UserError as error:
-                return [str(error).rpartition("; ")[0] or str(error)]
+                return [error.cause]
             finally:
                 path.unlink(missing_ok=True)
             wrong = mismatches(update.checksums, held)
@@ -208,12 +228,13 @@ class WeightUpdates:
         async with self._switching:
             self._state.heard_from(request.attempt)
             if self._engine.info.max_lora_rank == 0:
-                raise UserError("The server takes no adapters; start it with --enable-lora.")
+                raise UserError("The server takes no adapters", "start it with --enable-lora", code="adapters_disabled")
             for kind in self._engine.info.unadaptable:
                 if any(f".{kind}." in name for name in request.checksums):
                     raise Unsupported(
-                        f"This version of {self._engine.info.engine} would decode without an adapter on {kind}; "
-                        "leave it out of --lora-target-modules, or install a newer version."
+                        f"This version of {self._engine.info.engine} would decode without an adapter on {kind}",
+                        "leave it out of --lora-target-modules, or install a newer version",
+                        code="adapter_target_ignored",
                     )
             await self._engine.adapters.stage(request)
 
@@ -221,7 +242,12 @@ class WeightUpdates:
         async with self._switching:
             state = self._state
             if state.owned and state.owner_shares:
-                raise Refused(409, "The server cannot sleep while a trainer shares its weights; stop that trainer.")
+                raise Refused(
+                    409,
+                    "The server cannot sleep while a trainer shares its weights",
+                    "stop that trainer",
+                    code="sleep_while_shared",
+                )
             self._require_owner(request.attempt)
             self._engine.require_sleep()
             if request.level == 2:  # It discards the weights.
@@ -248,9 +274,15 @@ class WeightUpdates:
     async def _begin_copy(self, update: Update) -> None:
         self._state.heard_from(update.attempt)
         if self._state.writer != update.attempt:
-            raise Refused(409, f"Weights are taken only inside a pause; call {WEIGHTS_PATH}/pause first.")
+            raise Refused(
+                409, "Weights are taken only inside a pause", f"call {WEIGHTS_PATH}/pause first", code="wrong_state"
+            )
         if unsummed := [name for name in self._announced or ["any tensor"] if name not in update.checksums]:
-            raise UserError(f"The update has no checksum of {listed(unsummed)}; send one for every tensor.")
+            raise UserError(
+                f"The update has no checksum of {listed(unsummed)}",
+                "send one for every tensor",
+                code="checksum_missing",
+            )
         self._state.whole = False
         await self._wake_weights()
 
@@ -258,7 +290,9 @@ class WeightUpdates:
         if attempt is not None:
             self._state.heard_from(attempt)
         elif self._state.owned:
-            raise Refused(409, "A trainer is attached, and only it may put the server to sleep or wake it.")
+            raise Refused(
+                409, "A trainer is attached, and only it may put the server to sleep or wake it.", code="server_taken"
+            )
 
     async def _pause(self, writer: str | None) -> None:
         self._state.writer, self._state.pristine = writer, False
@@ -276,18 +310,32 @@ def _require_fit(group: OpenGroup, workers: list[WorkerInfo]) -> None:
     on_gpu = workers[0].device != "cpu"
     if (group.rank_offset, group.world_size) != (1, 1 + len(workers)):
         raise UserError(
-            f"The server has {len(workers)} worker(s); send rank_offset 1 and world_size {1 + len(workers)}."
+            f"The server has {len(workers)} worker(s)",
+            f"send rank_offset 1 and world_size {1 + len(workers)}",
+            code="request_invalid",
         )
     if len(group.exported_buckets) != (len(workers) if group.backend == "ipc" else 0):
-        raise UserError("The backend 'ipc' needs one of exported_buckets for each worker, and no other takes any.")
+        raise UserError(
+            "The backend 'ipc' needs one of exported_buckets for each worker, and no other takes any.",
+            code="request_invalid",
+        )
     if group.backend == ("gloo" if on_gpu else "nccl"):
         ours, theirs = ("a GPU", "a CPU") if on_gpu else ("a CPU", "a GPU")
-        raise UserError(f"The server is on {ours} and the trainer on {theirs}; check CUDA_VISIBLE_DEVICES for both.")
+        raise UserError(
+            f"The server is on {ours} and the trainer on {theirs}",
+            "check CUDA_VISIBLE_DEVICES for both",
+            code="devices_differ",
+        )
     if group.backend == "nccl" and group.nccl_version not in (None, workers[0].nccl_version):
         raise UserError(
-            f"The trainer has NCCL {group.nccl_version} and the server {workers[0].nccl_version}; "
-            "install the same torch for both."
+            f"The trainer has NCCL {group.nccl_version} and the server {workers[0].nccl_version}",
+            "install the same torch for both",
+            code="nccl_differs",
         )
     if group.backend == "nccl" and group.nccl_cumem not in (None, workers[0].nccl_cumem):
         side = "server" if group.nccl_cumem else "trainer"
-        raise UserError(f"Only the {side} has NCCL_CUMEM_ENABLE=0, so NCCL could not connect; set it alike for both.")
+        raise UserError(
+            f"Only the {side} has NCCL_CUMEM_ENABLE=0, so NCCL could not connect",
+            "set it alike for both",
+            code="nccl_differs",
+        )

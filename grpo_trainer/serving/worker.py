@@ -15,7 +15,7 @@ from grpo_trainer.bridge.held import HeldModel
 from grpo_trainer.bridge.memory import device_id, nccl_cumem, nccl_version
 from grpo_trainer.bridge.patching import apply_delta
 from grpo_trainer.bridge.receiver import GroupEnvironment, Receiver
-from grpo_trainer.errors import Unsupported, UserError, listed
+from grpo_trainer.errors import Unsupported, UserError, encode_error, listed
 from grpo_trainer.threads import in_background
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
 from grpo_trainer.wire.weights import Manifest, Sentinels, WorkerInfo
@@ -44,10 +44,10 @@ class Worker:
             values = [msgspec.convert(*each) for each in zip(msgspec.json.decode(arguments), types, strict=True)]
             reply: dict[str, Any] = {"value": call(*values)}
         except UserError as error:
-            reply = {"refusal": str(error), "unsupported": isinstance(error, Unsupported)}
+            reply = {"error": encode_error(error)}
         except Exception as error:
             log.exception("%s failed", method)
-            reply = {"refusal": self._failure(f"failed in {method}", error), "unsupported": False}
+            reply = {"error": encode_error(self._failure(f"failed in {method}", error))}
         return msgspec.json.encode(reply).decode()
 
     def describe(self) -> WorkerInfo:
@@ -80,16 +80,24 @@ class Worker:
     def check_tensors(self, group: OpenGroup) -> None:
         own, sent = self._model.shapes(), dict(zip(group.names, group.shapes, strict=False))
         if not len(group.names) == len(group.shapes) == len(group.dtypes) == len(sent):
-            raise UserError("names, dtypes and shapes must list each tensor once, in one order.")
+            raise UserError(
+                "names, dtypes and shapes must list each tensor once, in one order.", code="request_invalid"
+            )
         faults = [f"lacks {listed(missing)}"] if (missing := [name for name in own if name not in sent]) else []
         faults += [f"has no place for {listed(extra)}"] if (extra := [name for name in sent if name not in own]) else []
         if faults:
-            raise UserError(f"The update {' and '.join(faults)}; train the model that the server holds.")
+            raise UserError(
+                f"The update {' and '.join(faults)}", "train the model that the server holds", code="tensors_unmatched"
+            )
         for name, dtype in zip(group.names, group.dtypes, strict=True):
             if sent[name] != own[name]:
-                raise UserError(f"{name} has shape {own[name]} on the server and {sent[name]} in the update.")
+                raise UserError(
+                    f"{name} has shape {own[name]} on the server and {sent[name]} in the update.", code="shape_differs"
+                )
             if not isinstance(vars(torch).get(dtype), torch.dtype):
-                raise UserError(f"The dtype of {name} is '{dtype}'; give a name such as bfloat16.")
+                raise UserError(
+                    f"The dtype of {name} is '{dtype}'", "give a name such as bfloat16", code="request_invalid"
+                )
 
     def join(self, group: OpenGroup) -> None:
         self._job = self._receiver.join(group, self._group_environment)
@@ -107,7 +115,7 @@ class Worker:
         if isinstance(error := self._job.exception(), Unsupported):
             raise error
         if error:
-            raise UserError(self._failure("did not take the weights", error))
+            raise self._failure("did not take the weights", error)
         return self._job.result()
 
     def add_adapter(self, number: int, folder: str) -> None:
@@ -115,7 +123,9 @@ class Worker:
         try:
             held = {name: each.cpu() for name, each in self._model.add_adapter(number, Path(folder)).items()}
         except Exception as error:
-            raise UserError(f"The engine refuses the adapter ({error}); try other --lora-target-modules.") from None
+            raise UserError(
+                f"The engine refuses the adapter ({error})", "try other --lora-target-modules", code="adapter_refused"
+            ) from None
         self._adapter_sums = in_background(lambda: checksums(held))
 
     def adapter_checksums(self) -> Checksums | None:
@@ -125,6 +135,6 @@ class Worker:
     def remove_adapter(self, number: int) -> None:
         self._model.remove_adapter(number)
 
-    def _failure(self, what: str, error: BaseException) -> str:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        return f"The server's worker {self._model.rank} {what} ({cause}); see its log."
+    def _failure(self, what: str, error: BaseException) -> UserError:
+        cause = f"The server's worker {self._model.rank} {what} ({f'{type(error).__name__}: {error}'.splitlines()[0]})"
+        return UserError(cause, "see its log", code="worker_failed")

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.errors import UserError, decode_error
 from grpo_trainer.wire.transfers import Checksums
 
 
@@ -18,8 +18,8 @@ class Workers:
         answers = await self._call_each(method, msgspec.json.encode(arguments).decode())
         replies = [msgspec.json.decode(each) for each in answers]
         for reply in replies:
-            if "refusal" in reply:
-                raise (Unsupported if reply["unsupported"] else UserError)(reply["refusal"])
+            if "error" in reply:
+                raise decode_error(reply["error"])
         return [msgspec.convert(reply["value"], reply_type) for reply in replies]
 
     async def run_job(self, method: str, *arguments: Any) -> list[Checksums]:

@@ -44,7 +44,9 @@ def save_checkpoint(learner: Learner, progress: Progress, final: Path) -> None:
         _flush(final.parent)
     except Exception as error:  # The libraries that write report a full disk each in its own way.
         raise UserError(
-            f"Cannot write {final} ({error}); the earlier checkpoints are whole, so make room and pass --resume."
+            f"Cannot write {final} ({error})",
+            "the earlier checkpoints are whole, so make room and pass --resume",
+            code="write_failed",
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -57,7 +59,9 @@ def require_shared_disk(folder: Path) -> None:
             seen = team.on_each(Path(mark.name).exists)
         if not all(seen):
             raise UserError(
-                f"Rank {seen.index(False)} does not see {folder}; put --save-path on a disk that all share."
+                f"Rank {seen.index(False)} does not see {folder}",
+                "put --save-path on a disk that all share",
+                code="disk_not_shared",
             )
 
 
@@ -80,7 +84,9 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
         if is_out_of_memory(error):
             raise
         cause = " ".join(str(error).split())[:200]
-        raise UserError(f"Cannot resume from {folder} ({cause}); give --resume another checkpoint.") from error
+        raise UserError(
+            f"Cannot resume from {folder} ({cause})", "give --resume another checkpoint", code="cannot_resume"
+        ) from error
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:
         learner.loss_scale = checkpoint.progress.loss_scale
 

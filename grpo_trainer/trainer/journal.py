@@ -5,6 +5,7 @@ import time
 
 from grpo_trainer.bridge.interface import Bridge
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.logs import NEWS
 from grpo_trainer.monitoring.checkpoints import Progress
 from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
 from grpo_trainer.monitoring.wandb_log import WandbLog
@@ -55,7 +56,7 @@ class Journal:
             save_checkpoint(self._learner, progress, folder := self.run_dir.checkpoint(progress.step))
         self._saved_step, self._saved_at = progress.step, time.monotonic()
         self.run_dir.prune_checkpoints()
-        log.info("saved %s", folder)
+        log.info("saved %s", folder, extra=NEWS)
 
     def close(self) -> None:
         self._wandb.close()

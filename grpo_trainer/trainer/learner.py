@@ -51,7 +51,11 @@ class Learner:
         self._reference = self._open_reference() if config.kl_coef else None
         self._symptoms = Symptoms(config)
         if config.gradient_checkpointing and not recompute_layers(model):
-            raise UserError("This model has no layers that can be recomputed; leave out --gradient-checkpointing.")
+            raise UserError(
+                "This model has no layers that can be recomputed",
+                "leave out --gradient-checkpointing",
+                code="cannot_recompute",
+            )
 
     def learn(
         self,

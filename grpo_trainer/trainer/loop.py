@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, nullcontext
 from grpo_trainer.bridge.interface import Bridge, SyncReport
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import OutOfMemory, PeerFailure, Refused, UserError
+from grpo_trainer.logs import NEWS
 from grpo_trainer.monitoring.checkpoints import Checkpoint, Progress
 from grpo_trainer.ranks import team
 from grpo_trainer.ranks.exhaustion import explaining_out_of_memory
@@ -41,7 +42,7 @@ class Trainer:
         self._bridge.before_write()
         team.everywhere(restore, self._learner, checkpoint)
         self._bridge.publish_as(checkpoint.progress.resumes_as)
-        log.info("resumed from %s; the server holds its weights", checkpoint.folder)
+        log.info("resumed from %s; the server holds its weights", checkpoint.folder, extra=NEWS)
 
     def run(self) -> None:
         config, progress = self._config, self._progress

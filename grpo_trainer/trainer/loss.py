@@ -67,7 +67,8 @@ class Loss:
         if not (isinstance(losses, Tensor) and losses.shape == mask.shape and losses.requires_grad):
             raise UserError(
                 f"{self.options.objective} must return each token's loss: "
-                "a tensor that has the shape of logprobs, and depends on them."
+                "a tensor that has the shape of logprobs, and depends on them.",
+                code="objective_invalid",
             )
         return losses[mask], clipped.expand_as(mask)[mask].bool()
 

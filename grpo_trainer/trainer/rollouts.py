@@ -91,7 +91,7 @@ class OwnRollouts:
         request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(QUIET_SECONDS)
         while not (reply := self._call("GET", "/batch", request, wire.BatchReply)).batch:
             check()
-            waiting.say(reply.waiting_for)
+            waiting.say(reply.waiting_for, news=True)
         return reply.batch
 
     def end_round(self, step: int, version: WeightVersion) -> None:
@@ -122,7 +122,11 @@ class AtroposRollouts:
         self._left_out = 0
         # It ignores a second registration, and would serve the first run's groups at the first run's size.
         if api.call("GET", "/info", reply_type=wire.RunInfo).batch_size != -1:
-            raise UserError(f"Atropos's API at {api.url} holds an earlier run; restart it, or GET its /reset_data.")
+            raise UserError(
+                f"Atropos's API at {api.url} holds an earlier run",
+                "restart it, or GET its /reset_data",
+                code="api_holds_earlier_run",
+            )
         log.warning(
             "%s is Atropos's own, so there are no weight versions (--max-staleness is not enforced, and no gap is "
             "reported), no acknowledgements (a crash loses batches) and no evaluation; grpo-api has them",

@@ -4,8 +4,9 @@ import psutil
 import pytest
 import torch
 
+from grpo_trainer.doctor.tiny import EOS
 from tests import test_serving as shared
-from tests.support.models import EOS, MAX_LEN, VOCAB_SIZE, load
+from tests.support.models import MAX_LEN, VOCAB_SIZE, load
 from tests.support.roles import running
 from tests.test_serving import PROMPT
 

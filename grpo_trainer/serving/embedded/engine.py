@@ -77,7 +77,7 @@ class EmbeddedEngine:
             try:
                 prompt_logprobs = await self._forward(lambda: self._scheduler.score(sequences, self._version))
             except FloatingPointError as error:
-                raise Refused(500, f"Generation failed ({error}).") from error
+                raise Refused(500, f"Generation failed ({error}).", code="engine_failed") from error
         if not sequences[0].finish_reason:
             await self._complete(sequences)
         completions = [
@@ -149,7 +149,9 @@ class EmbeddedEngine:
             for sequence in sequences:
                 sequence.finish_reason = "length"
             if not done.done():
-                done.set_exception(Refused(500, f"Generation failed ({error}); see the log of grpo-serve."))
+                done.set_exception(
+                    Refused(500, f"Generation failed ({error})", "see the log of grpo-serve", code="engine_failed")
+                )
 
     async def _forward(self, work: Callable[..., Result], *arguments: Any) -> Result:
         """Run work that reads the weights. Nothing is awaited between the check and getting in line."""

@@ -29,16 +29,26 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
         tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=trusts_remote_code())
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
-        raise UserError(f"Cannot load the tokenizer of '{config.model_name}' ({cause}); give a whole model.") from error
+        raise UserError(
+            f"Cannot load the tokenizer of '{config.model_name}' ({cause})",
+            "give a whole model",
+            code="model_unloadable",
+        ) from error
     if not keeps_plain_cache(model):
         raise UserError(
-            f"The transformers engine serves attention-only models, unlike '{config.model_name}'; use vLLM."
+            f"The transformers engine serves attention-only models, unlike '{config.model_name}'",
+            "use vLLM",
+            code="model_unsupported",
         )
 
     text_config = model.config.get_text_config()
     own_length = getattr(text_config, "max_position_embeddings", None)
     if own_length and (config.max_model_len or 0) > own_length:
-        raise UserError(f"--max-model-len {config.max_model_len} is over the model's own {own_length}; lower it.")
+        raise UserError(
+            f"--max-model-len {config.max_model_len} is over the model's own {own_length}",
+            "lower it",
+            code="context_too_long",
+        )
     length = config.max_model_len or own_length or FALLBACK_MODEL_LEN
     name = canonical_name(config.model_name)
     share = config.gpu_memory_utilization if device.type == "cuda" else None

@@ -58,7 +58,12 @@ class SglangEngine:
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
         if sampling.ignore_eos and sampling.stop_token_ids:
-            raise Refused(400, "Under ignore_eos, SGLang ignores stop_token_ids too; send only one of them.")
+            raise Refused(
+                400,
+                "Under ignore_eos, SGLang ignores stop_token_ids too",
+                "send only one of them",
+                code="flags_conflict",
+            )
         await self._unpaused.wait()  # A pause retires the adapter, and the next version may bring one.
         seeds = random.Random(sampling.seed)
         unscored = msgspec.structs.replace(sampling, prompt_logprobs=None)
@@ -86,7 +91,7 @@ class SglangEngine:
         await self._manager.pause_generation(PauseGenerationReqInput(mode="retract"))
         # A pause has no reply, but the workers take their messages in order.
         if not (await self._manager.flush_cache()).success:
-            raise Refused(500, "SGLang would not forget its cache; see the log of grpo-serve.")
+            raise Refused(500, "SGLang would not forget its cache", "see the log of grpo-serve", code="engine_failed")
 
     async def resume(self, version: WeightVersion | None) -> None:
         if version:
@@ -98,7 +103,7 @@ class SglangEngine:
         self._unpaused.set()
 
     def require_sleep(self) -> None:
-        raise Unsupported(CANNOT_SLEEP)
+        raise Unsupported(*CANNOT_SLEEP, code="cannot_sleep")
 
     async def sleep(self, level: int) -> None:
         self.require_sleep()
@@ -124,9 +129,11 @@ class SglangEngine:
         try:
             [output] = [each async for each in self._manager.generate_request(request)]
         except ValueError as error:
-            raise Refused(400, f"SGLang refuses the request: {error}") from None
+            raise Refused(400, f"SGLang refuses the request: {error}", code="request_invalid") from None
         except HTTPException as error:
-            raise Refused(error.status_code, f"SGLang ended the request: {error.detail}") from None
+            raise Refused(
+                error.status_code, f"SGLang ended the request: {error.detail}", code="engine_failed"
+            ) from None
         return output
 
     def _version_of(self, outputs: list[Json], adapter: Adapter | None) -> WeightVersion | None:
@@ -139,7 +146,7 @@ class SglangEngine:
     def _completion(self, output: Json, sampling: Sampling) -> Completion:
         ids, end = list(output["output_ids"]), output["meta_info"]["finish_reason"]
         if end["type"] not in ("stop", "length"):
-            raise Refused(503, f"SGLang ended the request early ({end['type']}); send it again.")
+            raise Refused(503, f"SGLang ended the request early ({end['type']})", "send it again", code="engine_failed")
         # SGLang's own text has token 0 in the place of each id that the tokenizer lacks.
         stop, keep = end.get("matched"), sampling.include_stop_str_in_output
         shown = ids[:-1] if isinstance(stop, int) and not keep else ids

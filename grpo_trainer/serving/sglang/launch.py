@@ -23,7 +23,7 @@ TESTED_VERSION = (1, 0)
 DEFAULT_MAX_LORA_RANK = 64
 CPU_CACHE_TOKENS = 16384
 """Left to itself, SGLang takes most of the machine's memory."""
-CANNOT_SLEEP = "The SGLang engine does not sleep; use --use-shared-memory, or colocate with --engine vllm."
+CANNOT_SLEEP = "The SGLang engine does not sleep", "use --use-shared-memory, or colocate with --engine vllm"
 
 _WRONG_LOGPROBS = "the trainer needs the log-probs of the distribution that was sampled, free of hidden defaults"
 _ONE_REPLICA = "a server is one replica on one host, split only by --tensor-parallel-size; start several servers"
@@ -75,7 +75,9 @@ def _check_version(version: str) -> None:
     tested = ".".join(map(str, TESTED_VERSION))
     remedy = f"install 'sglang=={tested}.*'"
     if minor < TESTED_VERSION:
-        raise UserError(f"SGLang {version} is older than {tested}, whose scheduler we extend; {remedy}.")
+        raise UserError(
+            f"SGLang {version} is older than {tested}, whose scheduler we extend", remedy, code="engine_too_old"
+        )
     if minor > TESTED_VERSION:
         log.warning(
             "SGLang %s has not been tested with this release, only %s; if it fails, %s", version, tested, remedy
@@ -85,7 +87,7 @@ def _check_version(version: str) -> None:
 def _server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     """The user's own flags come last, and so override these."""
     if config.enable_sleep_mode:
-        raise Unsupported(CANNOT_SLEEP)
+        raise Unsupported(*CANNOT_SLEEP, code="cannot_sleep")
     settings: dict[str, Any] = {
         "model_path": config.model_name,
         "dtype": config.dtype_on("cpu" if on_cpu else "cuda"),
@@ -136,7 +138,7 @@ def _parse(flags: list[str]) -> Any:
     args = parser.parse_args(flags)
     for name, reason in _FIXED.items():
         if getattr(args, name, None) != parser.get_default(name):
-            raise UserError(f"Leave out {flag(name)}: {reason}.")
+            raise UserError(f"Leave out {flag(name)}: {reason}.", code="flag_refused")
     args.sampling_backend = "pytorch"  # The name that our sampler takes over.
     return ServerArgs.from_cli_args(args)
 
@@ -156,4 +158,8 @@ def _start(server_args: Any) -> Any:
 
 
 def _refused(cause: str) -> UserError:
-    return UserError(f"SGLang refuses the flags ({cause}); see --help for ours, and SGLang's manual for its own.")
+    return UserError(
+        f"SGLang refuses the flags ({cause})",
+        "see --help for ours, and SGLang's manual for its own",
+        code="engine_refuses_flags",
+    )

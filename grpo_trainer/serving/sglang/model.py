@@ -27,11 +27,17 @@ class SglangModel:
         name, remedy = self._config.model_path, "use --weight-bridge-mode lora_only or none, or --engine vllm"
         if method := self._config.quantization:
             raise Unsupported(
-                f"The weights of '{name}' are quantised ({method}), so they cannot be replaced; {remedy}."
+                f"The weights of '{name}' are quantised ({method}), so they cannot be replaced",
+                remedy,
+                code="model_quantised",
             )
         # SGLang's loaders do not say what they have skipped, so only a tensor that we can read back is proved.
         if hidden := sorted(self._outline.shapes.keys() - self.views().keys()):
-            raise Unsupported(f"SGLang rearranges {listed(hidden)} of '{name}', so no update can be proved; {remedy}.")
+            raise Unsupported(
+                f"SGLang rearranges {listed(hidden)} of '{name}', so no update can be proved",
+                remedy,
+                code="layout_rearranged",
+            )
         return self._outline.shapes
 
     def views(self) -> Mapping[str, Tensor]:
@@ -39,8 +45,9 @@ class SglangModel:
 
     def shareable(self) -> Iterable[Tensor]:
         raise Unsupported(
-            "SGLang may repack its weights for its kernels after they are written, so a trainer cannot share them; "
-            "leave out --single-copy, or use --engine vllm."
+            "SGLang may repack its weights for its kernels after they are written, so a trainer cannot share them",
+            "leave out --single-copy, or use --engine vllm",
+            code="layout_rearranged",
         )
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
@@ -50,7 +57,7 @@ class SglangModel:
         finally:
             fault = self._runner.weight_updater.end_weight_update(run_post_load=False)
         if fault:
-            raise UserError(fault)
+            raise UserError(fault, code="weights_not_taken")
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
         return self._adapters.add(number, folder, self._outline.shapes)
