@@ -8,7 +8,7 @@ from typing import Literal
 import tyro
 from measuring import NEVER_TIED, SMOL, Run, grpo_run, watched
 
-from grpo_trainer.launcher.plan import KEEP_FREED_MEMORY
+from grpo_trainer.launcher.role_configs import KEEP_FREED_MEMORY
 
 SPEED_LR = 1e-6
 """So low that neither side's answers get shorter while it is timed."""

@@ -21,14 +21,14 @@ import msgspec
 import psutil
 import tyro
 
+from grpo_trainer.base.processes import Child, stop
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.model.packing import packs_of
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import samples_of
-from grpo_trainer.wire.rollouts import MASKED, NO_LOGPROB, BatchReply, Group, Registration
+from grpo_trainer.wire.atropos import MASKED, NO_LOGPROB, BatchReply, PostedGroup, to_group
+from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.weights import WeightVersion
 
 GROUP_SIZE = 8
@@ -51,11 +51,11 @@ class Cost(NamedTuple):
         return self.in_seconds + self.out_seconds
 
 
-def random_group(tokens: int, rng: random.Random) -> Group:
+def random_group(tokens: int, rng: random.Random) -> PostedGroup:
     """A quarter of each sequence is the group's prompt."""
     prompt = rng.choices(range(VOCABULARY), k=tokens // 4)
     answers = [rng.choices(range(VOCABULARY), k=tokens - len(prompt)) for _ in range(GROUP_SIZE)]
-    return Group(
+    return PostedGroup(
         tokens=[prompt + each for each in answers],
         masks=[[MASKED] * len(prompt) + each for each in answers],
         scores=[rng.random() for _ in answers],
@@ -78,7 +78,7 @@ class Server:
         self._call("GET", "/reset_data")
         self._call("POST", "/register", msgspec.json.encode(run))
 
-    def pass_batch(self, groups: list[Group], bodies: list[bytes], encoding: str) -> Cost:
+    def pass_batch(self, groups: list[PostedGroup], bodies: list[bytes], encoding: str) -> Cost:
         self._connection.close()  # It may have been idle for longer than the server allows.
         cpu_before, began = self._cpu_seconds(), time.perf_counter()
         for body in bodies:
@@ -105,7 +105,7 @@ class Server:
         return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
 
 
-def _content(group: Group) -> tuple[object, ...]:
+def _content(group: PostedGroup) -> tuple[object, ...]:
     return group.scores, group.tokens, group.masks, group.inference_logprobs
 
 
@@ -126,7 +126,7 @@ def servers() -> Iterator[dict[str, Server]]:
             stop(children.values())
 
 
-def compare_servers(groups: list[Group], rounds: int, gzipped: bool) -> None:
+def compare_servers(groups: list[PostedGroup], rounds: int, gzipped: bool) -> None:
     costs: dict[tuple[str, int], list[Cost]] = defaultdict(list)
     with servers() as running:
         for number in range(rounds + 1):
@@ -155,21 +155,20 @@ def compare_servers(groups: list[Group], rounds: int, gzipped: bool) -> None:
 def trainer_stages(reply: bytes, config: TrainConfig) -> dict[str, float]:
     """CPU seconds."""
     marks = [time.process_time()]
-    groups = msgspec.json.decode(reply, type=BatchReply).batch or []
+    groups = list(map(to_group, msgspec.json.decode(reply, type=BatchReply).batch or []))
     marks.append(time.process_time())
     rollout_metrics(groups, WeightVersion("benchmark", 0))
     marks.append(time.process_time())
-    samples = [sample for group in groups for sample in samples_of(group, config)]
-    marks.append(time.process_time())
+    samples = [sample for group in groups for episode in group.episodes for sample in episode.samples]
     packs = packs_of(samples, config.token_budget)
     marks.append(time.process_time())
     assert sum(len(each.samples) for each in packs) == len(groups) * GROUP_SIZE
-    stages = {name: marks[at + 1] - marks[at] for at, name in enumerate(("decode", "report", "samples", "packs"))}
+    stages = {name: marks[at + 1] - marks[at] for at, name in enumerate(("decode", "report", "packs"))}
     return stages | {"all": marks[-1] - marks[0]}
 
 
-def time_trainer(groups: list[Group], rounds: int) -> None:
-    config = TrainConfig(model_name="unused", seq_len=len(groups[0].tokens[0]), batch_size=GROUP_SIZE)
+def time_trainer(groups: list[PostedGroup], rounds: int) -> None:
+    config = TrainConfig.from_flags(model_name="unused", seq_len=len(groups[0].tokens[0]), batch_size=GROUP_SIZE)
     replies = [msgspec.json.encode(BatchReply(groups[:size])) for size in BATCHES]
     runs = [[trainer_stages(reply, config) for reply in replies] for _ in range(rounds)]
     print(f"\n{'trainer, CPU ms':16}", *(f"{size * GROUP_SIZE:6} sequences" for size in BATCHES), "  growth")

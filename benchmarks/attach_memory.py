@@ -13,10 +13,10 @@ import torch
 import tyro
 from transformers import AutoModelForCausalLM
 
-from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.bridge.trainer.factory import open_bridge
 from grpo_trainer.config.network import SERVER_PORT
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models.loading import weightless_model
+from grpo_trainer.model.loading import meta_model
 
 
 def private_bytes() -> int:
@@ -45,12 +45,14 @@ def growth() -> Iterator[list[int]]:
 
 
 def main(model: str, vllm_port: int = SERVER_PORT, as_json: bool = False) -> None:
-    weightless_model(model, torch.float32)  # Importing the architecture's code is no part of either figure.
-    config = TrainConfig(model_name=model, vllm_port=vllm_port, weight_bridge_mode="shared_vllm", single_copy=True)
+    meta_model(model, torch.float32)  # Importing the architecture's code is no part of either figure.
+    config = TrainConfig.from_flags(
+        model_name=model, vllm_port=vllm_port, weight_bridge_mode="shared_vllm", single_copy=True
+    )
     with growth() as attaching, open_bridge(config) as bridge:
-        model_bytes = sum(parameter.nbytes for parameter in bridge.model.parameters())
+        model_bytes = sum(parameter.nbytes for parameter in bridge.model.module.parameters())
     with growth() as loading:
-        plain = AutoModelForCausalLM.from_pretrained(model, dtype=bridge.model.dtype)
+        plain = AutoModelForCausalLM.from_pretrained(model, dtype=bridge.model.module.dtype)
         for parameter in plain.parameters():
             parameter.data.add_(0)  # As a training step would; until then it may be only a mapping of the file.
 

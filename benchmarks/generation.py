@@ -11,9 +11,9 @@ import tyro
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.models.loading import load_model
-from grpo_trainer.serving.embedded.engine import EmbeddedEngine
-from grpo_trainer.serving.embedded.server import load_engine
+from grpo_trainer.engines.embedded.engine import EmbeddedEngine
+from grpo_trainer.engines.embedded.server import load_engine
+from grpo_trainer.model.loading import load_model
 from grpo_trainer.wire.generation import Sampling
 
 
@@ -61,7 +61,7 @@ def main(
         full_length: No answer may stop early.
         cpu_time: Count this process's CPU time, for a busy machine and OMP_NUM_THREADS=1.
     """
-    engine = load_engine(ServeConfig(model_name=model))
+    engine = load_engine(ServeConfig.from_flags(model_name=model))
     plain = load_model(model, getattr(torch, engine.info.dtype), "cuda" if torch.cuda.is_available() else "cpu")
     sampling = Sampling(n=group_size, max_tokens=new_tokens, min_tokens=new_tokens if full_length else 0)
     clock, rng = time.process_time if cpu_time else time.perf_counter, random.Random(0)

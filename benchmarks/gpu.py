@@ -4,7 +4,6 @@ It downloads nothing. prime-rl gives 11,900 tokens a second on an H100, at 16k t
 recomputation, so only a run with --gradient-checkpointing is comparable.
 """
 
-import dataclasses
 import gc
 import logging
 import random
@@ -16,22 +15,24 @@ from tempfile import TemporaryDirectory
 
 import torch
 import tyro
+from stepping import learn
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
-from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory, synchronize
-from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.base.devices import default_device, dtype_name, release_cached_gpu_memory, synchronize
+from grpo_trainer.bridge.trainer.factory import open_bridge
+from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.doctor.main import BRIDGES
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
-from grpo_trainer.launcher.plan import server_for
-from grpo_trainer.launcher.roles import serving
-from grpo_trainer.models.loading import linear_layers, load_model
+from grpo_trainer.model.loading import linear_layers, load_model
+from grpo_trainer.model.model import Model
+from grpo_trainer.model.packing import packs_of
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.net.ports import free_ports
+from grpo_trainer.runs.roles import serving
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import samples_of
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.wire.atropos import PostedGroup, to_group
 
 SHAPE = {
     "vocab_size": 151_936,
@@ -52,18 +53,19 @@ def save_random_model(folder: Path, shape: dict[str, int], length: int) -> str:
     return str(folder)
 
 
-def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: range, seed: int) -> Group:
+def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: range, seed: int) -> PostedGroup:
     """Answers differ in length, as in a real run, so a kernel that is planned anew for each shape shows its cost."""
     rng, vocabulary = random.Random(seed), range(model.config.vocab_size)
     prompt = rng.choices(vocabulary, k=prompt_tokens)
     answers = [rng.choices(vocabulary, k=rng.choice(answer_tokens)) for _ in range(GROUP_SIZE)]
     masks = [[-100] * prompt_tokens + each for each in answers]
-    return Group(tokens=[prompt + each for each in answers], masks=masks, scores=[0.0, 1.0] * (GROUP_SIZE // 2))
+    return PostedGroup(tokens=[prompt + each for each in answers], masks=masks, scores=[0.0, 1.0] * (GROUP_SIZE // 2))
 
 
-def work_of(model: PreTrainedModel, groups: list[Group], config: TrainConfig) -> tuple[int, int]:
+def work_of(model: PreTrainedModel, groups: list[PostedGroup], config: TrainConfig) -> tuple[int, int]:
     """The tokens that go through the model, and their FLOPs. What is masked, or computed again, does not count."""
-    packs = [pack for group in groups for pack in packs_of(samples_of(group, config), config.token_budget)]
+    by_group = [[episode.samples[0] for episode in to_group(group).episodes] for group in groups]
+    packs = [pack for samples in by_group for pack in packs_of(samples, config.token_budget)]
     shape = model.config
     tokens = sum(len(each.tokens) for each in packs)
     layers = tokens * sum(each.weight.numel() for each in linear_layers(model).values())
@@ -97,7 +99,7 @@ def peak_bytes(device: torch.device) -> int:
 def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> None:
     """Whole steps, the optimizer's included. The first of each kind warms up."""
     device, length = default_device(), config.seq_len
-    model = load_model(config.model_name, getattr(torch, config.dtype_on(device.type)), device)
+    model = load_model(config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device)
     peak = peak_tflops or matrix_product_tflops(device, model.dtype)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     source = "as given" if peak_tflops else "by a matrix product"
@@ -106,7 +108,8 @@ def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> 
         print("With recomputation, as prime-rl's 11,900 tokens/s are (an H100, sequences of 16,384 tokens)")
     else:
         print("Without recomputation, so not comparable with prime-rl's figure; add --gradient-checkpointing for that")
-    learner, longest = Learner(config, model, Loss(config), seed=0), length // 2 // GROUP_SIZE
+    learner = Learner.create(Model(ModelSpec(config.model_name, dtype_name(model.dtype)), Ranks(device), model), config)
+    longest = length // 2 // GROUP_SIZE
     kinds = {
         f"sequences of up to {length}": (1, range(length - length // 16, length)),
         f"a group packed into {length}": (length // 2, range(longest // 2 + 1, longest + 1)),
@@ -115,8 +118,7 @@ def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> 
         groups, seconds = [random_group(model, prompt_tokens, answer_tokens, seed) for seed in range(steps + 1)], []
         for step, group in enumerate(groups, 1):
             started = time.perf_counter()
-            if skipped := learner.learn(step, [group])["train/skipped"]:
-                raise SystemExit(f"A step was skipped ({skipped}), so its time means nothing.")
+            learn(learner, config, step, [group])
             synchronize(device)
             seconds.append(time.perf_counter() - started)
         (tokens, flops), took = work_of(model, groups[1:], config), sum(seconds[1:])
@@ -128,11 +130,11 @@ def time_bridge(name: str, config: TrainConfig, steps: int) -> None:
     """On an idle server, after real steps on short sequences. The first warms up."""
     reports = []
     with open_bridge(config) as bridge:
-        learner = Learner(config, bridge.model, Loss(config), seed=0)
+        learner = Learner.create(bridge.model, config)
         for step in range(1, steps + 2):
-            bridge.before_step()
-            learner.learn(step, [random_group(bridge.model, 8, range(4, 9), step)], before_write=bridge.before_write)
-            reports.append(bridge.publish())
+            bridge.take_turn()
+            learn(learner, config, step, [random_group(bridge.model.module, 8, range(4, 9), step)], bridge)
+            reports.append(bridge.take_report())
     pause = statistics.median(each.pause_seconds for each in reports[1:])
     sync = statistics.median(each.sync_seconds for each in reports[1:])
     print(f"{name:<28} pause {pause:7.3f} s  sync {sync:7.3f} s  {reports[-1].sent_bytes / 1e6:7.1f} MB sent")
@@ -159,11 +161,11 @@ def main(
     """
     if unknown := set(bridges) - set(BRIDGES):
         raise SystemExit(f"There is no bridge '{min(unknown)}'; choose from {', '.join(BRIDGES)}.")
-    logging.getLogger("grpo_trainer.trainer.symptoms").setLevel(logging.ERROR)  # The groups are made up.
+    logging.getLogger("grpo_trainer.runs.health").setLevel(logging.ERROR)  # The groups are made up.
     length = seq_len or (512 if tiny else 16_384)
     with TemporaryDirectory(prefix="grpo-benchmark-") as temporary:
         folder = Path(temporary)
-        config = TrainConfig(
+        config = TrainConfig.from_flags(
             model_name=save_random_model(folder / "model", TINY_SHAPE if tiny else SHAPE, length),
             engine="transformers",
             vllm_port=free_ports(1)[0],
@@ -178,7 +180,7 @@ def main(
             with serving(server_for(config, config.vllm_port), folder / "logs"):
                 for name in served:
                     free_memory()
-                    time_bridge(name, dataclasses.replace(config, **BRIDGES[name]), steps)
+                    time_bridge(name, config.with_flags(**BRIDGES[name]), steps)
                 free_memory()
         if "restart" in bridges:  # It starts a server of its own.
             time_bridge("restart", config, steps)

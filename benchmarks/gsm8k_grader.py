@@ -12,7 +12,7 @@ from grpo_trainer.wire.grading import Item
 
 
 async def through_workers(items: list[Item], options: TaskOptions) -> tuple[list[float], float]:
-    async with open_rubric({"gsm8k": 1.0}, options) as rubric:
+    async with open_rubric({"gsm8k": 1.0}, options.graders) as rubric:
         started = time.monotonic()
         groups = await asyncio.gather(*(rubric.score(items[at : at + 8]) for at in range(0, len(items), 8)))
         assert not any(each.failures for each in groups)
@@ -22,7 +22,7 @@ async def through_workers(items: list[Item], options: TaskOptions) -> tuple[list
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a folder with train.jsonl and test.jsonl; by default the hub's")
-    options = TaskOptions(env="gsm8k", data=parser.parse_args().data)
+    options = TaskOptions.from_flags(env="gsm8k", data=parser.parse_args().data)
     task = load_task(options)
     solutions = [each.columns["solution"] for each in task.train + task.held_out]
     golds = [int(each.rpartition("####")[2].replace(",", "")) for each in solutions]  # By no code of the grader's.

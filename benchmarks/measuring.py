@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from grpo_trainer.grading.graders import last_number
-from grpo_trainer.wire.rollouts import MASKED, Group
+from grpo_trainer.wire.atropos import MASKED, PostedGroup
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEVER_TIED = f"{__file__}:never_tied"
@@ -62,13 +62,13 @@ def watched(command: list[str]) -> Run:
         return Run(list(map(json.loads, metrics.read_text().splitlines())), peaks)
 
 
-def random_groups(count: int, seed: int = 0, prompt_tokens: int = 40, answer_tokens: int = 16) -> list[Group]:
+def random_groups(count: int, seed: int = 0, prompt_tokens: int = 40, answer_tokens: int = 16) -> list[PostedGroup]:
     rng, groups = random.Random(seed), []
     for _ in range(count):
         prompt = rng.choices(range(250), k=prompt_tokens)
         answers = [rng.choices(range(250), k=answer_tokens) for _ in range(8)]
         masks = [[MASKED] * prompt_tokens + each for each in answers]
-        groups.append(Group([prompt + each for each in answers], masks, [rng.random() for _ in answers]))
+        groups.append(PostedGroup([prompt + each for each in answers], masks, [rng.random() for _ in answers]))
     return groups
 
 

@@ -12,22 +12,23 @@ import psutil
 import requests
 import tyro
 
-from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.base.processes import Child, stop
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
-from grpo_trainer.wire.rollouts import MASKED, NO_LOGPROB, Group, Registration
+from grpo_trainer.wire.atropos import MASKED, NO_LOGPROB, PostedGroup
+from grpo_trainer.wire.rollouts import Registration
 
 GROUPS_A_BATCH = 8
 
 
-def random_group(sequences: int, tokens: int) -> Group:
+def random_group(sequences: int, tokens: int) -> PostedGroup:
     rng, prompt = random.Random(0), tokens // 4
     rows = [[rng.randrange(49_152) for _ in range(tokens)] for _ in range(sequences)]
     logprobs = [[NO_LOGPROB] * prompt + [-rng.random() for _ in row[prompt:]] for row in rows]
-    return Group(rows, [[MASKED] * prompt + row[prompt:] for row in rows], [rng.random() for _ in rows], logprobs)
+    return PostedGroup(rows, [[MASKED] * prompt + row[prompt:] for row in rows], [rng.random() for _ in rows], logprobs)
 
 
-def measure(api: Client, server: psutil.Process, state: Path, group: Group, groups: int) -> None:
+def measure(api: Client, server: psutil.Process, state: Path, group: PostedGroup, groups: int) -> None:
     def megabytes_on_disk() -> float:
         return sum(path.stat().st_size for path in state.iterdir()) / 1e6
 

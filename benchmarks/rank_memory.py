@@ -10,35 +10,36 @@ from tempfile import TemporaryDirectory
 import torch
 import tyro
 from measuring import SMOL, random_groups
+from stepping import learn
 
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.launcher.plan import KEEP_FREED_MEMORY
-from grpo_trainer.monitoring.checkpoints import Progress
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.starting import ranks_on
-from grpo_trainer.ranks.stored import own_model
+from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.distributed.startup import start_ranks
+from grpo_trainer.launcher.role_configs import KEEP_FREED_MEMORY
+from grpo_trainer.model.model import Model
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.trainer.checkpoint import save_checkpoint
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.loss import Loss
 
 
-def peak_bytes() -> int:
-    statuses = team.on_each(Path("/proc/self/status").read_text)
+def peak_bytes(ranks: Ranks) -> int:
+    statuses = ranks.run_and_gather(Path("/proc/self/status").read_text)
     return max(int(each.split("VmHWM:")[1].split()[0]) * 1024 for each in statuses)
 
 
-def measure(model: str, ranks: int) -> None:
+def measure(model: str, count: int) -> None:
     with TemporaryDirectory() as folder:
-        config = TrainConfig(model_name=model, save_path=Path(folder), batch_size=1, seq_len=256)
-        with ranks_on([torch.device("cpu")] * ranks, config):
-            idle = peak_bytes()
-            learner = team.keep(Learner, config, team.keep(own_model, model, "float32"), team.keep(Loss, config), 0)
+        config = TrainConfig.from_flags(model_name=model, save_path=Path(folder), batch_size=1, seq_len=256)
+        with start_ranks(ranks := Ranks(), [torch.device("cpu")] * count, config):
+            idle = peak_bytes(ranks)
+            learner = Learner.create(Model.load(ModelSpec(model), ranks), config)
             for step in (1, 2):
                 began = time.perf_counter()
-                team.everywhere(learner.learn, step, random_groups(2, step, answer_tokens=4))
+                learn(learner, config, step, random_groups(2, step, answer_tokens=4))
             seconds = time.perf_counter() - began
             save_checkpoint(learner, Progress.at_start(config), Path(folder, "step_2"))
-            print(peak_bytes(), idle, seconds)
+            print(peak_bytes(ranks), idle, seconds)
 
 
 def main(model: str = SMOL, ranks: tuple[int, ...] = (1, 2, 4)) -> None:

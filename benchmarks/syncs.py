@@ -1,6 +1,5 @@
 """What an update costs on an idle server: each pause beside a restart, a broadcast beside raw gloo, and sparse sync."""
 
-import dataclasses
 import multiprocessing
 import os
 import time
@@ -15,15 +14,16 @@ import torch
 import torch.distributed as dist
 import tyro
 from measuring import SMOL, random_groups
+from stepping import learn
 
-from grpo_trainer.bridge.interface import Bridge, SyncReport
-from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.bridge.trainer.bridge import Bridge, SyncReport
+from grpo_trainer.bridge.trainer.factory import open_bridge
+from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.launcher.plan import server_for
-from grpo_trainer.launcher.roles import serving
 from grpo_trainer.net.ports import free_ports
+from grpo_trainer.runs.roles import serving
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.loss import Loss
+from grpo_trainer.trainer.stats import PassStats
 
 REPEATS = 7
 Part = Literal["pauses", "broadcast", "sparse"]
@@ -31,25 +31,25 @@ Part = Literal["pauses", "broadcast", "sparse"]
 
 @contextmanager
 def server_of(config: TrainConfig) -> Iterator[None]:
-    with serving(server_for(config, config.vllm_port), config.save_path):
+    with serving(server_for(config, config.vllm_port), config.records.save_path):
         yield
 
 
-def steps(bridge: Bridge, config: TrainConfig, count: int) -> list[tuple[SyncReport, dict[str, Any]]]:
-    learner, found = Learner(config, bridge.model, Loss(config), 0), []
+def steps(bridge: Bridge, config: TrainConfig, count: int) -> list[tuple[SyncReport, PassStats]]:
+    learner, found = Learner.create(bridge.model, config), []
     for step in range(1, count + 1):
-        metrics = learner.learn(step, random_groups(1, step, 8, 4), None, bridge.before_write)
-        found.append((bridge.publish(), metrics))
+        stats = learn(learner, config, step, random_groups(1, step, 8, 4), bridge)
+        found.append((bridge.take_report(), stats))
     return found
 
 
 def pauses(usual: TrainConfig) -> None:
     found = {}
     for name, mode in (("restart", "none"), ("single-copy", "shared_vllm"), ("LoRA", "lora_only")):
-        config = dataclasses.replace(usual, weight_bridge_mode=mode, single_copy=mode != "none")  # type: ignore[arg-type]
+        config = usual.with_flags(weight_bridge_mode=mode, single_copy=mode != "none")
         with nullcontext() if mode == "none" else server_of(config), open_bridge(config) as bridge:
             done = steps(bridge, config, 1 if mode == "none" else REPEATS)
-        written = [each["time/optimizer"] * (name == "single-copy") for _, each in done]
+        written = [each.optimizer_seconds * (name == "single-copy") for _, each in done]
         found[name] = median(sync.pause_seconds - write for (sync, _), write in zip(done, written, strict=True))
         beyond = f" beyond an optimizer step of {median(written) * 1000:.0f} ms" * any(written)
         share = found["restart"] / found[name]
@@ -71,11 +71,15 @@ def raw_gloo(rank: int, path: str, size_bytes: int, seconds: Any) -> None:
 
 
 def broadcast(usual: TrainConfig) -> None:
-    config = dataclasses.replace(usual, weight_bridge_mode="shared_vllm", use_shared_memory=True)
+    config = usual.with_flags(weight_bridge_mode="shared_vllm", use_shared_memory=True)
     with server_of(config), open_bridge(config) as bridge:
-        syncs = [bridge.before_write() or bridge.publish() for _ in range(REPEATS)]  # type: ignore[func-returns-value]
+        syncs = []
+        for _ in range(REPEATS):
+            with bridge.updating():
+                pass
+            syncs.append(bridge.take_report())
     seconds, size = multiprocessing.get_context("spawn").SimpleQueue(), syncs[0].sent_bytes
-    torch.multiprocessing.spawn(raw_gloo, (str(usual.save_path / "store"), size, seconds), nprocs=2)
+    torch.multiprocessing.spawn(raw_gloo, (str(usual.records.save_path / "store"), size, seconds), nprocs=2)
     raw = median(seconds.get() for _ in range(2 * REPEATS))
     pause, sync = median(each.pause_seconds for each in syncs), median(each.sync_seconds for each in syncs)
     print(
@@ -85,12 +89,12 @@ def broadcast(usual: TrainConfig) -> None:
 
 
 def sparse(usual: TrainConfig) -> None:
-    config = dataclasses.replace(usual, weight_bridge_mode="shared_vllm", sparse_sync=True, dtype="bfloat16")
+    config = usual.with_flags(weight_bridge_mode="shared_vllm", sparse_sync=True, dtype="bfloat16")
     with server_of(config), open_bridge(config) as bridge:
-        size = sum(each.nbytes for each in bridge.model.parameters())
+        size = sum(each.nbytes for each in bridge.model.module.parameters())
         shares = [sync.sent_bytes / size for sync, _ in steps(bridge, config, REPEATS)]
     print(
-        f"sparse sync in bfloat16 at lr {config.lr:g}, as a share of {size / 1e6:.0f} MB:",
+        f"sparse sync in bfloat16 at lr {config.optimization.lr:g}, as a share of {size / 1e6:.0f} MB:",
         *(f"{each:.4f}" for each in shares),
     )
 
@@ -101,7 +105,7 @@ def main(
     parts: tuple[Part, ...] = ("pauses", "broadcast", "sparse"),
 ) -> None:
     with TemporaryDirectory() as folder:
-        usual = TrainConfig(
+        usual = TrainConfig.from_flags(
             model_name=model, engine=engine, vllm_port=free_ports(1)[0], save_path=Path(folder), lr=1e-6
         )
         for part in parts:

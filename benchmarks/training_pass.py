@@ -1,20 +1,18 @@
 """Forward and backward over groups with long prompts: packed, beside one sequence at a time. The two take turns."""
 
-import math
 import random
 import statistics
 import time
 
+import numpy as np
 import torch
 import tyro
 
-from grpo_trainer.bridge.memory import default_device, synchronize
+from grpo_trainer.base.devices import default_device, synchronize
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models.loading import load_model
-from grpo_trainer.trainer.gradients import Batch
-from grpo_trainer.trainer.logprobs import Scorer
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.model.loading import load_model
+from grpo_trainer.model.logprobs import Scorer
+from grpo_trainer.wire.episodes import Sample
 
 
 def random_group(vocab_size: int, prompt_tokens: int, answer_tokens: int, size: int, seed: int) -> list[Sample]:
@@ -25,14 +23,8 @@ def random_group(vocab_size: int, prompt_tokens: int, answer_tokens: int, size: 
         range(prompt_tokens, prompt_tokens + answer_tokens),
     )
     return [
-        Sample(
-            tokens=prompt + rng.choices(range(vocab_size), k=answer_tokens),
-            temperature=1.0,
-            version=None,
-            max_tokens=answer_tokens,
-            positions=list(trained),
-            sampler_logprobs=[math.nan] * answer_tokens,
-            advantages=[(-1.0) ** number] * answer_tokens,
+        Sample(np.array(prompt + rng.choices(range(vocab_size), k=answer_tokens)), np.array(trained)).with_arrays(
+            advantages=(-1.0) ** number
         )
         for number in range(size)
     ]
@@ -52,7 +44,10 @@ def main(
     Args:
         cpu_time: Count this process's CPU time, for a busy machine and OMP_NUM_THREADS=1.
     """
-    config, policy = TrainConfig(model_name=model), load_model(model, getattr(torch, dtype), default_device())
+    config, policy = (
+        TrainConfig.from_flags(model_name=model),
+        load_model(model, getattr(torch, dtype), default_device()),
+    )
     scorer, clock = Scorer(policy), time.process_time if cpu_time else time.perf_counter
     if not scorer.packs:
         raise SystemExit("This model cannot be packed, so there is nothing to compare.")
@@ -63,7 +58,10 @@ def main(
         scorer.packs = packs
         policy.zero_grad()
         started = clock()
-        Batch(samples, scorer, Loss(config), config.token_budget, None).accumulate_gradients()
+        for pack in scorer.split(samples, config.token_budget):
+            with scorer.scoring(pack) as (logprobs, _):
+                advantages = logprobs.new_tensor(np.concatenate([each.arrays["advantages"] for each in pack.samples]))
+                (-(advantages * logprobs).sum() / (len(samples) * answer_tokens)).backward()
         synchronize(policy.device)
         return clock() - started, torch.cat([each.grad.flatten() for each in policy.parameters()])
 

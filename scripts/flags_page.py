@@ -1,10 +1,14 @@
 """Prints docs/flags.md, from the configs. A test fails when the page is out of date."""
 
+import ast
+import dataclasses
+import inspect
 from collections import defaultdict
+from itertools import pairwise
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.fields import flags_of
-from grpo_trainer.cli.help import description_of, section_of
+from grpo_trainer.config.fields import Flag, flags_of
+from grpo_trainer.config.options import Options
 
 OPENING = """# Flags
 
@@ -14,16 +18,62 @@ OPENING = """# Flags
 
 To renew this page: `python scripts/flags_page.py > docs/flags.md`."""
 
+TITLES = {
+    "ModelOptions": "Model",
+    "CodeOptions": "Model",
+    "TaskOptions": "Task",
+    "DataOptions": "Data",
+    "GraderOptions": "Rewards",
+    "TrainingOptions": "Training",
+    "RecordOptions": "Checkpoints, evaluation and logging",
+    "SamplingOptions": "Sampling",
+    "GroupOptions": "Groups",
+    "OptimizerOptions": "Optimizer",
+    "AlgorithmOptions": "Algorithm",
+    "BridgeOptions": "Weight updates",
+    "LoraOptions": "LoRA",
+    "ListenOptions": "Address",
+    "PeerOptions": "Other roles",
+    "ServerOptions": "Other roles",
+    "RoutingOptions": "Other roles",
+    "EngineOptions": "Inference engine",
+    "QueueOptions": "Queue",
+}
+"""Any other class is a command's own."""
+
+
+def declarations(config_type: type) -> dict[str, tuple[str, str]]:
+    """For each field: the class that brought it in, and its docstring, which Python keeps only in the source."""
+    groups = [type(field.default) for field in dataclasses.fields(config_type) if isinstance(field.default, Options)]
+    found: dict[str, tuple[str, str]] = {}
+    for owner in (*reversed(config_type.__mro__[:-1]), *groups):
+        for pair in pairwise(ast.parse(inspect.getsource(owner)).body[0].body):  # type: ignore[attr-defined]
+            match pair:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                    if owner not in groups or name not in found:
+                        found[name] = found.get(name, (owner.__name__,))[0], " ".join(text.split())
+    return found
+
+
+def default_of(flag: Flag) -> str:
+    if flag.required:
+        return " (required)"
+    if flag.default is None or flag.default is False or flag.default == ():
+        return ""
+    return f" (default: {flag.default})"
+
 
 def main() -> None:
-    sections: dict[str, dict[tuple[str, str], list[str]]] = defaultdict(lambda: defaultdict(list))
+    sections: dict[str, dict[tuple[str, str], list[str]]] = {title: defaultdict(list) for title in TITLES.values()}
     for role, command in sorted(COMMANDS.items(), key=lambda each: each[0] != "run"):
-        for flag in flags_of(command.config_type):
-            title = section_of(command.config_type, flag.field).replace("This command", command.name)
+        declared = declarations(command.config_type)
+        for flag in (each for each in flags_of(command.config_type) if not each.hidden):
+            owner, meaning = declared[flag.field]
             names = ", ".join(f"`{each}`" for each in flag.names or [flag.field.upper()])
-            sections[title][names, " ".join(description_of(command.config_type, flag).split())].append(role)
+            rows = sections.setdefault(TITLES.get(owner, command.name), defaultdict(list))
+            rows[names, meaning + default_of(flag)].append(role)
     print(OPENING)
-    for title, rows in sorted(sections.items(), key=lambda each: each[0].startswith("grpo-")):
+    for title, rows in sections.items():
         print(f"\n## {title}\n\n| Flag | Of `grpo-` | Meaning |\n|---|---|---|")
         for (names, meaning), roles in rows.items():
             print(f"| {names} | {', '.join(roles)} | {meaning} |")

@@ -30,7 +30,7 @@ resources: {infra: kubernetes, accelerators: "H100:1", job_recovery: {max_restar
 workdir: .
 secrets: {GRPO_TOKEN: null}
 envs: {MODEL: Qwen/Qwen2.5-0.5B-Instruct, ENGINE: vllm, MAX_LEN: 2048, DTYPE: auto, SERVER_SHARE: 0.85} # ENGINE may be sglang.
-setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE,vllm-router]"
+setup: PATH=$PATH:~/.local/bin && uv venv --allow-existing --python 3.12 ~/grpo && uv pip install --python ~/grpo ".[$ENGINE]"
 run: |
   export PATH=~/grpo/bin:$PATH
   trap 'kill $(jobs -pr) 2>/dev/null; wait' EXIT

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from grpo_trainer.api.store import Store
+from grpo_trainer.rollout_api.store import Store
 from tests.support.models import save_random_model
 from tests.support.roles import Role, Server, Service, UnstartedServer, fault_switch
 from tests.support.training import bridge_to

@@ -6,13 +6,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.algorithms.advantages import group_advantages
+from grpo_trainer.model.packing import packs_of
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.trainer.objective import group_advantages
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import Sample, samples_of
-from grpo_trainer.wire.rollouts import MASKED, Group, values_at
+from grpo_trainer.wire.atropos import MASKED, PostedGroup, to_group, values_at
+from grpo_trainer.wire.episodes import Sample
 from grpo_trainer.wire.weights import WeightVersion
+from tests.support.learning import config_of, samples_of
 
 
 @st.composite
@@ -27,7 +27,9 @@ def groups(draw):
         kept = rows(st.sampled_from([-2.5, -0.1, 0.0, 1.0]))[: draw(st.integers(0, 6))]
         return [each if draw(st.integers(0, 3)) else [] for each in kept]
 
-    return Group(rows(st.integers(0, 999)), masks, [draw(st.integers(0, 2)) for _ in masks], optional(), optional())
+    return PostedGroup(
+        rows(st.integers(0, 999)), masks, [draw(st.integers(0, 2)) for _ in masks], optional(), optional()
+    )
 
 
 def plain_positions(mask):
@@ -46,7 +48,7 @@ def test_spans_cover_just_the_trained_positions(group):
         assert values_at(group.advantages, row, spans, 7.0) == plain_values(group.advantages, row, positions, 7.0)
     lengths, metrics = (
         [len(plain_positions(mask)) for mask in group.masks],
-        rollout_metrics([group], WeightVersion("a", 0)),
+        rollout_metrics([to_group(group)], WeightVersion("a", 0)),
     )
     assert metrics["completion/length_mean"] == sum(lengths) / len(lengths)
 
@@ -59,9 +61,11 @@ def test_samples_hold_the_plain_values(group):
             sent = plain_values(group.inference_logprobs, row, positions, 1.0)
             logprobs = [math.nan if value > 0 else value for value in sent]
             advantages = plain_values(group.advantages, row, positions, advantage)
-            expected.append([group.tokens[row][: positions[-1] + 1], positions, logprobs, advantages])
-    samples = samples_of(group, TrainConfig(model_name="unused"))
-    found = [[each.tokens, each.positions, each.sampler_logprobs, each.advantages] for each in samples]
+            expected.append([group.tokens[row], positions, logprobs, advantages])
+    samples, _ = samples_of([group], config_of())
+    found = [
+        [each.tokens, each.positions, each.arrays["sampler_logprobs"], each.arrays["advantages"]] for each in samples
+    ]
     np.testing.assert_equal([[array.tolist() for array in each] for each in found], expected)
 
 
@@ -79,7 +83,7 @@ def plain_pack(samples):
 
 @given(st.lists(st.lists(st.sampled_from([1, 255, 256]), min_size=2, max_size=8), max_size=15), st.integers(0, 30))
 def test_packs_are_the_plain_trees_and_as_full_as_the_budget_allows(sequences, budget):
-    samples = [Sample(each, 1.0, None, 1, range(len(each) - 1, 0, -2)[::-1], [], []) for each in sequences]
+    samples = [Sample(each, range(len(each) - 1, 0, -2)[::-1]) for each in sequences]
     rows = []
     for sample in sorted(samples, key=lambda each: each.tokens[:-1].tolist()):
         if not rows or len(plain_pack([*rows[-1], sample])["tokens"]) > budget:

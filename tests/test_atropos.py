@@ -13,10 +13,10 @@ import pytest
 from grpo_trainer.net.ports import free_ports
 from tests.support.groups import assert_conserved, posted
 from tests.support.models import gap, load
-from tests.support.roles import Service, read_metrics
+from tests.support.roles import ROOT, Service, read_metrics
 from tests.support.training import start_env, start_trainer
 
-SUPPORT = Path(__file__).with_name("support")
+SUPPORT = ROOT / "tests/support"
 
 
 @pytest.fixture

@@ -10,11 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from grpo_trainer.bridge import manifest, memory, outbox, receiver
-from grpo_trainer.bridge.allocator import drop_unshareable_settings, unshareable_settings
-from grpo_trainer.bridge.channels import open_collective
-from grpo_trainer.bridge.checksums import checksums
-from grpo_trainer.bridge.deadline import Deadline
+from grpo_trainer.base.gpus import drop_unshareable_settings, unshareable_settings
+from grpo_trainer.bridge.common import shared_memory as memory
+from grpo_trainer.bridge.common.checksums import checksums
+from grpo_trainer.bridge.common.transport import Deadline, open_collective
+from grpo_trainer.bridge.server import receiver
+from grpo_trainer.bridge.trainer import broadcast as outbox
+from grpo_trainer.bridge.trainer import single_copy as manifest
 from grpo_trainer.errors import Unsupported
 from grpo_trainer.net.ports import LOOPBACK, listen
 from grpo_trainer.wire.transfers import OpenGroup
@@ -39,14 +41,14 @@ def open_without_cuda_ipc(_):
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(torch.cuda, "device_count", lambda: 1)
         patches.setattr(torch.cuda, "init", lambda: None)
-        patches.setattr(memory, "_gpu_uuid", str)
+        patches.setattr(memory, "gpu_uuid", str)
         patches.setattr(torch.UntypedStorage, "_new_shared_cuda", as_under_wsl)
         return memory.open_block(ALLOCATION)
 
 
 def assert_served(server, bridge):
     [(ids, logprobs)], _ = server.generate(PROMPT)
-    assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
+    assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4
 
 
 @pytest.mark.parametrize("use", [export_without_cuda_ipc, open_without_cuda_ipc])

@@ -14,15 +14,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from grpo_trainer.bridge import sender
-from grpo_trainer.bridge.buckets import plan_buckets
-from grpo_trainer.bridge.channels import Collective
-from grpo_trainer.bridge.checksums import checksums, mismatches
-from grpo_trainer.bridge.memory import nccl_cumem
+from grpo_trainer.base.devices import nccl_cumem
+from grpo_trainer.bridge.common.checksums import checksums, mismatches
+from grpo_trainer.bridge.common.transport import Collective, plan_buckets
+from grpo_trainer.bridge.server.receiver import require_fit
+from grpo_trainer.bridge.trainer import broadcast as sender
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.models.loading import distinct_tensors
-from grpo_trainer.models.outline import Outline
-from grpo_trainer.serving.updates import _require_fit
+from grpo_trainer.model.loading import MetaModel, distinct_tensors
 from grpo_trainer.wire.transfers import OpenGroup
 from grpo_trainer.wire.weights import WorkerInfo
 from tests.support.models import FAMILIES, gap, load
@@ -32,11 +30,11 @@ from tests.support.training import bridge_to, start_trainer, update
 ENGINES = ["transformers", "vllm"]
 KILLED_IN_MID_TRANSFER = """
 import itertools, os, sys, types
-from grpo_trainer.bridge.outbox import Outbox
+from grpo_trainer.bridge.outbox import BucketPacker
 from tests.support.training import bridge_to, update
 with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2])), "broadcast") as bridge:
-    packed, count = Outbox.pack, itertools.count()
-    Outbox.pack = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 6 else packed(*arguments)
+    packed, count = BucketPacker.pack, itertools.count()
+    BucketPacker.pack = lambda *arguments: os.kill(os.getpid(), 9) if next(count) == 6 else packed(*arguments)
     update(bridge)
 """
 
@@ -69,7 +67,7 @@ def test_checksums_add_up_over_shards_and_see_the_least_change(seed, workers, ax
 def test_an_engines_loader_gets_the_tensors_of_the_models_files(model_folder, family):
     folder = model_folder(family)
     sent = distinct_tensors(load(folder))
-    given_to_loader = dict(Outline(str(folder), torch.float32).as_stored(sent.items()))
+    given_to_loader = dict(MetaModel(str(folder), torch.float32).as_stored(sent.items()))
     torch.testing.assert_close(given_to_loader, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)
 
 
@@ -82,7 +80,7 @@ def test_under_load_no_token_comes_from_a_half_received_update(server):
 def test_the_log_says_when_each_thread_and_group_is_up(faulty_server, engine):
     server = faulty_server(engine)
     with bridge_to(server, "broadcast") as bridge:
-        count = len(list(bridge.model.parameters()))
+        count = len(list(bridge.model.module.parameters()))
     for rank in range(workers := 2 if engine == "vllm" else 1):
         assert f"worker {rank}: the weight-updater thread is up" in server.output
         assert f"group is up, as rank {rank + 1} of {workers + 1}; {count} parameters are mapped" in server.output
@@ -135,10 +133,10 @@ def test_a_trainer_and_a_server_that_disagree_on_nccl_cumem_are_refused_before_a
     monkeypatch.delenv("NCCL_CUMEM_ENABLE", raising=False)
     group = OpenGroup("a", "host", 1, 2, "nccl", [], [], [], nccl_cumem=nccl_cumem(gpu))
     monkeypatch.setenv("NCCL_CUMEM_ENABLE", "1")
-    _require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
+    require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
     monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
     with pytest.raises(UserError, match="Only the server has NCCL_CUMEM_ENABLE=0"):
-        _require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
+        require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
 
 
 def test_a_first_broadcast_that_blocks_its_caller_ends_at_the_deadline(embedded_server, monkeypatch):

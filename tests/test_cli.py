@@ -1,73 +1,50 @@
 """Help, the version, and what a mistake on the command line is told."""
 
-import dataclasses
 import re
 import shlex
 import subprocess
 import sys
 import tomllib
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.flags import parse
-from grpo_trainer.cli.help import help_text
-from grpo_trainer.config.checks import flag
-from grpo_trainer.config.options import ModelOptions, Options
+from grpo_trainer.config.fields import flags_of
+from grpo_trainer.config.flags import parse, print_help
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
+from tests.support.roles import ROOT
 
 
 def command(*words, **options):
     return subprocess.run([sys.executable, "-m", "grpo_trainer.cli", *words], capture_output=True, text=True, **options)
 
 
-def sections(text):
-    return {title: " ".join(body.split()) for title, body in re.findall(r"^(\w.*):\n((?:  .*\n)+)", text, re.M)}
+def help_of(role, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        print_help(COMMANDS[role].config_type, f"grpo-{role}", COMMANDS[role].example)
+    return capsys.readouterr().out
 
 
 @pytest.mark.parametrize("role", COMMANDS)
-def test_help_has_every_flag_and_an_example_that_parses(role, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "80")
-    each = COMMANDS[role]
-    text = help_text(each.config_type, each.name, each.example)
-    listed = {name for line in re.findall(r"^  (--.*?)(?:  |$)", text, re.M) for name in re.findall(r"--[\w-]+", line)}
-    assert {flag(field.name) for field in dataclasses.fields(each.config_type)} - listed <= {"--vllm-args", "--runs"}
-    assert max(map(len, text.splitlines())) <= 80
-    name, *words = shlex.split(sections(text)["Example"].replace("\\", ""))
-    assert name == f"grpo-{role}"
-    assert not getattr(parse(each.config_type, name, words), "vllm_args", ())
+def test_help_has_every_flag_and_an_example_that_parses(role, capsys):
+    each, text = COMMANDS[role], help_of(role, capsys)
+    listed = set(re.findall(r"--[\w-]+", text))
+    for flag in flags_of(each.config_type):
+        assert listed.isdisjoint(flag.names) if flag.hidden else listed.issuperset(flag.names), flag
+    assert f"Example: grpo-{role} {each.example}" in " ".join(text.split())
+    assert not parse(each.config_type, each.name, shlex.split(each.example)).flag_values().get("vllm_args")
 
 
 def test_help_is_grouped_and_shows_the_commands_own_defaults():
-    found = sections(command("run", "--lr", "wrong", "--help", check=True).stdout)
-    assert "--lr X The highest learning rate. (default: 1e-05)" in found["Optimizer"]
-    assert "lora_restart is lora_only. (default: shared_vllm)" in found["Weight updates and LoRA"]
-    assert found["Model"].startswith(
-        "--model NAME, --model-name NAME A Hugging Face model name, or a folder. (required)"
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CoolingFanOptions(Options):
-    fan_speeds: tuple[float, ...] = (0.5, 1.0)
-    """Up to 100%."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CooledConfig(CoolingFanOptions, ModelOptions):
-    """Keep cool."""
-
-
-def test_a_new_class_of_options_gets_a_section():
-    found = sections(help_text(CooledConfig, "grpo-cool"))
-    assert found["Cooling fan"] == "--fan-speeds X... Up to 100%. (default: 0.5 1.0)"
+    text = " ".join(re.sub("[│─╭╮╰╯]", " ", command("run", "--lr", "wrong", "--help", check=True).stdout).split())
+    assert re.search(r"optimization options The optimizer\. .*--lr \S+ The highest learning rate", text)
+    assert "lora_restart is lora_only. (default: shared_vllm)" in text
+    assert "A Hugging Face model name, or a folder. (required)" in text
 
 
 def test_the_version_is_the_packages():
-    version = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]["version"]
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert command("run", "--version", check=True).stdout == f"grpo-run {version}\n"
 
 

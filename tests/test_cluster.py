@@ -12,20 +12,19 @@ import psutil
 import pytest
 import yaml
 
-from grpo_trainer.api.service import RolloutService
+from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.config.options import QueueOptions
-from grpo_trainer.data import main as data
+from grpo_trainer.engines import router as router
+from grpo_trainer.engines.http_app import routes as server_routes
+from grpo_trainer.envs import data_service as data
 from grpo_trainer.grading import main as reward
-from grpo_trainer.routing import main as router
-from grpo_trainer.serving.front import routes as server_routes
-from grpo_trainer.serving.updates import WeightUpdates
+from grpo_trainer.rollout_api.service import RolloutService
 from tests.support.chaos import steps_done
 from tests.support.cluster import TOKEN, Cluster
 from tests.support.models import gap, load
-from tests.support.roles import read_metrics
+from tests.support.roles import ROOT, read_metrics
 from tests.support.training import ENVIRONMENTS
 
-ROOT = Path(__file__).parents[1]
 JOB_GROUP = ROOT / "scripts/skypilot.yaml"
 PROMPT = list(range(40))
 
@@ -95,8 +94,8 @@ def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(
         "http://data-0.grpo:8001": table(data.routes(None, None, "dataset")),
         "http://reward-0.grpo:8002": table(reward.routes(None)),
         "http://api-0.grpo:8000": table(RolloutService(store, QueueOptions()).routes()),
-        servers[0]: table(server_routes(None, WeightUpdates(None), "name")),
-        "http://rollout-0.grpo:9000": table(router.routes(None, None)),
+        servers[0]: table(server_routes(None, WeightUpdates(None, None), "name")),
+        "http://rollout-0.grpo:9000": table(router.routes(None)),
     }
     for url, routes in tables.items():
         others["rollout"][0].until(lambda: cluster.call(here, f"{url}/health")[0] == 200)  # noqa: B023

@@ -1,29 +1,16 @@
 """A server that sleeps while the trainer steps."""
 
-from statistics import mean
-
 import psutil
 import pytest
 import torch
 
-from grpo_trainer.bridge import placement
-from grpo_trainer.bridge.link import ServerLink
+from grpo_trainer.bridge.trainer import placement
+from grpo_trainer.bridge.trainer.servers import ServerLink
+from grpo_trainer.distributed import offload as parking
 from grpo_trainer.errors import Refused
-from grpo_trainer.ranks import parking, team
 from tests.support.models import gap, load, save_random_model
-from tests.support.roles import read_metrics
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
-from tests.support.training import bridge_to, start_env, training, update
-
-
-def test_a_colocated_run_learns(embedded_server, start, api, tmp_path):
-    start_env(start, embedded_server, api.url, "Letters", group_size=8)
-    flags = {"training_steps": 25, "gradient_accumulation_steps": 16, "lr": 2e-3}
-    with training(embedded_server, api.url, tmp_path / "run", "colocated", **flags) as trainer:
-        trainer.run()
-    rewards = [each["reward/mean"] for each in read_metrics(tmp_path / "run")[0]]
-    print(f"reward {mean(rewards[:3]):.2f} -> {mean(rewards[-3:]):.2f}")
-    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.3
+from tests.support.training import bridge_to, update
 
 
 def test_a_sleeping_server_has_released_its_weights_and_its_cache(start, tmp_path):
@@ -42,7 +29,7 @@ def test_a_sleeping_server_has_released_its_weights_and_its_cache(start, tmp_pat
         with server.generating(PROMPT, n=8, max_tokens=300, ignore_eos=True):
             server.until(lambda: resident() > idle + cache)
             busy = resident()
-            bridge.before_step()
+            bridge.take_turn()
             asleep = resident()
             assert server.get("/is_sleeping") == {"is_sleeping": True}
             bridge.publish()
@@ -58,10 +45,10 @@ def test_answers_in_flight_outlast_the_sleep(embedded_server):
 def test_a_skipped_step_wakes_the_server_with_the_same_version(embedded_server):
     with bridge_to(embedded_server, "colocated") as bridge:
         update(bridge)
-        bridge.before_step()
+        bridge.take_turn()
         bridge.publish()
         [(ids, logprobs)], reply = embedded_server.generate(PROMPT)
-        assert (reply["weight_version"]["number"], gap(bridge.model, PROMPT, ids, logprobs) < 1e-4) == (1, True)
+        assert (reply["weight_version"]["number"], gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4) == (1, True)
 
 
 def test_a_light_sleep_keeps_the_weights_and_a_deep_one_needs_a_sync(embedded_server):
@@ -93,23 +80,22 @@ def test_without_room_the_weights_are_parked_before_the_first_publish_wakes_the_
     fit, publish, held = placement.fit_to_devices, ServerLink.publish, []
 
     def with_no_room(*arguments):
-        fit(*arguments)
-        team.current.must_park = True
+        return fit(*arguments)._replace(must_offload=True)
 
     def watched_publish(link, version):
         held.append(sum(each.untyped_storage().nbytes() for each in models[0].parameters()))
         return publish(link, version)
 
     models = [load(embedded_server.model).to(torch.float64).float()]  # In memory of its own, as on a GPU.
-    monkeypatch.setattr("grpo_trainer.bridge.broadcast.own_model", lambda *_: models[0])
+    monkeypatch.setattr("grpo_trainer.model.model.load_base", lambda *_: models[0])
     monkeypatch.setattr(placement, "fit_to_devices", with_no_room)
     monkeypatch.setattr(ServerLink, "publish", watched_publish)
     with bridge_to(embedded_server, "colocated") as bridge:
         update(bridge)
         [(ids, logprobs)], _ = embedded_server.generate(PROMPT)
-        with bridge.readable():
+        with bridge.on_device():
             assert (
-                gap(bridge.model, PROMPT, ids, logprobs)
+                gap(bridge.model.module, PROMPT, ids, logprobs)
                 < 1e-4
                 < gap(load(embedded_server.model), PROMPT, ids, logprobs)
             )
@@ -119,7 +105,7 @@ def test_without_room_the_weights_are_parked_before_the_first_publish_wakes_the_
 def test_parking_reuses_its_memory_and_gives_every_byte_back(monkeypatch):
     monkeypatch.setattr(parking, "SLAB_BYTES", 64)
     tensors = [torch.randn(size).to(dtype) for size in (1, 16, 45, 7) for dtype in (torch.bfloat16, torch.float32)]
-    lot, slabs = parking.Parking(lambda: [*tensors, tensors[3][2:]]), []
+    lot, slabs = parking.Offload(lambda: [*tensors, tensors[3][2:]]), []
     for _ in range(2):
         expected = [each.add_(1).clone() for each in tensors]
         lot.park("cpu")

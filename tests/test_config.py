@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -7,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import save_config
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import EnvConfig, RunConfig, ServeConfig
 from grpo_trainer.errors import UserError
-from vllm_patching.launch import check_version
+from tests.support.errors import raising
+from vllm_patching.versions import check_version
 
 
 def run_config(*words):
@@ -46,7 +46,7 @@ def test_a_file_may_name_the_home_folder(tmp_path):
 
 def test_the_command_line_overrides_the_file(tmp_path):
     config = from_file(tmp_path, "model_name: a\nlr: 1\nsingle_copy: true", "--model", "b", "--no-single-copy")
-    assert (config.model_name, config.lr, config.single_copy) == ("b", 1.0, False)
+    assert (config.model_name, config.optimization.lr, config.bridge.single_copy) == ("b", 1.0, False)
 
 
 @given(
@@ -123,9 +123,12 @@ def test_a_bad_value_is_refused_by_its_flag(words):
 
 def test_other_flags_go_to_vllm_and_nowhere_else():
     config = parse(ServeConfig, "grpo-serve", ["--model", "m", "--max-num-seqs", "4", "--enforce-eager"])
-    assert (config.vllm_args, choose_engine(config)) == (("--max-num-seqs", "4", "--enforce-eager"), "vllm")
+    assert (config.serving.vllm_args, choose_engine(config.serving)) == (
+        ("--max-num-seqs", "4", "--enforce-eager"),
+        "vllm",
+    )
     with pytest.raises(UserError, match="takes none of vLLM's"):
-        choose_engine(dataclasses.replace(config, engine="transformers"))
+        choose_engine(config.with_flags(engine="transformers").serving)
     with pytest.raises(UserError, match="does not take '--max-num-seqs'"):
         parse(EnvConfig, "grpo-env", ["--max-num-seqs", "4"])
 
@@ -152,3 +155,16 @@ def test_help_imports_no_torch(role):
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert f"grpo-{role}" in result.stdout
     assert "tyro" in imported and "torch" not in imported
+
+
+def test_a_file_may_put_flags_under_their_groups_name(tmp_path):
+    def read(text):
+        (tmp_path / "run.yaml").write_text(f"model: m\n{text}")
+        return parse(RunConfig, "grpo-run", ["--config", str(tmp_path / "run.yaml")])
+
+    nested = read("optimization:\n  lr: 1e-4\n  adam-beta2: 0.95\nlora:\n  lora_r: 4")
+    assert nested == read("lr: 1e-4\nadam_beta2: 0.95\nlora_r: 4")
+    assert (nested.optimization.lr, nested.optimization.adam_beta2, nested.lora.lora_r) == (1e-4, 0.95, 4)
+    for wrong in ("lr: 1\noptimization:\n  lr: 0.5", "lora:\n  lr: 0.5"):
+        with raising("config_malformed"):
+            read(wrong)

@@ -1,11 +1,12 @@
 """Every bridge on every engine: after real training, the server computes what the saved checkpoint does."""
 
-from unittest.mock import MagicMock
+from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.ranks.saving import save_model
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.models import FAMILIES, gap, load
 from tests.support.roles import read_metrics
 from tests.support.training import bridge_to, start_env, training, update
@@ -27,12 +28,14 @@ def train_and_check(server, kind, start, api, folder, steps=3, **flags):
     env = start_env(start, server, api.url)
     with training(server, api.url, folder, kind, training_steps=steps, max_staleness=0, **flags) as trainer:
         server.generate(PROMPT)
-        trainer.run()
+        train_steps(trainer)
         [checkpoint] = folder.glob(f"*step_{steps}")
         assert_serves(server, checkpoint)
     env.succeeds()
     metrics, evaluations = read_metrics(folder)
-    assert max(each["policy/logprob_gap_max"] or 0 for each in metrics) < 1e-3
+    # Within a round of several steps, only the first meets the weights that sampled.
+    measured = metrics[:: flags.get("vllm_restart_interval") or flags.get("sync_every", 1)]
+    assert max(each["policy/logprob_gap_max"] for each in measured) < 1e-3
     assert (metrics[-1]["sync/bytes"] == 0) == (kind == "single-copy")
     assert (metrics[-1]["queue/dropped"], len(evaluations)) == (0, 2)
     return metrics
@@ -75,7 +78,7 @@ def test_across_architectures(engine, family, start, model_folder, tmp_path):
                 for _ in range(3):
                     server.generate(PROMPT)
                     update(bridge)
-                save_model(bridge.model, server.model, tmp_path / kind)
+                bridge.model.save(tmp_path / kind)
         except (Refused, UserError) as error:
             assert engine == "vllm" and family in REARRANGED and "single-copy" in kind, error
             assert "--use-shared-memory" in str(error)
@@ -91,12 +94,23 @@ def test_lora_on_a_mixture_of_experts_is_refused_where_vllm_cannot_run_it(start,
 
 
 @pytest.mark.slow
-def test_a_quantised_model_is_refused_by_name_and_pointed_to_lora():
-    """No quantised model runs on every CPU, so the worker is a stand-in."""
-    from vllm_patching.model import VllmModel
+def test_a_model_that_vllm_has_quantised_is_refused_by_name_and_pointed_to_lora():
+    """No quantised model runs on every CPU, so the worker holds only a config. Any other attribute is an error."""
+    from vllm_patching.worker import VllmModel
 
-    worker = MagicMock(device="cpu")
-    worker.vllm_config.model_config.configure_mock(model="small", quantization="awq")
-    for method in (VllmModel(worker).shareable, VllmModel(worker).shapes):
-        with pytest.raises(UserError, match=r"'small' are quantised \(awq\).*lora_only without --single-copy"):
+    config = SimpleNamespace(model_config=SimpleNamespace(model="small", quantization="awq"))
+    model = VllmModel(SimpleNamespace(device="cpu", rank=0, vllm_config=config, get_model=lambda: None))
+    for method in (model.shareable, model.shapes):
+        with pytest.raises(UserError, match=r"'small' are quantised \(awq\).*lora_only with --no-single-copy"):
             method()
+
+
+@pytest.mark.parametrize(("engine", "kind"), [("vllm", "single-copy"), ("transformers", "colocated")])
+def test_the_reward_rises(shared_server, start, api, tmp_path, engine, kind):
+    start_env(start, server := shared_server(engine, "llama"), api.url, "Letters", group_size=8)
+    flags = {"training_steps": 25, "gradient_accumulation_steps": 16, "lr": 2e-3}
+    with training(server, api.url, tmp_path / "run", kind, **flags) as trainer:
+        train_steps(trainer)
+    rewards = [each["reward/mean"] for each in read_metrics(tmp_path / "run")[0]]
+    print(f"reward {mean(rewards[:3]):.2f} -> {mean(rewards[-3:]):.2f}")
+    assert mean(rewards[-3:]) > mean(rewards[:3]) + 0.3

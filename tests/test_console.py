@@ -43,17 +43,17 @@ SUPERVISOR = """
 import logging, pathlib, sys, time
 from grpo_trainer.config import roles
 from grpo_trainer.launcher.console import Console
-from grpo_trainer.logs import log_to_stderr
-from grpo_trainer.monitoring.run_dir import RunDirectory
-from grpo_trainer.monitoring.tail import Tail
+from grpo_trainer.base.logs import Tail, log_to_stderr
+from grpo_trainer.runs.directory import RunDirectory
 
 log_to_stderr("grpo-run")
-config, api, absent = roles.RunConfig(model_name="[red]m", save_path=pathlib.Path(".")), *map(int, sys.argv[1:])
+config = roles.RunConfig.from_flags(model_name="[red]m", save_path=pathlib.Path("."))
+api, absent = map(int, sys.argv[1:])
 configs = {
-    "serve-2": roles.ServeConfig(model_name="m", port=absent),
-    "api": roles.ApiConfig(port=api),
-    "env-2": roles.EnvConfig(),
-    "train": roles.TrainConfig(model_name="m", atropos_url=f"http://127.0.0.1:{api}"),
+    "serve-2": roles.ServeConfig.from_flags(model_name="m", port=absent),
+    "api": roles.ApiConfig.from_flags(port=api),
+    "env-2": roles.EnvConfig.from_flags(),
+    "train": roles.TrainConfig.from_flags(model_name="m", atropos_url=f"http://127.0.0.1:{api}"),
 }
 console, say = Console(config, configs, RunDirectory(config)), Tail(pathlib.Path("say"))
 console.rewind()
@@ -231,7 +231,7 @@ def test_a_terminal_that_cannot_draw_gets_plain_lines(console, tmp_path, variabl
 
 
 def test_of_many_roles_only_those_in_trouble_get_a_row(capsys):
-    health = Health({f"env-{number}": EnvConfig() for number in range(30)})
+    health = Health({f"env-{number}": EnvConfig.from_flags() for number in range(30)})
     health.update(dict.fromkeys(health.roles, "running") | {"env-7": "ended"}, {}, {}, progressed=True)
-    rich.print(LiveView(RunConfig(model_name="m"), health))
+    rich.print(LiveView(RunConfig.from_flags(model_name="m"), health))
     assert re.search(r"\nenv-7 +● ended *\n29 roles +● up +env-0, env-1, .*\n$", capsys.readouterr().out)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.functional import linear
 
-from grpo_trainer.models import cpu_linear as kernels
+from grpo_trainer.model import cpu_linear as kernels
 
 
 @pytest.mark.parametrize("onednn", [False, True])

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs import Problem
-from grpo_trainer.envs.order import OwnOrder
+from grpo_trainer.envs.producer import OwnOrder
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 
@@ -28,7 +28,7 @@ CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": 
 def task(tmp_path):
     def task(name, content, **flags):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_task(TaskOptions(data=str(tmp_path / name), **flags))
+        return load_task(TaskOptions.from_flags(data=str(tmp_path / name), **flags))
 
     return task
 
@@ -72,7 +72,7 @@ TEXT = st.text(' ab,;"\n\té0', min_size=1).map(str.strip).filter(bool)
 def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter):
     path = tmp_path_factory.getbasetemp() / "written.csv"
     path.write_text(delimited(delimiter, [("prompt", "answer"), *rows]))
-    assert [(each.prompt, each.answer) for each in load_task(TaskOptions(data=str(path))).train] == rows
+    assert [(each.prompt, each.answer) for each in load_task(TaskOptions.from_flags(data=str(path))).train] == rows
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_fault_is_named_with_its_row(task, name, content, flags, named):
 def test_parquet_as_verl_and_skyrl_prepare_it(tmp_path, holder):
     row = {"data_source": "sums", "prompt": CHAT, holder: {"ground_truth": "02"}, "extra_info": {"answer": "long"}}
     Dataset.from_list([row]).to_parquet(tmp_path / "train.parquet")
-    [problem] = load_task(TaskOptions(data=str(tmp_path / "train.parquet"))).train
+    [problem] = load_task(TaskOptions.from_flags(data=str(tmp_path / "train.parquet"))).train
     assert (problem.prompt, problem.answer, problem.columns["extra_info"]) == (CHAT, "02", {"answer": "long"})
 
 
@@ -167,7 +167,7 @@ def test_gsm8k_asks_the_hub_for_its_main_subset(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
-    task = load_task(TaskOptions(env="gsm8k"))
+    task = load_task(TaskOptions.from_flags(env="gsm8k"))
     assert [each.answer for each in task.train + task.held_out] == ["1000", "2000"]
     assert task.graders == {"gsm8k": 1, "last_number": 0} and "####" in task.train[0].prompt
 
@@ -186,7 +186,7 @@ def sums(tmp_path, monkeypatch):
 
 
 def answers_of(**flags):
-    task = load_task(TaskOptions(**flags))
+    task = load_task(TaskOptions.from_flags(**flags))
     return [each.answer for each in task.train + task.held_out]
 
 

@@ -4,16 +4,15 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.flags import parse
 from tests.support.cluster import Cluster
+from tests.support.roles import ROOT
 from tests.support.training import ENVIRONMENTS
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

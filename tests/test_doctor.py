@@ -2,8 +2,8 @@ import functools
 
 import pytest
 
-from grpo_trainer.bridge import outbox
-from grpo_trainer.bridge.proofs import Probe
+from grpo_trainer.bridge.trainer import broadcast as outbox
+from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.config.roles import DoctorConfig
 from grpo_trainer.doctor.main import BRIDGES, main
 from tests.support.roles import fault_switch
@@ -27,7 +27,7 @@ def test_every_bridge_that_can_run_here_passes(start, engine):
 def failure(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(SystemExit, match="A bridge failed"):
-        main(DoctorConfig(engine="transformers", bridges=("broadcast",)))
+        main(DoctorConfig.from_flags(engine="transformers", bridges=("broadcast",)))
     return verdicts(capsys.readouterr().out)["broadcast"]
 
 

@@ -4,21 +4,24 @@ import itertools
 import random
 import shutil
 import sqlite3
+import sys
+import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 import requests
 
-from grpo_trainer.api.queue import GroupQueue
-from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.rollout_api.queue import GroupQueue
+from grpo_trainer.rollout_api.store import Store
 from tests.support.groups import ENV, TRAINER, assert_conserved, group, posted, registration, take
 from tests.support.posts import add
+from tests.support.redirect_atropos import subprocess
+from tests.support.roles import ROOT
 
 
 def test_through_fifty_kills_a_trainer_that_acknowledges_gets_every_accepted_group_once_in_order(start):
@@ -41,17 +44,20 @@ def test_through_fifty_kills_a_trainer_that_acknowledges_gets_every_accepted_gro
         raise AssertionError("the API did not come back")
 
     def produce(env_id):
-        """One sends ids, as our environments do; the other none, as Atropos's."""
+        """One sends ids, as ours do, and has an episode of three samples. The other is like Atropos's."""
         for count in itertools.count():
             if not killing.is_set():
                 return count
-            insist("POST", "/scored_data", posted(count, env_id=env_id, group_id=str(count) if env_id else None))
+            rows = {"tokens": [[1, count]] * 4, "masks": [[-100, count]] * 4, "scores": [1, 0, 1, 1]}
+            ours = rows | {"episode_ids": ["a", "b", "a", "a"], "group_id": str(count)}
+            insist("POST", "/scored_data", posted(count, env_id=env_id, **ours if env_id else {}))
 
     def train():
         received = []
         while True:
             drained = not posting.is_set()
             if batch := insist("GET", "/batch", {"step": len(received) + 1})["batch"]:
+                assert [len(each["tokens"]) for each in batch] == [4 if batch[0]["env_id"] else 2]
                 received += [(each["env_id"], each["tokens"][0][1]) for each in batch]
                 insist("POST", "/acknowledge", {"step": len(received)})
             elif drained:
@@ -114,7 +120,7 @@ def test_a_queue_of_format_1_opens_whole(start, tmp_path):
     """The dump was made by the release that introduced the format. It is never edited."""
     (tmp_path / "state").mkdir()
     with closing(sqlite3.connect(tmp_path / "state/queue.sqlite")) as db:
-        db.executescript(Path(__file__).with_name("data").joinpath("queue-format-1.sql").read_text())
+        db.executescript((ROOT / "tests/data").joinpath("queue-format-1.sql").read_text())
     api = start("grpo-api", state_dir="state").ready()
     assert api.get("/info") == {"batch_size": 4, "max_token_len": 16}
     assert api.get("/status-env", {"env_id": 0})["current_step"] == 2
@@ -122,6 +128,43 @@ def test_a_queue_of_format_1_opens_whole(start, tmp_path):
     assert [[each["tokens"][0][1] for each in batch] for batch in batches] == [[12, 13], [14, 15]]
     assert (api.get("/status")["accepted"], api.get("/status")["trained"]) == (6, 2)
     assert_conserved(api)
+
+
+KILLED_IN_MIGRATION = """
+import os, sqlite3, sys
+from pathlib import Path
+from grpo_trainer.rollout_api.store import Store
+
+def connect(*arguments, connect=sqlite3.connect, **options):
+    db = connect(*arguments, **options)
+    db.execute("PRAGMA cache_size = 1")  # So that changed pages reach the disk before the commit.
+    db.set_trace_callback(lambda statement: sys.argv[2] in statement and os.kill(os.getpid(), 9))
+    return db
+
+sqlite3.connect = connect
+Store(Path(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("statement", ["ALTER TABLE waiting", "user_version = 2", "COMMIT"])
+def test_the_releases_queue_keeps_every_group_when_its_migration_is_killed(tmp_path, statement):
+    def stored():
+        with closing(sqlite3.connect(tmp_path / "queue/queue.sqlite")) as db:
+            tables = [db.execute(f"SELECT * FROM {each}").fetchall() for each in ("groups", "bodies", "waiting")]
+            return db.execute("PRAGMA user_version").fetchone()[0], tables
+
+    with tarfile.open(ROOT / "tests/release/0.1.0/samples.tar.xz") as archive:
+        archive.extractall(
+            tmp_path, [each for each in archive if each.name.lstrip("./").startswith("queue")], filter="tar"
+        )
+    version, before = stored()
+    assert (version, len(before[0])) == (1, 6)
+    assert subprocess.run([sys.executable, "-c", KILLED_IN_MIGRATION, tmp_path / "queue", statement]).returncode == -9
+    assert stored() == (1, before)
+
+    with closing(Store(tmp_path / "queue")) as store:
+        assert GroupQueue(store, QueueOptions()).waiting_episodes() == 8
+    assert stored() == (2, before)
 
 
 def set_pragma(path, pragma):
@@ -136,7 +179,7 @@ def set_pragma(path, pragma):
         (lambda path: path.write_bytes(b""), "cut to nothing"),
         (lambda path: path.write_text("a,b\n1,2\n" * 100), "not a database"),
         (lambda path: set_pragma(path, "application_id = 7"), "other program"),
-        (lambda path: set_pragma(path, "user_version = 2"), "has format 2"),
+        (lambda path: set_pragma(path, "user_version = 3"), "has format 3"),
     ],
     ids=["truncated", "emptied", "text", "foreign", "newer"],
 )

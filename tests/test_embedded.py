@@ -11,15 +11,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
+from grpo_trainer.engines.embedded import budget
+from grpo_trainer.engines.embedded.engine import EmbeddedEngine
+from grpo_trainer.engines.embedded.graphs import Graphs, can_be_captured
+from grpo_trainer.engines.embedded.kernels import use_decoding_kernels
+from grpo_trainer.engines.embedded.sampler import draw, truncate
+from grpo_trainer.engines.embedded.scheduler import Scheduler
+from grpo_trainer.engines.embedded.sequence import Sequence
 from grpo_trainer.errors import Refused
-from grpo_trainer.models.internals import cache_keyword
-from grpo_trainer.serving.embedded import budget
-from grpo_trainer.serving.embedded.engine import EmbeddedEngine
-from grpo_trainer.serving.embedded.graphs import Graphs, can_be_captured
-from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
-from grpo_trainer.serving.embedded.sampler import draw, truncate
-from grpo_trainer.serving.embedded.scheduler import Scheduler
-from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.model.internals import cache_keyword
 from grpo_trainer.wire.generation import Sampling
 from grpo_trainer.wire.weights import ModelInfo
 from tests.support.models import FAMILIES, MAX_LEN, VOCAB_SIZE, gap, random_model
@@ -164,7 +164,7 @@ async def test_the_cache_takes_what_the_weights_and_a_pass_leave_of_the_share(mo
 
 
 def test_rows_are_truncated_together_as_transformers_truncates_each(monkeypatch):
-    monkeypatch.setattr("grpo_trainer.serving.embedded.sampler.LOGITS_PER_TRUNCATION", 5 * VOCAB_SIZE)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.sampler.LOGITS_PER_TRUNCATION", 5 * VOCAB_SIZE)
     limits = product([0.0, 0.02, 1.0], [-1, 1, 40, 999], [1.0, 0.9, 0.3, 1e-9], [0.0, 1.0])
     samplings = [Sampling(min_p=a, top_k=b, top_p=c, temperature=d) for a, b, c, d in limits]
     logits = torch.randn(len(samplings), VOCAB_SIZE, generator=torch.Generator().manual_seed(0)) * 2
@@ -208,7 +208,7 @@ def test_a_token_too_rare_for_a_float32_sum_can_be_drawn():
 
 @pytest.mark.anyio
 async def test_requests_that_come_moments_apart_share_a_prefill(monkeypatch):
-    monkeypatch.setattr("grpo_trainer.serving.embedded.engine.ARRIVAL_GAP_SECONDS", 0.2)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.engine.ARRIVAL_GAP_SECONDS", 0.2)
     engine = engine_on(model := random_model("qwen2"))
     passes = passes_of(model)
 
@@ -234,7 +234,7 @@ async def test_a_probe_takes_one_forward_pass_and_samples_as_any_request_does():
 
 @pytest.mark.anyio
 async def test_a_probe_does_not_queue_behind_waiting_answers(monkeypatch):
-    monkeypatch.setattr("grpo_trainer.serving.embedded.scheduler.MAX_ROWS", 2)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.scheduler.MAX_ROWS", 2)
     engine = engine_on(model := random_model("qwen2"))
     passes, long = passes_of(model), Sampling(max_tokens=400, ignore_eos=True)
     answers = [asyncio.create_task(engine.generate([first], long)) for first in range(8)]
@@ -267,8 +267,8 @@ def traces(monkeypatch):
     def graphs_for(model, buffers):
         return Graphs(model, buffers, lambda: record)
 
-    monkeypatch.setattr("grpo_trainer.serving.embedded.batch.graphs_for", graphs_for)
-    monkeypatch.setattr("grpo_trainer.serving.embedded.graphs.MIN_COLUMNS", 32)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.batch.graphs_for", graphs_for)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.graphs.MIN_COLUMNS", 32)
     return made
 
 
@@ -312,7 +312,7 @@ async def test_graphs_do_not_outlive_a_sleep_which_moves_the_weights(traces):
 
 
 def test_at_the_budget_rows_are_traded_for_columns_and_no_graph_is_lost(traces, monkeypatch):
-    monkeypatch.setattr("grpo_trainer.serving.embedded.scheduler.cache_budget", lambda *_: 300)
+    monkeypatch.setattr("grpo_trainer.engines.embedded.scheduler.cache_budget", lambda *_: 300)
     scheduler, own = served(model := random_model("qwen2", num_hidden_layers=1))
     capacities = []
 

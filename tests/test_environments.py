@@ -8,12 +8,13 @@ from statistics import mean
 
 import pytest
 
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.models import save_reward_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, start_env, training
@@ -27,7 +28,7 @@ def test_held_out_sums_are_never_trained_on():
 
 
 def test_the_example_environment_loads_from_its_file(pytestconfig):
-    task = load_task(TaskOptions(env=f"{pytestconfig.rootpath}/environments/spelling.py:Spelling"))
+    task = load_task(TaskOptions.from_flags(env=f"{pytestconfig.rootpath}/environments/spelling.py:Spelling"))
     assert [task.environment.reward(task.train[0], text) for text in ("APPLE", "Apple", "pear")] == [1.0, 0.2, 0.0]
 
 
@@ -49,19 +50,24 @@ def test_a_wrong_environment_is_explained(tmp_path, monkeypatch, name, named):
     )
     (tmp_path / "mine.py").write_text(f"from grpo_trainer.envs import Environment, Problem\n{classes}")
     with pytest.raises(UserError, match=named):
-        load_task(TaskOptions(env=name))
+        load_task(TaskOptions.from_flags(env=name))
 
 
 def test_the_published_comparison_has_its_settings(pytestconfig):
     config = parse(RunConfig, "grpo-run", ["--config", str(pytestconfig.rootpath / "configs/gsm8k_qwen_lora.yaml")])
-    assert (config.sequences_per_step, config.group_size, config.lora_r, config.lr) == (64 * 5, 5, 32, 3e-5)
+    assert (config.episodes_per_step, config.group_size, config.lora.lora_r, config.optimization.lr) == (
+        64 * 5,
+        5,
+        32,
+        3e-5,
+    )
 
 
 @pytest.fixture
 def trained(embedded_server, api, tmp_path):
     def trained(**flags):
         with training(embedded_server, api.url, tmp_path / "run", max_staleness=0, **flags) as trainer:
-            trainer.run()
+            train_steps(trainer)
         return read_metrics(tmp_path / "run")
 
     return trained

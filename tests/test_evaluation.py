@@ -10,9 +10,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from grpo_trainer.cli.evaluate import pass_at, wilson_interval
 from grpo_trainer.doctor.tiny import EOS
-from grpo_trainer.evaluation import pass_at, wilson_interval
-from grpo_trainer.ranks.saving import save_model
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.environments import Coin
 from tests.support.models import SECOND_EOS, load
 from tests.support.roles import read_metrics
@@ -55,7 +55,7 @@ def greedy_accuracy(folder):
 def test_an_adapter_and_the_server_that_holds_it_get_the_score_of_plain_transformers(embedded_server, start, tmp_path):
     with bridge_to(embedded_server, "lora") as bridge:
         update(bridge, 0.1)
-        save_model(bridge.model, embedded_server.model, tmp_path / "adapter")
+        bridge.model.save(tmp_path / "adapter")
     expected = greedy_accuracy(tmp_path / "adapter")
     assert expected != greedy_accuracy(embedded_server.model)
     for target in ({"model": "adapter", "engine": "transformers"}, {"vllm_port": embedded_server.port}):
@@ -104,7 +104,7 @@ def run_with_wandb(embedded_server, start, api, tmp_path, monkeypatch):
     def run():
         start_env(start, embedded_server, api.url)
         with training(embedded_server, api.url, tmp_path / "run", training_steps=3, use_wandb=True) as trainer:
-            trainer.run()
+            train_steps(trainer)
         return read_metrics(tmp_path / "run")[0]
 
     yield run

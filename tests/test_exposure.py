@@ -17,22 +17,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.bridge.export import export
-from grpo_trainer.bridge.manifest import mapped_views
-from grpo_trainer.bridge.memory import open_block
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.bridge.common.shared_memory import open_block
+from grpo_trainer.bridge.server.engine_model import export
+from grpo_trainer.bridge.trainer.single_copy import mapped_views
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.models.loading import distinct_tensors, load_model, weightless_model
+from grpo_trainer.model.loading import distinct_tensors, load_model, meta_model
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.trainer.samples import samples_of
 from grpo_trainer.wire import limits
-from grpo_trainer.wire.rollouts import Group
-from grpo_trainer.wire.validation import malformed, unfit_for
+from grpo_trainer.wire.atropos import PostedGroup, malformed, unfit_for
 from grpo_trainer.wire.weights import Manifest, SharedFile, WeightVersion
 from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, WEIGHT_REQUESTS, mutated, mutated_bytes
 from tests.support.groups import TRAINER, assert_conserved, posted, registration
-from tests.support.learning import config_of
+from tests.support.learning import config_of, samples_of
 from tests.support.models import gap, load
 from tests.support.training import bridge_to
 
@@ -150,7 +148,7 @@ def test_a_group_that_the_api_accepts_never_trips_the_trainer():
     rng, run, accepted = random.Random(0), registration(vocab_size=300, max_token_len=99), 0
     for _ in range(5000):
         try:
-            group = msgspec.json.decode(json.dumps(mutated(GROUP, rng)), type=Group, strict=False)
+            group = msgspec.json.decode(json.dumps(mutated(GROUP, rng)), type=PostedGroup, strict=False)
         except (msgspec.MsgspecError, UnicodeError):
             continue
         if not (malformed(group) or unfit_for(run, group)):
@@ -165,7 +163,7 @@ def test_a_group_that_the_api_accepts_never_trips_the_trainer():
 def test_a_damaged_manifest_is_refused_or_maps_every_tensor_apart(model_folder):
     served, rng, refused = load(model_folder("qwen2")), random.Random(0), 0
     manifest = msgspec.to_builtins(export(served.parameters(), lambda: distinct_tensors(served)))
-    outline = weightless_model(model_folder("qwen2"), torch.float32)
+    outline = meta_model(model_folder("qwen2"), torch.float32)
     for _ in range(400):
         try:
             views = mapped_views(outline, msgspec.json.decode(json.dumps(mutated(manifest, rng)), type=Manifest))

@@ -14,13 +14,21 @@ from pathlib import Path
 import psutil
 import pytest
 
-from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.base.processes import Child, stop
 from grpo_trainer.net.ports import free_ports
-from grpo_trainer.trainer.stopping import Stopped, StopSignals
-from tests.support.chaos import assert_whole, role_of, steps_done
+from tests.support.chaos import assert_whole, role_of, steps_done, stopping_at_sigterm
 from tests.support.models import gap, load
 from tests.support.roles import BIN, UnstartedServer, read_metrics, running, words
-from tests.support.training import BRIDGES, ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_trainer, update
+from tests.support.training import (
+    BRIDGES,
+    ENVIRONMENTS,
+    SAMPLING,
+    SMALL_STEPS,
+    begin_write,
+    bridge_to,
+    start_trainer,
+    update,
+)
 
 ROLES = ["serve", "api", "env", "train"]
 
@@ -73,7 +81,7 @@ def test_a_signal_that_comes_while_children_are_being_stopped_is_not_lost(tmp_pa
     )
     while child.last_lines(1) != ["up"]:
         assert child.exit_code() is None
-    with pytest.raises(Stopped), StopSignals().handled():
+    with pytest.raises(SystemExit, match="143"), stopping_at_sigterm():
         stop([child])
 
 
@@ -115,7 +123,7 @@ def test_a_run_listens_only_on_loopback_and_leaves_nothing_when_it_is_killed(sta
 def test_requests_that_a_dead_trainers_pause_froze_are_sent_away(server):
     with ThreadPoolExecutor() as pool:
         with pytest.raises(MemoryError), bridge_to(server) as bridge:
-            bridge.before_write()
+            begin_write(bridge)
             frozen = [
                 pool.submit(server.request, "POST", path, {"prompt": [1]}) for path in ("/generate", "/v1/completions")
             ]
@@ -130,7 +138,7 @@ def test_a_resuming_trainer_lets_nobody_sample_before_its_weights_are_restored(s
     with bridge_to(server, kind, resuming=True) as bridge:
         update(bridge)
         assert server.request("POST", "/generate", {"prompt": [1]}).status_code == 503
-        bridge.before_write()
+        begin_write(bridge)
         bridge.publish_as(7)
         assert server.generate([1])[1]["weight_version"]["number"] == 7
 

@@ -1,14 +1,13 @@
 """How scripts/test_gpu.sh runs its parts and sums them up. The parts themselves are in tests/gpu."""
 
 import re
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.gpu import parts
 from tests.gpu.parts import NO_GPU, PARTS, Part, run_parts
-from tests.support.roles import running
+from tests.support.roles import ROOT, running
 
 SOME_TESTS = """
 import pytest
@@ -69,5 +68,5 @@ def test_a_part_that_hangs_is_cut_off_with_its_servers_and_outcomes_gather_for_o
 
 def test_every_file_of_gpu_tests_is_in_one_part():
     named = [word for part in PARTS.values() for word in part.command if re.match(r"tests/gpu/test_", word)]
-    root = Path(__file__).parents[1]
+    root = ROOT
     assert sorted(named) == sorted(str(each.relative_to(root)) for each in root.glob("tests/gpu/test_*.py"))

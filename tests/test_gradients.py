@@ -6,12 +6,22 @@ import random
 import pytest
 import torch
 
-from grpo_trainer.trainer.objective import OBJECTIVES
+from grpo_trainer.algorithms.objectives import OBJECTIVES
+from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.trainer.optimizer import Optimizer
-from grpo_trainer.trainer.samples import samples_of
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.wire.atropos import PostedGroup
 from grpo_trainer.wire.weights import WeightVersion
-from tests.support.learning import config_of, distance, gradient, learner_of, our_pass, sampled_group, step_groups
+from tests.support.learning import (
+    config_of,
+    distance,
+    gradient,
+    learn,
+    learner_of,
+    our_pass,
+    sampled_group,
+    samples_of,
+    step_groups,
+)
 from tests.support.models import plain_logprobs, random_model
 
 
@@ -36,7 +46,7 @@ def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_token
     groups = step_groups(model)
     stats = our_pass(model, groups, max_tokens)
     ours, naive = gradient(model), naive_gradient(model, groups)
-    assert 0 < stats.clipped_tokens < stats.tokens
+    assert 0 < stats.metric_sums["policy/clipped_share"] < stats.tokens
     assert (ours - naive).norm() < 1e-5 * naive.norm()
 
 
@@ -48,7 +58,7 @@ def test_no_objectives_gradient_depends_on_the_cuts(name, dtype, bound):
 
     def summed(max_tokens):
         own = copy.deepcopy(model)
-        optimizer = Optimizer(dict(own.named_parameters()), config_of())
+        optimizer = Optimizer(dict(own.named_parameters()), config_of().optimization, Ranks())
         our_pass(own, groups, max_tokens, objective=name, entropy_coef=0.01)
         return torch.cat([slot.gradient.flatten() for slot in optimizer._slots.values()])
 
@@ -71,7 +81,7 @@ def test_masked_answers_leave_the_gradient_and_its_denominator(name):
     assert distance(ours, gradient(model)) < 1e-6
 
     group.finish_reasons = ["length"] * 4
-    assert learner_of(model, objective=name, mask_truncated=True).learn(1, [group])["train/skipped"] == "empty"
+    assert learn(learner_of(model, objective=name, mask_truncated=True), 1, [group])["train/skipped"] == "empty"
 
 
 def test_dr_grpo_divides_by_the_stated_budget_and_not_by_the_deviation():
@@ -98,14 +108,15 @@ def test_without_sampler_logprobs_the_ratio_is_one_and_there_is_no_gap():
     groups = step_groups(model, noise=0)
     naive = naive_gradient(model, groups)
     groups[0].inference_logprobs = None
-    groups[1].inference_logprobs = groups[2].inference_logprobs = [[1.0] * 100] * 4
+    for group in groups[1:]:
+        group.inference_logprobs = per_sequence(group, [1.0] * 4)
     stats = our_pass(model, groups)
     assert (stats.gap_tokens, stats.tokens_without_logprob) == (0, stats.tokens)
     assert (gradient(model) - naive).norm() < 1e-4 * naive.norm()
 
 
 def test_a_groups_own_advantages_overrides_and_masks_are_honoured():
-    group = Group(
+    group = PostedGroup(
         tokens=[[1, 2, 3, 4, 5], [1, 2, 3], [1, 2]],
         masks=[[-100, 1, -100, 1, -100], [-100, 2, 3], [-100, -100]],
         scores=[0, 1, 2],
@@ -114,10 +125,10 @@ def test_a_groups_own_advantages_overrides_and_masks_are_honoured():
         group_overrides={"temperature": 2.0},
     )
     assert [
-        (each.tokens.tolist(), each.positions.tolist(), each.advantages.tolist(), each.temperature)
-        for each in samples_of(group, config_of())
+        (each.tokens.tolist(), each.positions.tolist(), each.arrays["advantages"].tolist(), each.temperature)
+        for each in samples_of([group], config_of())[0]
     ] == [
-        ([1, 2, 3, 4], [1, 3], [0.5, -0.5], 0.5),
+        ([1, 2, 3, 4, 5], [1, 3], [0.5, -0.5], 0.5),
         ([1, 2, 3], [1, 2], [0, 0], 2.0),
     ]
 
@@ -161,5 +172,5 @@ def test_advantages_and_overrides_change_the_gradient_as_specified(case):
 
 
 def test_a_mask_that_trains_on_the_first_token_is_tolerated():
-    [sample] = samples_of(Group([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True}), config_of())
-    assert (sample.positions.tolist(), sample.advantages.tolist()) == ([1, 2], [1.0, 1.0])
+    [sample], _ = samples_of([PostedGroup([[5, 6, 7]], [[1, 1, 1]], [1.0], group_overrides={"sft": True})], config_of())
+    assert (sample.positions.tolist(), sample.arrays["advantages"].tolist()) == ([1, 2], [1.0, 1.0])

@@ -1,7 +1,6 @@
 """Graders in their worker processes, and behind grpo-reward."""
 
 import asyncio
-from pathlib import Path
 
 import psutil
 import pytest
@@ -12,10 +11,10 @@ from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.rubric import open_rubric
 from tests.support.models import save_reward_model
-from tests.support.roles import running
+from tests.support.roles import ROOT, running
 
 pytestmark = pytest.mark.anyio
-REWARDS = Path(__file__).with_name("support") / "rewards.py"
+REWARDS = (ROOT / "tests/support") / "rewards.py"
 
 
 def items(*completions, **columns):

@@ -16,11 +16,13 @@ import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download, hf_hub_url
 
+from grpo_trainer.base.model_files import find_file, fingerprint, require_model, weight_files
+from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.doctor.tiny import byte_tokenizer
 from grpo_trainer.errors import UserError
-from grpo_trainer.models.files import find_file, fingerprint, require_model, weight_files
-from grpo_trainer.models.loading import load_model, weightless_model
-from grpo_trainer.ranks.saving import save_model
+from grpo_trainer.model.loading import load_model, meta_model
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.model.storage import save_model
 from tests.support.models import random_model
 
 NAME, COMMIT = "someone/small", "1" * 40
@@ -154,7 +156,7 @@ def test_shards_are_fetched_together_and_once_for_all_ranks(hub):
 
 def test_a_check_of_the_name_and_a_weightless_model_fetch_only_the_config(hub):
     require_model(NAME)
-    weightless_model(NAME, torch.float32)
+    meta_model(NAME, torch.float32)
     assert {name for method, name in hub.requests if method == "GET"} & set(hub.files) == {"config.json"}
 
 
@@ -165,7 +167,7 @@ def test_a_cached_model_loads_and_saves_without_the_hub(hub, folder, tmp_path, m
     unplug(hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", told)
     assert fingerprint(NAME) == fingerprint(str(folder))
-    save_model(load_model(str(require_model(NAME)), torch.float32), NAME, tmp_path / "saved")
+    save_model(load_model(str(require_model(NAME)), torch.float32), ModelSpec(NAME), Ranks(), tmp_path / "saved")
     assert (tmp_path / "saved/tokenizer.json").is_file()
 
 

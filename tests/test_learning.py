@@ -8,9 +8,9 @@ from statistics import mean
 import pytest
 from transformers import AutoTokenizer
 
+from grpo_trainer.algorithms.objectives import OBJECTIVES
+from grpo_trainer.data.cursor import problem_at
 from grpo_trainer.envs.arithmetic import Arithmetic
-from grpo_trainer.envs.order import problem_at
-from grpo_trainer.trainer.objective import OBJECTIVES
 from tests.support.models import load
 from tests.support.roles import read_metrics
 
@@ -85,8 +85,10 @@ def test_two_servers_and_two_ranks_agree_at_every_step(start, tmp_path):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_each_objective_raises_the_reward(start, tmp_path, objective):
     flags = {"engine": "transformers", "objective": objective, "training_steps": 10, "seed": 0}
+    flags["updates_per_batch"] = 2  # At a ratio of 1, the objectives cannot be told apart.
     start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=1800)
     steps, evaluations = read_metrics(tmp_path / "run")
     first, last = (mean(each["reward/mean"] for each in part) for part in (steps[:3], steps[-3:]))
     print(f"{objective}: reward {first:.2f} -> {last:.2f}; accuracy {[each['eval/accuracy'] for each in evaluations]}")
-    assert last > first
+    assert last > first + 0.2 and steps[-1]["weight_version"] >= 8
+    assert objective == "cispo" or max(each["policy/clipped_share"] for each in steps) > 0

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.models import load, plain_logprobs
 from tests.support.roles import read_metrics
 from tests.support.training import start_env, training
@@ -22,7 +23,7 @@ def one_step(embedded_server, api, tmp_path):
 
 
 def test_a_step_makes_the_better_answer_likelier_and_the_worse_less_so(embedded_server, one_step, tmp_path):
-    one_step.run()
+    train_steps(one_step)
     before, after = load(embedded_server.model), load(tmp_path / "run/step_1")
     good, bad = (
         plain_logprobs(after, PROMPT, ids).sum() - plain_logprobs(before, PROMPT, ids).sum() for ids in (GOOD, BAD)
@@ -31,18 +32,18 @@ def test_a_step_makes_the_better_answer_likelier_and_the_worse_less_so(embedded_
 
 
 def test_without_an_interval_checkpoints_are_saved_by_the_clock(embedded_server, start, api, tmp_path, monkeypatch):
-    monkeypatch.setattr("grpo_trainer.trainer.journal.SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr("grpo_trainer.trainer.run.SECONDS_BETWEEN_CHECKPOINTS", 0)
     start_env(start, embedded_server, api.url)
     with training(embedded_server, api.url, tmp_path / "run", training_steps=2) as trainer:
-        trainer.run()
+        train_steps(trainer)
     assert len(list(tmp_path.glob("run/step_*"))) == 2
 
 
 def test_a_gradient_that_is_not_finite_changes_neither_weights_nor_version(one_step, tmp_path):
-    model = one_step._bridge.model
+    model = one_step.bridge.model.module
     before = copy.deepcopy(model.state_dict())
     model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
-    one_step.run()
+    train_steps(one_step)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     [metrics], _ = read_metrics(tmp_path / "run")
     assert (metrics["train/skipped"], metrics["weight_version"]) == ("not_finite", 0)

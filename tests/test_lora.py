@@ -6,12 +6,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.bridge.lora import LoraBridge
+from grpo_trainer.bridge.trainer.lora import LoraBridge
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.merge import main as merge
-from grpo_trainer.ranks.saving import save_model
+from grpo_trainer.model.merge import main as merge
 from tests.support.models import gap, load, save_random_model
 from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, update
@@ -34,7 +33,8 @@ def test_twenty_swaps_under_load_fail_nothing_keep_nothing_and_leave_the_base_al
         server.until(lambda: len(stored_adapters(server)) == 1)
         grown, size = private_bytes(server) - before, stored_adapters(server)[0].stat().st_size
         base = {
-            name.replace(".base_layer", ""): each for name, each in bridge.model.base_model.model.state_dict().items()
+            name.replace(".base_layer", ""): each
+            for name, each in bridge.model.module.base_model.model.state_dict().items()
         }
     print(f"{len(answers)} requests; at most {max(counts)} adapters of {size} bytes stored; memory grew by {grown}")
 
@@ -61,9 +61,11 @@ def test_only_the_chosen_modules_and_layers_are_adapted(server, tmp_path):
     with bridge_to(server, "lora", **choice) as bridge:
         update(bridge, 0.1)
         trained = {
-            name.split("layers.")[1][:-22] for name, each in bridge.model.named_parameters() if each.requires_grad
+            name.split("layers.")[1][:-22]
+            for name, each in bridge.model.module.named_parameters()
+            if each.requires_grad
         }
-        save_model(bridge.model, server.model, tmp_path)
+        bridge.model.save(tmp_path)
     assert trained == {"1.self_attn.v_proj", "1.mlp.up_proj"}
     [(ids, logprobs)], _ = server.complete(PROMPT, ignore_eos=True)
     assert gap(load(tmp_path), PROMPT, ids, logprobs) < 1e-4 < gap(load(server.model), PROMPT, ids, logprobs)
@@ -101,7 +103,7 @@ def test_layer_lists_mean_their_ranges(spans):
 def adapter(embedded_server, tmp_path):
     with bridge_to(embedded_server, "lora") as bridge:
         update(bridge)
-        save_model(bridge.model, embedded_server.model, tmp_path / "adapter")
+        bridge.model.save(tmp_path / "adapter")
     return tmp_path / "adapter"
 
 

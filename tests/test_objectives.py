@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from grpo_trainer.algorithms.advantages import group_advantages
+from grpo_trainer.algorithms.algorithm import Algorithm, Tokens
+from grpo_trainer.algorithms.objectives import OBJECTIVES
 from grpo_trainer.errors import UserError
-from grpo_trainer.trainer.loss import Loss, Tokens
-from grpo_trainer.trainer.objective import OBJECTIVES, group_advantages
-from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.wire.episodes import Episode, Group, Sample
 from tests.support.learning import config_of
 
 BUDGET = 12
@@ -39,11 +40,13 @@ def given():
 
 
 def ours(given, lengths=LENGTHS, **flags):
-    loss = Loss(config_of(**flags))
-    reference = given.reference if flags.get("kl_coef") else None
-    tokens = Tokens(lengths, given.now, given.entropy, given.advantages, given.old, given.sampler, reference)
-    weights = loss.token_weights([Sample([], 1.0, None, BUDGET, [0] * each, [], []) for each in lengths])
-    return (loss.per_token(tokens)[0] * given.old.new_tensor(weights).repeat_interleave(torch.tensor(lengths))).sum()
+    algorithm = Algorithm(config_of(**flags).learning, BUDGET)
+    episodes = [Episode([Sample([0] * (each + 1), range(1, each + 1))]) for each in lengths]
+    no_reference = SimpleNamespace(reference_logprobs=lambda _: [np.zeros(each) for each in lengths])
+    weights = np.concatenate([each.arrays["weights"] for each in algorithm.prepare([Group(episodes)], no_reference)])
+    arrays = {"advantages": given.advantages, "old_logprobs": given.old, "sampler_logprobs": given.sampler}
+    arrays |= {"weights": given.old.new_tensor(weights), "reference_logprobs": getattr(given, "reference", None)}
+    return algorithm.loss(Tokens(lengths, given.now, given.entropy, arrays))[0]
 
 
 def assert_same_gradient(given, loss, expected):

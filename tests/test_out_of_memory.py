@@ -6,9 +6,9 @@ import weakref
 import pytest
 import torch
 
+from grpo_trainer.distributed.out_of_memory import is_out_of_memory
 from grpo_trainer.errors import OutOfMemory
-from grpo_trainer.ranks.exhaustion import is_out_of_memory
-from tests.support.learning import VERSION, distance, learner_of, step_groups, weights
+from tests.support.learning import VERSION, distance, learn, learner_of, step_groups, weights
 from tests.support.models import load, random_model
 from tests.support.roles import fault_switch, read_metrics
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
@@ -66,7 +66,7 @@ def test_a_step_that_runs_out_of_memory_has_the_same_gradient(model_folder, capl
                 limit_passes(models[1], 55, where, spared=int("micro_batch_tokens" in flags)),
                 weights(models[1]),
             )
-        metrics += [[each.learn(step, groups, VERSION) for each in learners]]
+        metrics += [[learn(each, step, groups, VERSION) for each in learners]]
         if step == 3:
             failures, third = caplog.text.count("out of memory"), len(found) - flags.get("updates_per_batch", 1)
             assert not torch.equal(before, weights(models[1]))
@@ -83,7 +83,7 @@ def test_a_later_update_on_a_batch_keeps_the_first_ones_logprobs_through_a_new_c
     expected, found = map(gradients_at_each_update, learners)
     groups, sizes = step_groups(model), limit_passes(models[1], 55, "forward", spared=1)
     for learner in learners:
-        learner.learn(1, groups)
+        learn(learner, 1, groups)
     assert len(sizes) > 3 and distance(found[1], expected[1]) < 1e-5
 
 
@@ -97,10 +97,10 @@ def test_the_failed_pass_is_freed_before_the_next_and_the_smaller_size_lasts():
 
     model.model.layers[0].input_layernorm.register_forward_hook(watch)
     sizes = limit_passes(model, 100, "forward")
-    learner.learn(1, groups)
+    learn(learner, 1, groups)
     assert sizes[0] > 100 and set(alive) == {0}
     sizes.clear()
-    learner.learn(2, groups)
+    learn(learner, 2, groups)
     assert max(sizes) <= 100
 
 
@@ -109,7 +109,7 @@ def test_a_sequence_that_cannot_fit_ends_with_advice_and_the_weights_untouched()
     groups, before = step_groups(model), weights(model)
     limit_passes(model, 10, "backward")
     with pytest.raises(OutOfMemory, match=r"on a single sequence.*--gradient-checkpointing") as raised:
-        learner.learn(1, groups)
+        learn(learner, 1, groups)
     assert "--offload-optimizer" not in str(raised.value) and torch.equal(before, weights(model))
 
 
@@ -125,7 +125,7 @@ def test_the_cpus_own_refusal_counts_and_other_errors_do_not():
 def test_the_optimizers_state_is_there_before_the_first_step(flags):
     learner = learner_of(model := random_model("qwen2"), **flags)
     before = sum(each.nbytes for each in learner.tensors())
-    learner.learn(1, step_groups(model))
+    learn(learner, 1, step_groups(model))
     assert sum(each.nbytes for each in learner.tensors()) == before > 1.4 * weights(model).nbytes
 
 

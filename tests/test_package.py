@@ -5,13 +5,11 @@ import subprocess
 import sys
 import tarfile
 import zipfile
-from pathlib import Path
 
 import pytest
 
-from tests.support.roles import read_metrics
+from tests.support.roles import ROOT, read_metrics
 
-ROOT = Path(__file__).parents[1]
 OWN_ENVIRONMENT = """
 import zlib
 from grpo_trainer.envs import Environment, Problem
@@ -29,7 +27,9 @@ class Mine(Environment):
 def built(tmp_path_factory):
     """The wheel is made from the sdist, and that from a copy, since a build writes into its source."""
     folder = tmp_path_factory.mktemp("build")
-    shutil.copytree(ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "runs", "build", "dist"))
+    shutil.copytree(
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "dist", "step_*")
+    )
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
     subprocess.run(command, check=True, capture_output=True)
     return next(folder.glob("*.whl")), next(folder.glob("*.tar.gz"))

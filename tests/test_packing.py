@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import BlockMask, create_mask, flex_attention
 from transformers.masking_utils import sliding_window_causal_mask_function
 
-from grpo_trainer.models.loading import load_model
-from grpo_trainer.trainer import flex
-from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.model import flex
+from grpo_trainer.model.loading import load_model
+from grpo_trainer.model.logprobs import Scorer, recompute_layers
+from grpo_trainer.model.packing import packs_of
+from grpo_trainer.wire.episodes import Sample
 from tests.support.learning import distance, gradient, saved_bytes
 from tests.support.models import FAMILIES, random_model, save_random_model
 
@@ -69,8 +69,8 @@ def assert_equals_plain(scorer, model):
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("grpo_trainer.trainer.attention.BLOCK_TOKENS", 24)
-    monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", 300 * 50)
+    monkeypatch.setattr("grpo_trainer.model.packing.BLOCK_TOKENS", 24)
+    monkeypatch.setattr("grpo_trainer.model.logprobs.LOGITS_PER_CHUNK", 300 * 50)
 
 
 @pytest.mark.parametrize("recomputed", [False, True])
@@ -127,7 +127,7 @@ def test_saved_activations_do_not_grow_with_tokens_times_vocabulary(monkeypatch)
     def growth(vocab_size, chunks):
         scorer = Scorer(random_model("qwen2", vocab_size=vocab_size))
         scorer.chunks = chunks
-        monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", 10 * vocab_size)  # One is kept.
+        monkeypatch.setattr("grpo_trainer.model.logprobs.LOGITS_PER_CHUNK", 10 * vocab_size)  # One is kept.
         [short], [long] = (packs_of([sample([first] * length) for first in (1, 2)], 999) for length in (20, 120))
         return saved_bytes(scorer, long) - saved_bytes(scorer, short)
 
@@ -139,7 +139,7 @@ def test_a_chunk_of_logits_does_not_wait_for_the_device(monkeypatch):
     scorer, [pack] = Scorer(random_model("qwen2")), packs_of(tree(), 10_000)
 
     def reads_of_a_value(rows):
-        monkeypatch.setattr("grpo_trainer.trainer.logprobs.LOGITS_PER_CHUNK", rows * 300)
+        monkeypatch.setattr("grpo_trainer.model.logprobs.LOGITS_PER_CHUNK", rows * 300)
         with torch.profiler.profile() as profile, scorer.scoring(pack) as (logprobs, _):
             logprobs.sum().backward()
         return sum(each.name == "aten::is_nonzero" for each in profile.events())
@@ -226,7 +226,7 @@ def assert_flex_forward_equals_plain(family, monkeypatch, kernel):
     """A CPU has no backward pass for it."""
     scorer, [pack] = Scorer(model := random_model(family)), packs_of(tree(), 10_000)
     calls = []
-    monkeypatch.setattr(flex, "suits", lambda _: True)
+    monkeypatch.setattr(flex, "is_supported", lambda _: True)
     monkeypatch.setattr(flex, "_kernel", lambda: calls.append(1) or kernel)
     expected = plain(model, pack.samples)
     with scorer.scoring(pack) as scores:
@@ -277,7 +277,7 @@ def test_where_only_small_blocks_fit_a_run_uses_the_kernels_that_the_trial_compi
     tried = set(kinds)
     kinds.clear()
 
-    monkeypatch.setattr(flex, "suits", lambda _: True)
+    monkeypatch.setattr(flex, "is_supported", lambda _: True)
     model = random_model("qwen2", num_hidden_layers=3).requires_grad_(False)
     weight = model.model.layers[1].self_attn.v_proj.weight.requires_grad_()  # One layer before it, and one after.
     scorer, [pack] = Scorer(model), packs_of(tree(), 10_000)

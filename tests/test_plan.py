@@ -10,20 +10,20 @@ import pytest
 import torch
 
 import grpo_trainer
-from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.files import save_config
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.engines import main as serving
 from grpo_trainer.errors import UserError
-from grpo_trainer.launcher import memory
+from grpo_trainer.launcher import memory_plan as memory
 from grpo_trainer.launcher.layout import lay_out
-from grpo_trainer.launcher.plan import role_configs, role_variables
-from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.planning import needs
-from grpo_trainer.planning.facts import GB, Gpu, Survey
-from grpo_trainer.planning.serving import share_by_hand
-from grpo_trainer.planning.survey import shape_of
-from grpo_trainer.planning.trainer import fit_trainer, room_of
-from grpo_trainer.serving import main as serving
+from grpo_trainer.launcher.role_configs import role_configs, role_variables
+from grpo_trainer.model.loading import meta_model
+from grpo_trainer.model.plan import needs
+from grpo_trainer.model.plan.facts import GB, Gpu, Survey
+from grpo_trainer.model.plan.serving import share_by_hand
+from grpo_trainer.model.plan.survey import shape_of
+from grpo_trainer.model.plan.trainer import fit_trainer, room_of
 from tests.support.models import FAMILIES
 from tests.support.shapes import save_config_of
 
@@ -34,9 +34,7 @@ LORA = "--weight-bridge-mode lora_only"
 def shape(tmp_path_factory):
     @functools.cache
     def shape(size):
-        return shape_of(
-            weightless_model(save_config_of(f"Qwen2.5-{size}", tmp_path_factory.mktemp("shape")), torch.bfloat16)
-        )
+        return shape_of(meta_model(save_config_of(f"Qwen2.5-{size}", tmp_path_factory.mktemp("shape")), torch.bfloat16))
 
     return shape
 
@@ -65,7 +63,7 @@ def test_the_shapes_have_the_published_numbers_of_parameters(shape, size, billio
 
 @pytest.mark.parametrize("family", [*FAMILIES, "mamba"])
 def test_every_family_has_a_shape(model_folder, family):
-    model = weightless_model(model_folder(family), torch.float32)
+    model = meta_model(model_folder(family), torch.float32)
     found = shape_of(model)
     assert (found.parameters, found.layers, found.packs) == (model.num_parameters(), 2, family != "mamba")
     assert found.rearranged_by_vllm == (family == "qwen3_moe")
@@ -169,7 +167,7 @@ def test_whatever_fits_leaves_a_groups_cache_and_stays_within_the_free_memory(pl
         outcomes |= set(fits)
         for found in (each for each in plans if each.plan.fits):
             plan, config = found.plan, found.config
-            assert plan.cache_tokens >= max(config.group_size * config.seq_len, config.max_model_len or 0)
+            assert plan.cache_tokens >= max(config.group_size * config.seq_len, config.serving.max_model_len or 0)
             together = max if plan.colocate else sum
             assert together([plan.server_bytes, plan.trainer.needed]) <= plan.placement.gpu.free
     assert outcomes == {True, False}

@@ -3,19 +3,17 @@
 A trace of a whole large model takes up to a minute, so by default every model is cut to four layers.
 """
 
-import dataclasses
-
 import pytest
 import torch
 
+from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import RunConfig
-from grpo_trainer.launcher.plan import part
-from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.planning.facts import GB, Gpu
-from grpo_trainer.planning.needs import CONTEXT_BYTES, Trainer
-from grpo_trainer.planning.run import Placement, plan_run
-from grpo_trainer.planning.survey import shape_of
-from grpo_trainer.planning.trainer import fit_trainer
+from grpo_trainer.model.loading import meta_model
+from grpo_trainer.model.plan.facts import GB, Gpu
+from grpo_trainer.model.plan.needs import CONTEXT_BYTES, Trainer
+from grpo_trainer.model.plan.run import Placement, plan_run
+from grpo_trainer.model.plan.survey import shape_of
+from grpo_trainer.model.plan.trainer import fit_trainer
 from tests.support.learning import config_of
 from tests.support.recipes import RECIPES, recipe
 from tests.support.shapes import save_config_of
@@ -26,13 +24,13 @@ DEPTHS = [pytest.param({"num_hidden_layers": 4}, id="4-layers"), pytest.param({}
 
 
 def shape_in(folder):
-    return shape_of(weightless_model(folder, torch.bfloat16))
+    return shape_of(meta_model(folder, torch.bfloat16))
 
 
 def assert_near_the_trace(folder, config, ranks, shares_weights, sums_on_device=True):
     trainer = Trainer(shape_in(folder), config, 2, ranks, shares_weights)
     plan = fit_trainer(trainer, float("inf") if sums_on_device else 0)
-    peak = traced_peak(folder, dataclasses.replace(config, **plan.flags), ranks, shares_weights, plan.sums_on_device)
+    peak = traced_peak(folder, config.with_flags(**plan.flags), ranks, shares_weights, plan.sums_on_device)
     planned = plan.needed - CONTEXT_BYTES
     print(f"planned {planned / GB:.2f} GB, traced {peak / GB:.2f} GB: {planned / peak:.3f}")
     assert peak <= planned <= 1.15 * peak
@@ -52,7 +50,7 @@ def test_every_recipe_fits_its_card_and_its_plan_is_near_the_trace(tmp_path, pat
     found = recipe(path)
     plan = plan_of(found, shape_in(save_config_of(found.model_name, tmp_path)))
     assert plan.fits
-    config = dataclasses.replace(found.train, **plan.trainer.flags)
+    config = found.train.with_flags(**plan.trainer.flags)
     folder = save_config_of(found.model_name, tmp_path, **depth)
     assert_near_the_trace(folder, config, found.ranks, plan.shares_weights, plan.trainer.sums_on_device)
 

@@ -10,11 +10,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from grpo_trainer.api.posts import read_post, read_posts
-from grpo_trainer.api.queue import GroupQueue
 from grpo_trainer.config.options import QueueOptions
-from grpo_trainer.wire.rollouts import Group
-from grpo_trainer.wire.validation import LARGEST_NUMBER, malformed
+from grpo_trainer.rollout_api.queue import GroupQueue
+from grpo_trainer.wire.atropos import LARGEST_NUMBER, PostedGroup, malformed, read_post, read_posts
 from tests.support.fuzz import GROUP, mutated_bytes
 from tests.support.groups import registration, take
 
@@ -43,13 +41,13 @@ def outcome(read):
 @pytest.mark.parametrize("listed", [False, True])
 def test_a_trainer_reads_just_the_group_that_was_checked_and_errors_are_the_plain_ones(listed):
     def plain(body):
-        found = msgspec.json.decode(body, type=list[Group] if listed else Group, strict=False)
+        found = msgspec.json.decode(body, type=list[PostedGroup] if listed else PostedGroup, strict=False)
         return [msgspec.json.encode(each) for each in (found if listed else [found])]
 
     def forwarded(body):
         stored = [post.encode() for post in (read_posts(body) if listed else [read_post(body)])]
-        assert all(json.loads(each).keys() == set(Group.__struct_fields__) for each in stored)
-        return [msgspec.json.encode(msgspec.json.decode(each, type=Group)) for each in stored]
+        assert all(json.loads(each).keys() == set(PostedGroup.__struct_fields__) for each in stored)
+        return [msgspec.json.encode(msgspec.json.decode(each, type=PostedGroup)) for each in stored]
 
     rng, kinds = random.Random(0), Counter()
     for body in ODDLY_WRITTEN + [mutated_bytes(EVERY_FIELD, rng) for _ in range(3000)]:
@@ -76,5 +74,5 @@ def test_numbers_keep_their_text_through_the_queue_and_replay_and_a_client_canno
 @example([math.nextafter(LARGEST_NUMBER, math.inf)])
 @example([0.0, math.nan])
 def test_a_row_of_numbers_is_refused_just_if_one_of_them_would_be(values):
-    group = Group([[1] * len(values)], [[1] * len(values)], [0.0], [values])
+    group = PostedGroup([[1] * len(values)], [[1] * len(values)], [0.0], [values])
     assert (malformed(group) is None) == all(abs(value) <= LARGEST_NUMBER for value in values)

@@ -13,16 +13,14 @@ import msgspec
 import pytest
 import torch
 
-from grpo_trainer.bridge import link as link_module
-from grpo_trainer.bridge.frozen import ScoreHistory
-from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.proofs import Probe
-from grpo_trainer.bridge.servers import Servers
+from grpo_trainer.bridge.trainer import servers as link_module
+from grpo_trainer.bridge.trainer.probe import Probe, ScoreHistory
+from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.wire.weights import Scoring
 from tests.support.learning import config_of
 from tests.support.models import load
-from tests.support.training import bridge_to, nudge, update
+from tests.support.training import begin_write, bridge_to, nudge, update
 
 WRONG_WEIGHTS = "does not compute from the trainer's weights"
 
@@ -91,7 +89,7 @@ def test_behind_a_full_queue_of_long_answers_the_probe_waits_for_one_free_place_
     lengths = [(1, 12), *[(51, 400)] * 5, *[(64, 12)] * 4, *[(64, 400)] * 4]
     with bridge_to(server) as bridge, ExitStack() as held:
         connections = [held.enter_context(closing(HTTPConnection("127.0.0.1", server.port))) for _ in lengths]
-        bridge.before_write()  # The pause lets the whole queue form before any answer ends.
+        begin_write(bridge)  # The pause lets the whole queue form before any answer ends.
         for connection, (count, length) in zip(connections, lengths, strict=True):
             request = {"prompt": [1, 2, 3], "n": count, "max_tokens": length, "ignore_eos": True}
             connection.request("POST", "/generate", json.dumps(request))

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import datasets
 import numpy
@@ -16,14 +15,14 @@ import pytest
 
 import grpo_trainer
 from grpo_trainer import UserError
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.base.user_code import load_name
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.envs import Environment, Problem
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.scripting.inputs import Inputs
-from grpo_trainer.user_code import load_name
 from tests.support.models import load
-from tests.support.roles import read_metrics, running
+from tests.support.roles import ROOT, read_metrics, running
 
 ROWS = [{"prompt": "Say 007.", "answer": "007"}]
 
@@ -38,7 +37,7 @@ def script(start, tmp_path, model_folder):
 
 
 def test_the_example_in_the_docs_trains_and_leaves_nothing_behind(script, tmp_path):
-    [example] = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/python.md").read_text(), re.S)
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     small = 'training_steps=2, engine="transformers", gradient_accumulation_steps=4, eval_limit=3'
     example = re.sub(r'"HuggingFaceTB/.*"', "MODEL", example).replace("training_steps=20", small)
     state = (
@@ -118,9 +117,9 @@ def test_splits_and_classes_reach_a_role(tmp_path):
     inputs, held_out = Inputs(), [{"prompt": "Say 8.", "answer": numpy.int64(8)}]
     data, env = inputs.add_rows("data", {"train": iter(ROWS), "test": held_out}), inputs.add_code("env", Own)
     inputs.write(tmp_path)
-    task = load_task(RunConfig(model_name="m", data=str(tmp_path / data)))
+    task = load_task(RunConfig.from_flags(model_name="m", data=str(tmp_path / data)))
     assert [each.answer for each in task.train + task.held_out] == ["007", "8"]
-    assert load_task(RunConfig(model_name="m", env=str(tmp_path / env))).train == [Problem(**ROWS[0])]
+    assert load_task(RunConfig.from_flags(model_name="m", env=str(tmp_path / env))).train == [Problem(**ROWS[0])]
 
 
 LOCK = threading.Lock()

@@ -12,14 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from grpo_trainer.api.batching import oldest_exact_fill
-from grpo_trainer.api.pacing import Pacing
-from grpo_trainer.api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
-from grpo_trainer.api.queue import GroupQueue
-from grpo_trainer.api.stock import StockPacing
-from grpo_trainer.api.store import Store
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
+from grpo_trainer.rollout_api.atropos_pacing import AtroposPacing
+from grpo_trainer.rollout_api.pacing import Pacing
+from grpo_trainer.rollout_api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
+from grpo_trainer.rollout_api.queue import GroupQueue, oldest_exact_fill
+from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.groups import BATCH, decoded, group, registration, take
@@ -222,7 +221,7 @@ def test_an_environment_that_polls_but_never_posts_is_not_waited_for_for_ever(st
     api = Api(store)
     api.queue.register(registration(max_staleness=0))
     idle, busy = (api.producers.register(EnvRegistration(2)) for _ in range(2))
-    stock = StockPacing(api.queue, api.producers, api.pacing)
+    stock = AtroposPacing(api.queue, api.producers, api.pacing)
     while api.now <= PATIENCE_SECONDS:
         assert api.pacing.wanted(api.producers.heard_from(busy.env_id)) == 3
         stock.status(api.producers.heard_from(idle.env_id))

@@ -12,51 +12,48 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.bridge.parts import corner_of_part
+from grpo_trainer.algorithms.algorithm import Loss
+from grpo_trainer.bridge.common.shared_memory import offset_of_shard
+from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.distributed.startup import start_ranks
 from grpo_trainer.errors import PeerFailure, UserError
-from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.starting import ranks_on
-from grpo_trainer.ranks.stored import own_model
+from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.packing import packs_of, share_of
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
-from grpo_trainer.trainer.packing import packs_of, share_of
-from grpo_trainer.trainer.samples import Sample
-from tests.support.learning import VERSION, config_of, distance, sampled_group, step_groups
+from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.loop import train_steps
+from grpo_trainer.wire.episodes import Sample
+from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups
 from tests.support.models import FAMILIES, load
-from tests.support.ranks import (
-    addresses_of,
-    alone,
-    fill_adapter,
-    gradient_of,
-    learner_on,
-    take_no_shortcuts,
-    weights_of,
-)
-from tests.support.roles import read_metrics, running
+from tests.support.ranks import addresses_of, fill_adapter, gradient_of, take_no_shortcuts, weights_of
+from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
 from tests.test_conformance import assert_serves, train_and_check
 
-ROOT = str(Path(__file__).parents[1])
-
 
 @pytest.fixture(autouse=True)
 def followers_find_the_tests(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", ROOT)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
-def learner_for(folder, dtype="float32", **flags):
+def learner_for(ranks, folder, dtype="float32", **flags):
     config = config_of(**{"model_name": folder, "seq_len": 40, "max_grad_norm": 1e9, "lr": 1e-3} | flags)
-    return learner_on(team.keep(own_model, folder, dtype), config)
+    return Learner.create(Model.load(ModelSpec(folder, dtype), ranks), config)
 
 
 def assert_same_gradient(sharded, single, groups):
-    ours, norm, stats = team.everywhere(gradient_of, sharded, groups, VERSION)
-    with alone():
-        expected, _, alone_stats = gradient_of(single, groups, VERSION)
+    ours, norm, stats = gradient_of(sharded, groups, VERSION)
+    expected, _, alone_stats = gradient_of(single, groups, VERSION)
     print(f"off by {distance(ours, expected):.1e}, at a norm of {norm:.3g}")
     assert distance(ours, expected) < 1e-5 and norm == pytest.approx(float(expected.norm()), rel=1e-4)
-    figures = [{name: value or 0 for name, value in vars(each).items()} for each in (stats, alone_stats)]
+    figures = [
+        {name: value or 0 for name, value in vars(each).items() if name not in ("seconds", "metric_sums")}
+        | each.metric_sums
+        for each in (stats, alone_stats)
+    ]
     assert figures[0] == pytest.approx(figures[1], rel=1e-3, abs=1e-5)
 
 
@@ -66,11 +63,13 @@ class TestTwoRanks:
     @staticmethod
     def ranks(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PYTHONPATH", ROOT)
-            with ranks_on(
-                [torch.device("cpu")] * 2, config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60)
+            patch.setenv("PYTHONPATH", str(ROOT))
+            with start_ranks(
+                ranks := Ranks(),
+                [torch.device("cpu")] * 2,
+                config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60),
             ):
-                yield
+                yield ranks
 
     @pytest.mark.parametrize(
         ("family", "flags"),
@@ -90,71 +89,68 @@ class TestTwoRanks:
             *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
         ],
     )
-    def test_they_give_the_one_process_gradient(self, model_folder, family, flags):
+    def test_they_give_the_one_process_gradient(self, ranks, model_folder, family, flags):
         folder = model_folder(family)
-        sharded, groups = learner_for(folder, **flags), step_groups(load(folder))
-        with alone():
-            single = learner_for(folder, **flags)
+        sharded, groups = learner_for(ranks, folder, **flags), step_groups(load(folder))
+        single = learner_for(Ranks(), folder, **flags)
         assert sharded._policy.packs == single._policy.packs
         assert_same_gradient(sharded, single, groups)
 
-    def test_quantised_files_are_refused(self, model_folder, tmp_path):
+    def test_quantised_files_are_refused(self, ranks, model_folder, tmp_path):
         config = json.loads(Path(model_folder("llama"), "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
         with pytest.raises(UserError, match="is quantised"):
-            own_model(str(tmp_path), "float32")
+            load_base(ModelSpec(str(tmp_path)), ranks)
 
-    def test_also_on_the_plain_path(self, model_folder):
-        sharded, groups = learner_for(folder := model_folder("llama")), step_groups(load(folder))
-        team.everywhere(take_no_shortcuts, sharded)
-        with alone():
-            single = learner_for(folder)
+    def test_also_on_the_plain_path(self, ranks, model_folder):
+        sharded, groups = learner_for(ranks, folder := model_folder("llama")), step_groups(load(folder))
+        sharded.model.ranks.run(take_no_shortcuts, sharded)
+        single = learner_for(Ranks(), folder)
         assert_same_gradient(sharded, single, groups)
 
-    def test_also_when_a_rank_has_nothing_to_train_on(self, model_folder):
+    def test_also_when_a_rank_has_nothing_to_train_on(self, ranks, model_folder):
         folder = model_folder("qwen2")
         group = sampled_group(load(folder), random.Random(0), [0.0, 1.0], noise=0.1)
         group.overrides = [{"set_advantage_to_zero": True}]
-        with alone():
-            single = learner_for(folder)
-        assert_same_gradient(learner_for(folder), single, [group])
+        single = learner_for(Ranks(), folder)
+        assert_same_gradient(learner_for(ranks, folder), single, [group])
 
     @pytest.mark.parametrize("saved_by", [1, 2])
     @pytest.mark.parametrize(
         ("family", "dtype"), [("llama", "float32"), ("qwen2", "bfloat16"), ("qwen3_moe", "float32")]
     )
-    def test_a_checkpoint_resumes_on_another_number(self, model_folder, tmp_path, monkeypatch, saved_by, family, dtype):
+    def test_a_checkpoint_resumes_on_another_number(
+        self, ranks, model_folder, tmp_path, monkeypatch, saved_by, family, dtype
+    ):
         folder, path = model_folder(family), tmp_path / "step_2"
         config = config_of(model_name=folder, save_path=tmp_path)
         batches = [step_groups(load(folder), seed=seed) for seed in range(3)]
 
-        def first_part():
-            learner = learner_for(folder, dtype)
+        def first_part(ranks):
+            learner = learner_for(ranks, folder, dtype)
             for step in (1, 2):
-                team.everywhere(learner.learn, step, batches[step - 1])
+                learn(learner, step, batches[step - 1])
             save_checkpoint(learner, msgspec.structs.replace(Progress.at_start(config), step=2), path)
             return finished(learner)
 
-        def second_part():
-            learner = learner_for(folder, dtype)
-            team.everywhere(restore, learner, read_checkpoint(path, config))
+        def second_part(ranks):
+            learner = learner_for(ranks, folder, dtype)
+            learner.model.ranks.run(restore, learner, read_checkpoint(path, config))
             return finished(learner)
 
         def finished(learner):
-            before = team.everywhere(weights_of, learner.model).float()
-            team.everywhere(learner.learn, 3, batches[2])
-            return before, team.everywhere(weights_of, learner.model).float() - before
+            before = learner.model.ranks.run(weights_of, learner.model.module).float()
+            learn(learner, 3, batches[2])
+            return before, learner.model.ranks.run(weights_of, learner.model.module).float() - before
 
         if saved_by == 2:
-            whole = first_part()
-            with alone(), monkeypatch.context() as patch:
+            whole = first_part(ranks)
+            with monkeypatch.context() as patch:
                 for name in ("load", "loads"):
                     patch.setattr(pickle, name, None)
-                resumed = second_part()
+                resumed = second_part(Ranks())
         else:
-            with alone():
-                whole = first_part()
-            resumed = second_part()
+            whole, resumed = first_part(Ranks()), second_part(ranks)
         plain = torch.cat([each.detach().flatten() for each in load(path).parameters()])
         assert torch.equal(whole[0], resumed[0]) and torch.equal(whole[0], plain)
         print(f"the next update is off by {distance(resumed[1], whole[1]):.1e}")
@@ -162,21 +158,39 @@ class TestTwoRanks:
         assert {each.suffix for each in (path / "training_state").iterdir()} == {".safetensors", ".json"}
         assert len(list(path.glob("training_state/shard-*"))) == saved_by
 
-    def test_a_failure_of_the_leaders_own_leaves_the_ranks_in_step(self, model_folder):
+    def test_a_failed_pause_leaves_the_weights_and_the_ranks_in_step(self, ranks, model_folder):
         def lose_the_server():
-            raise PeerFailure("gone")
+            raise PeerFailure("gone", code="test")
 
-        learner, groups = learner_for(model_folder("llama")), step_groups(load(model_folder("llama")))
-        before = team.everywhere(weights_of, learner.model)
+        learner, groups = learner_for(ranks, model_folder("llama")), step_groups(load(model_folder("llama")))
+        before = ranks.run(weights_of, learner.model.module)
         with pytest.raises(PeerFailure, match="gone"):
-            team.everywhere(learner.learn, 1, groups, None, team.LeadersCall(lose_the_server))
-        assert torch.equal(team.everywhere(weights_of, learner.model), before)
+            learn(learner, 1, groups, None, lose_the_server)
+        assert torch.equal(ranks.run(weights_of, learner.model.module), before)
+
+    def test_a_loss_that_only_the_leader_has_defined_reaches_every_rank(self, ranks, model_folder):
+        class Likelihood(Loss):
+            def __call__(self, tokens):
+                return -tokens.logprobs.sum(), {"own/logprob": tokens.logprobs}
+
+        samples = [Sample([first, 5, 6, 7], [2, 3]) for first in range(4)]
+        found = [
+            learner_for(each, model_folder("llama")).forward_backward(samples, Likelihood(), 1)
+            for each in (ranks, Ranks())
+        ]
+        assert found[0].grad_norm == pytest.approx(found[1].grad_norm, rel=1e-4)
+        assert found[0].loss_metrics == pytest.approx({"own/logprob": -found[1].loss / 8}, rel=1e-4)
+
+    def test_a_module_that_the_ranks_did_not_create_is_refused_as_an_argument(self, ranks):
+        with pytest.raises(TypeError, match=r"Ranks\.create"):
+            ranks.run(weights_of, torch.nn.Linear(1, 1))
+        assert ranks.run_and_gather(getattr, ranks, "rank") == [0, 1]
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 30)), max_size=40), st.integers(2, 5))
 def test_ranks_get_each_sample_once_and_about_equal_shares(shapes, size):
     samples = [
-        Sample([prompt] * 10 + [at + 9] * length, 1.0, None, 30, list(range(10, 10 + length)), [], [])
+        Sample([prompt] * 10 + [at + 9] * length, list(range(10, 10 + length)))
         for at, (prompt, length) in enumerate(shapes)
     ]
     shares = [share_of(samples, rank, size) for rank in range(size)]
@@ -196,7 +210,7 @@ def test_ranks_get_each_sample_once_and_about_equal_shares(shapes, size):
     ],
 )
 def test_a_workers_part_is_found_from_its_shape(whole, parts, starts):
-    assert [corner_of_part((7, whole), (7, each), rank, len(parts))[1] for rank, each in enumerate(parts)] == starts
+    assert [offset_of_shard((7, whole), (7, each), rank, len(parts))[1] for rank, each in enumerate(parts)] == starts
 
 
 def test_on_vllm_at_tensor_parallel_2_the_shards_are_the_workers_tensors(faulty_server, start, api, tmp_path):
@@ -204,17 +218,18 @@ def test_on_vllm_at_tensor_parallel_2_the_shards_are_the_workers_tensors(faulty_
     start_env(start, server, api.url)
     flags = {"training_steps": 3, "max_staleness": 0, "max_grad_norm": 1e9, "seq_len": 60}
     with training(server, api.url, tmp_path / "run", **flags) as trainer:
-        with alone():
-            single = learner_for(server.model, seq_len=60)
-        assert_same_gradient(trainer._learner, single, step_groups(load(server.model)))
-        trainer.run()
+        single = learner_for(Ranks(), server.model, seq_len=60)
+        assert_same_gradient(trainer.learner, single, step_groups(load(server.model)))
+        train_steps(trainer)
         shared = [
             range(*(int(end, 16) for end in each.addr.split("-")))
             for each in psutil.Process().memory_maps(False)
             if "grpo-weights" in each.path
         ]
         private = {
-            name for name, at in addresses_of(trainer._bridge.model).items() if not any(at in each for each in shared)
+            name
+            for name, at in addresses_of(trainer.bridge.model.module).items()
+            if not any(at in each for each in shared)
         }
         assert all("norm" in name or "embed" in name or "lm_head" in name for name in private) and shared
     assert_serves(server, tmp_path / "run/step_3")
@@ -261,9 +276,11 @@ def test_an_adapters_gradient_is_that_of_one_process(embedded_server, tmp_path):
     groups, gradients = step_groups(load(embedded_server.model)), []
     for count in (1, 2):
         with bridge_to(embedded_server, "lora", trainer_procs=count, save_path=tmp_path) as bridge:
-            team.everywhere(fill_adapter, bridge.model)
-            learner = learner_on(bridge.model, config_of(weight_bridge_mode="lora_only", seq_len=40, max_grad_norm=1e9))
-            gradients.append(team.everywhere(gradient_of, learner, groups, VERSION))
+            bridge.model.ranks.run(fill_adapter, bridge.model.module)
+            learner = Learner.create(
+                bridge.model, config_of(weight_bridge_mode="lora_only", seq_len=40, max_grad_norm=1e9)
+            )
+            gradients.append(gradient_of(learner, groups, VERSION))
     assert distance(gradients[1][0], gradients[0][0]) < 1e-5 and gradients[1][1] == pytest.approx(
         gradients[0][1], rel=1e-4
     )

@@ -1,6 +1,5 @@
 """The memory and the disk that the recipes and the manual state, against the plan."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -8,22 +7,23 @@ import re
 import pytest
 import torch
 
-from grpo_trainer.config.options import EngineOptions
+from grpo_trainer.config.derived import part
+from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import RunConfig
-from grpo_trainer.launcher.plan import part
-from grpo_trainer.models.loading import weightless_model
-from grpo_trainer.planning.facts import GB, Gpu
-from grpo_trainer.planning.run import Placement, plan_run
-from grpo_trainer.planning.serving import share_by_hand
-from grpo_trainer.planning.survey import shape_of
-from tests.support.recipes import RECIPES, ROOT, header, recipe
+from grpo_trainer.model.loading import meta_model
+from grpo_trainer.model.plan.facts import GB, Gpu
+from grpo_trainer.model.plan.run import Placement, plan_run
+from grpo_trainer.model.plan.serving import share_by_hand
+from grpo_trainer.model.plan.survey import shape_of
+from tests.support.recipes import RECIPES, header, recipe
+from tests.support.roles import ROOT
 from tests.support.shapes import save_config_of
 
 
 @pytest.fixture(scope="module")
 def shape_for(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
-    return functools.cache(lambda model: shape_of(weightless_model(save_config_of(model, folder), torch.bfloat16)))
+    return functools.cache(lambda model: shape_of(meta_model(save_config_of(model, folder), torch.bfloat16)))
 
 
 def plan_of(found, shape, card_gb):
@@ -33,9 +33,9 @@ def plan_of(found, shape, card_gb):
         server = found.serve or found.train
         engine_flags = {name: getattr(server, name) for name in vars(EngineOptions())}
         config = part(RunConfig, found.train, **engine_flags, atropos_url=None, colocate=bool(found.train.colocate))
-        if config.gpu_memory_utilization is None:
+        if config.serving.gpu_memory_utilization is None:
             share, _ = share_by_hand(server, "vllm", shape, gpu)
-            config = dataclasses.replace(config, gpu_memory_utilization=share)
+            config = config.with_flags(gpu_memory_utilization=share)
     return plan_run(config, shape, Placement(gpu, "vllm", found.ranks, together=found.gpus == found.ranks))
 
 

@@ -9,14 +9,14 @@ from atroposlib.envs.server_handling.server_baseline import APIServerConfig
 from atroposlib.envs.server_handling.server_manager import ServerManagerConfig
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.fields import flags_of
-from grpo_trainer.cli.flags import parse
-from grpo_trainer.config.options import EngineOptions
+from grpo_trainer.config.engines import EngineOptions
+from grpo_trainer.config.fields import flags_of
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs import atropos_flags
 from grpo_trainer.errors import UserError
-from tests.support.recipes import RECIPES, ROOT, SCRIPTS, calls_of, recipe
-from tests.support.roles import BIN
+from tests.support.recipes import RECIPES, SCRIPTS, calls_of, recipe
+from tests.support.roles import BIN, ROOT
 
 LORA = "scripts/lora_quick_test.sh"
 
@@ -123,7 +123,7 @@ def test_the_recipes_know_the_roles_of_every_flag():
 )
 def test_the_adapters_rank_is_not_a_torch_launchers(variables, rank):
     calls = calls_of(LORA, **variables)
-    assert calls["grpo-train"].config.lora_r == calls["grpo-serve"].config.max_lora_rank == rank
+    assert calls["grpo-train"].config.lora.lora_r == calls["grpo-serve"].config.serving.max_lora_rank == rank
 
 
 def test_under_slurm_a_failed_node_ends_the_trainer_and_the_time_limit_leaves_time_to_save():
@@ -149,7 +149,12 @@ def test_atroposs_flags_are_translated_and_those_without_effect_are_named(warnin
     )
     config = parse(EnvConfig, "grpo-env", atropos_flags.translate(line.split()))
     assert (config.server_urls, config.atropos_url) == (["http://localhost:9005"], "http://localhost:8005")
-    assert (config.group_size, config.max_new_tokens, config.weight, config.dynamic_sampling) == (4, 99, 2, True)
+    assert (config.group_size, config.sampling.max_new_tokens, config.weight, config.dynamic_sampling) == (
+        4,
+        99,
+        2,
+        True,
+    )
     assert config.data == "folder" and "secret" not in str(warnings)
     assert [each.split()[0] for each in warnings] == ["--openai.model_name", "--openai.api_key", "--env.total_steps"]
 

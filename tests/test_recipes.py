@@ -3,16 +3,15 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import psutil
 import pytest
 
 from grpo_trainer.net.ports import free_ports
-from tests.support.roles import BIN, Role, read_metrics, running
+from tests.support.roles import BIN, ROOT, Role, read_metrics, running
 from tests.support.training import ENVIRONMENTS
 
-SCRIPTS = Path(__file__).parents[1] / "scripts"
+SCRIPTS = ROOT / "scripts"
 ON_VLLM = ["single_copy", "broadcast_14b", "lora_quick_test", "legacy"]
 
 

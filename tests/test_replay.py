@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from grpo_trainer.api.queue import GroupQueue
 from grpo_trainer.config.options import QueueOptions
+from grpo_trainer.rollout_api.queue import GroupQueue
 from tests.support.groups import group, registration, take
 from tests.support.posts import add
 

@@ -15,9 +15,9 @@ from grpo_trainer.config.files import save_config
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.report.findings import findings
-from grpo_trainer.report.main import main, write_report
-from grpo_trainer.report.records import read_run
+from grpo_trainer.runs.report.findings import findings
+from grpo_trainer.runs.report.main import main, write_report
+from grpo_trainer.runs.report.records import read_run
 from tests.support.roles import require
 
 SCRIPT = "</div></details><script>document.title = 'ran'</script><img src='http://127.0.0.1:9/x'>"
@@ -47,7 +47,9 @@ def append(path, records):
 
 def make_run(folder, steps=20, figures=lambda step: {}, accuracies=(0.25, 0.75), answers=("4", "5"), **flags):
     folder.mkdir(parents=True)
-    save_config(RunConfig(model_name="tiny", **{"training_steps": steps or 5} | flags), folder / "config.yaml")
+    save_config(
+        RunConfig.from_flags(model_name="tiny", **{"training_steps": steps or 5} | flags), folder / "config.yaml"
+    )
     if steps:
         numbers = range(1, steps + 1)
         trained = [{"step": step, "reward/mean": step / steps} | SOUND_STEP | figures(step) for step in numbers]
@@ -231,7 +233,7 @@ def test_a_wrong_path_is_explained(tmp_path):
 
 def test_a_report_that_fails_does_not_fail_its_run(tmp_path, monkeypatch, caplog):
     run = make_run(tmp_path / "run")
-    monkeypatch.setitem(sys.modules, "grpo_trainer.report.page", None)  # As if matplotlib were broken.
+    monkeypatch.setitem(sys.modules, "grpo_trainer.runs.report.page", None)  # As if matplotlib were broken.
     monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)
     write_report(run)
     assert "there is no new report" in caplog.text and not (run / "report.html").exists()

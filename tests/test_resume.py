@@ -1,6 +1,5 @@
 """Checkpoints: what they hold, what survives a failed save, and a run that is stopped and goes on."""
 
-import dataclasses
 import json
 import random
 import resource
@@ -14,18 +13,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.files import save_config
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
-from grpo_trainer.monitoring.checkpoints import Progress, read_checkpoint
-from grpo_trainer.monitoring.run_dir import RunDirectory
+from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
+from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.wire.draws import DataPosition
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.trainer.loop import train_steps
+from grpo_trainer.wire.atropos import PostedGroup
+from grpo_trainer.wire.problems import DataPosition
+from tests.support.chaos import stopping_at_sigterm
 from tests.support.groups import assert_conserved
-from tests.support.learning import config_of, learner_of, step_groups, weights
+from tests.support.learning import config_of, learn, learner_of, step_groups, weights
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, SMALL_STEPS, start_env, training
@@ -37,7 +38,7 @@ def fixed_batch(step):
     draw = random.Random(step).choices
     answers = [[draw(range(250), k=6) for _ in range(4)] for _ in range(2)]
     return [
-        Group([[1, 2, *each] for each in group], [[-100, -100, *each] for each in group], [0, 1, 1, 3])
+        PostedGroup([[1, 2, *each] for each in group], [[-100, -100, *each] for each in group], [0, 1, 1, 3])
         for group in answers
     ]
 
@@ -57,20 +58,19 @@ def test_six_steps_equal_three_a_resume_and_three(embedded_server, api, tmp_path
                 [(ids, logprobs)], reply = embedded_server.generate([1, 2, 3])
                 assert gap(load(next(tmp_path.glob("parts/*step_3"))), [1, 2, 3], ids, logprobs) < 1e-4
                 assert reply["weight_version"]["number"] == 3 - ("sync_every" in flags)
-            learn = Learner.learn
+            step = trainer.learner.optimizer_step
 
-            def learn_and_stop(self, step, *arguments):
-                metrics = learn(self, step, *arguments)
-                if step == stop_at:
+            def step_and_stop():
+                step()
+                if trainer.run.step + 1 == stop_at:
                     signal.raise_signal(signal.SIGTERM)
-                return metrics
 
-            with monkeypatch.context() as patch:
-                patch.setattr(Learner, "learn", learn_and_stop)
-                patch.setattr(trainer._rollouts, "batch", lambda step, _: fixed_batch(step))
-                patch.setattr(trainer._rollouts, "evaluate", lambda _: [])
-                patch.setattr(trainer._rollouts, "end_round", lambda *_: None)
-                trainer.run()
+            with monkeypatch.context() as patch, stopping_at_sigterm():
+                patch.setattr(trainer.learner, "optimizer_step", step_and_stop)
+                patch.setattr(trainer.source, "_fetch", fixed_batch)
+                patch.setattr(trainer.source, "evaluate", lambda: [])
+                patch.setattr(trainer.source, "acknowledge", lambda *_: None)
+                train_steps(trainer)
 
     train("whole")
     with pytest.raises(SystemExit, match="143"):
@@ -101,16 +101,16 @@ def save(learner, folder, step=1, **flags):
     ],
 )
 def test_so_they_do_with_every_optimizer_and_precision(model_folder, tmp_path, monkeypatch, dtype, flags):
-    monkeypatch.setattr("grpo_trainer.trainer.optimizer_files.FILE_BYTES", 500_000)
+    monkeypatch.setattr("grpo_trainer.trainer.checkpoint.FILE_BYTES", 500_000)
     flags |= {"model_name": model_folder("llama"), "lr": 1e-4}
     whole, resumed = (learner_of(load(model_folder("llama")).to(dtype), **flags) for _ in range(2))
     for step in range(1, 7):
-        whole.learn(step, fixed_batch(step))
+        learn(whole, step, fixed_batch(step))
         if step == 3:
             save(whole, tmp_path / "step_3", 3, **flags)
     restore(resumed, read_checkpoint(tmp_path / "step_3", config_of(**flags)))
     for step in range(4, 7):
-        resumed.learn(step, fixed_batch(step))
+        learn(resumed, step, fixed_batch(step))
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
@@ -118,7 +118,7 @@ def test_so_they_do_with_every_optimizer_and_precision(model_folder, tmp_path, m
 def saved(model_folder, tmp_path):
     """A learner, and the flags of a run that has its step 1 on disk."""
     learner = learner_of(model := load(model_folder("llama")))
-    learner.learn(1, step_groups(model))
+    learn(learner, 1, step_groups(model))
     flags = {"model_name": model_folder("llama"), "save_path": tmp_path, "resume": "newest", "keep_checkpoints": 1}
     save(learner, tmp_path / "step_1", **flags)
     return learner, flags
@@ -133,7 +133,7 @@ def starting_point(**flags):
 def test_a_write_that_fails_in_mid_save_leaves_the_last_checkpoint_whole(saved, tmp_path, room_bytes):
     learner, flags = saved
     before, limits = tensors_of(tmp_path / "step_1"), resource.getrlimit(resource.RLIMIT_FSIZE)
-    learner.learn(2, fixed_batch(2))
+    learn(learner, 2, fixed_batch(2))
     resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, limits[1]))
     try:
         with pytest.raises(UserError, match=r"Cannot write .*step_2 .*File too large"):
@@ -219,7 +219,7 @@ def test_flags_that_a_resume_leaves_out_are_those_of_its_run(tmp_path):
     ]
     save_config(first := parse(RunConfig, "grpo-run", given), tmp_path / "config.yaml")
     again = parse(RunConfig, "grpo-run", ["--resume", "--save-path", str(tmp_path), "--lr", "0.5"])
-    assert again == dataclasses.replace(first, resume="newest", lr=0.5)
+    assert again == first.with_flags(resume="newest", lr=0.5)
     branch = parse(RunConfig, "grpo-run", ["--resume", str(tmp_path / "step_3"), "--save-path", str(tmp_path / "b")])
     assert (branch.objective, branch.save_path) == ("dapo", tmp_path / "b")
 
@@ -260,12 +260,12 @@ def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
         "resume": "newest",
     }
     with pytest.raises(MemoryError), training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
-        trainer.run()
+        train_steps(trainer)
     prompts["crashed"] = []
     with open(tmp_path / "run/metrics.jsonl", "a") as metrics:
         metrics.write('{"step": 8, "rew')
     with training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
-        trainer.run()
+        train_steps(trainer)
     env.succeeds()
 
     steps, evaluations = read_metrics(tmp_path / "run")

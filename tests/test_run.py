@@ -6,11 +6,11 @@ import socket
 import psutil
 import pytest
 
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.base.processes import Child, stop
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.layout import lay_out
-from grpo_trainer.launcher.plan import role_configs
-from grpo_trainer.launcher.processes import Child, stop
+from grpo_trainer.launcher.role_configs import role_configs
 from grpo_trainer.net.ports import free_ports
 from tests.support.models import load
 from tests.support.roles import read_metrics, running

@@ -13,12 +13,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
-from grpo_trainer.serving.embedded.kernels import use_decoding_kernels
-from grpo_trainer.serving.embedded.scheduler import Scheduler
-from grpo_trainer.serving.embedded.sequence import Sequence
+from grpo_trainer.engines.embedded.kernels import use_decoding_kernels
+from grpo_trainer.engines.embedded.scheduler import Scheduler
+from grpo_trainer.engines.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import Sampling
 from tests.support import second_device
-from tests.support.learning import VERSION, distance, learner_of, step_groups, weights
+from tests.support.learning import VERSION, distance, learn, learner_of, step_groups, weights
 from tests.support.models import random_model
 from tests.test_embedded import SYSTEM, run
 
@@ -78,7 +78,7 @@ def two_steps(device, dtype, flags):
         model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=False).eval()
     before = weights(model)
     learner = learner_of(model.to(device), lr=1e-3, **flags)
-    metrics = [learner.learn(step, groups, VERSION) for step in (1, 2)][-1]
+    metrics = [learn(learner, step, groups, VERSION) for step in (1, 2)][-1]
     assert {each.device.type for each in model.parameters()} == {device.type}
     assert metrics["train/skipped"] is None
     return [metrics[key] or 0.0 for key in METRICS], (weights(model).cpu() - before).numpy()

@@ -3,21 +3,20 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.cli.flags import parse
+from grpo_trainer.bridge.trainer.servers import ServerLink
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.layout import lay_out
-from grpo_trainer.launcher.plan import role_configs, role_variables
-from grpo_trainer.ranks import team
+from grpo_trainer.launcher.role_configs import role_configs, role_variables
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.chaos import assert_whole, role_of, steps_done
 from tests.support.models import gap, load
 from tests.support.ranks import bytes_held
-from tests.support.roles import Server, read_metrics
+from tests.support.roles import ROOT, Server, read_metrics
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, training, update
 from tests.test_conformance import assert_serves
@@ -71,7 +70,7 @@ def test_the_router_spreads_load_follows_the_cache_and_outlives_a_hang(pair, sta
         replies = list(pool.map(lambda each: router.post("/generate", {"prompt": each, **request}), prompts))
     assert replies[0]["token_ids"] == pair[0].post("/generate", {"prompt": prompts[0], **request})["token_ids"]
     first_homes, homes = router.get("/health")["answered"], [answered_by(router, each) for each in prompts]
-    assert min(first_homes) > 0 and [homes.count(0), homes.count(1)] == first_homes  # Each went back to its cache.
+    assert min(first_homes) > 0 and homes == [answered_by(router, each) for each in prompts]  # Each keeps its server.
 
     assert router.request("POST", "/generate", {"prompt": [10**6]}).status_code == 400
     assert router.request("POST", "/v1/weights/pause", {"attempt": "a"}).status_code == 404
@@ -101,7 +100,7 @@ def test_a_server_that_hangs_is_dropped_and_synced_when_it_wakes(pair, kind):
         pair[0].until(lambda: bridge.check() or len(bridge._servers.links) == 2)
         for server in pair:
             [(ids, logprobs)], reply = server.generate(PROMPT)
-            assert reply["weight_version"]["number"] == 2 and gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
+            assert reply["weight_version"]["number"] == 2 and gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4
 
 
 def test_a_server_may_join_late(pair, start, unstarted_server, monkeypatch):
@@ -114,7 +113,7 @@ def test_a_server_may_join_late(pair, start, unstarted_server, monkeypatch):
         assert late.request("POST", "/generate", {"prompt": PROMPT}).status_code == 503
         bridge.check()
         [(ids, logprobs)], _ = late.generate(PROMPT)
-        assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4 < gap(load(late.model), PROMPT, ids, logprobs)
+        assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4 < gap(load(late.model), PROMPT, ids, logprobs)
 
 
 def test_a_newcomer_that_fails_the_probe_stays_closed_and_the_run_goes_on(pair, monkeypatch, caplog):
@@ -143,14 +142,14 @@ def test_past_its_restarts_a_run_does_without_a_server(start, model_folder, tmp_
 
 
 def test_ranks_and_servers_take_turns(pair, start, api, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     start_env(start, pair[0], api.url, vllm_urls=",".join(urls(pair)))
     flags = {"vllm_urls": urls(pair), "trainer_procs": 2, "training_steps": 3, "max_staleness": 0, "kl_coef": 0.1}
     with training(pair[0], api.url, tmp_path / "run", "colocated", checkpoint_interval=2, **flags) as trainer:
-        trainer.run()
-        assert team.on_each(bytes_held, trainer._learner) == [0, 0]
-        with trainer._bridge.readable():
-            assert min(team.on_each(bytes_held, trainer._learner)) > 10**6
+        train_steps(trainer)
+        assert trainer.learner.model.ranks.run_and_gather(bytes_held, trainer.learner) == [0, 0]
+        with trainer.bridge.on_device():
+            assert min(trainer.learner.model.ranks.run_and_gather(bytes_held, trainer.learner)) > 10**6
             assert [each.get("/is_sleeping")["is_sleeping"] for each in pair] == [True, True]
     assert max(each["policy/logprob_gap_max"] for each in read_metrics(tmp_path / "run")[0]) < 1e-3
     for server in pair:

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from grpo_trainer.api.producers import Producers
-from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.config.tasks import GraderOptions, TaskOptions
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.rubric import open_rubric
-from grpo_trainer.wire.draws import DataPosition
+from grpo_trainer.rollout_api.producers import Producers
+from grpo_trainer.wire.problems import DataPosition
 from grpo_trainer.wire.rollouts import EnvRegistration
 from tests.support.chaos import assert_whole, steps_done
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
@@ -76,7 +76,7 @@ def test_a_service_does_not_get_round_the_checks_of_data(serve_data, tmp_path):
         ({"env": "gsm8k"}, "poses"),
     ):
         with pytest.raises(UserError, match=named):
-            load_task(TaskOptions(data=url, **flags))
+            load_task(TaskOptions.from_flags(data=url, **flags))
 
 
 @pytest.mark.anyio
@@ -85,7 +85,7 @@ async def test_a_grader_does_not_see_the_token(tmp_path, monkeypatch):
     (path := tmp_path / "spy.py").write_text(
         "import os\ndef spy(completion): return len(os.environ.get('GRPO_TOKEN', ''))"
     )
-    async with open_rubric({f"{path}:spy": 1.0}, TaskOptions()) as rubric:
+    async with open_rubric({f"{path}:spy": 1.0}, GraderOptions()) as rubric:
         assert (await rubric.score([{"prompt": "", "completion": "", "answer": ""}])).totals == [0]
 
 

@@ -12,14 +12,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from grpo_trainer.bridge import manifest
-from grpo_trainer.bridge.link import ServerLink
-from grpo_trainer.bridge.proofs import Probe
-from grpo_trainer.bridge.servers import Servers
+from grpo_trainer.bridge.trainer import single_copy as manifest
+from grpo_trainer.bridge.trainer.probe import Probe
+from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import Refused, UserError
 from tests.support.learning import config_of
 from tests.support.models import gap, load, save_random_model
-from tests.support.training import bridge_to, nudge
+from tests.support.roles import ROOT
+from tests.support.training import begin_write, bridge_to, nudge
 
 PROMPT = list(range(40, 70))
 LAYER = "model.layers.1"
@@ -49,7 +49,7 @@ def test_every_parameter_lies_in_a_file_that_the_server_maps(any_server):
         ours = shared_files("self")
         homes = {
             next((inode for span, inode in ours.items() if parameter.data_ptr() in span), None)
-            for parameter in bridge.model.parameters()
+            for parameter in bridge.model.module.parameters()
         }
     root = psutil.Process(any_server.process.pid)
     theirs = {inode for each in (root, *root.children(recursive=True)) for inode in shared_files(each.pid).values()}
@@ -60,28 +60,30 @@ def test_every_parameter_lies_in_a_file_that_the_server_maps(any_server):
 def test_the_attached_model_equals_the_checkpoint(any_server):
     plain = load(any_server.model)
     with bridge_to(any_server) as bridge:
-        torch.testing.assert_close(bridge.model.state_dict(), plain.state_dict(), rtol=0, atol=0)
-        torch.testing.assert_close(dict(bridge.model.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
-        tied = bridge.model.lm_head.weight is bridge.model.model.embed_tokens.weight
+        torch.testing.assert_close(bridge.model.module.state_dict(), plain.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            dict(bridge.model.module.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0
+        )
+        tied = bridge.model.module.lm_head.weight is bridge.model.module.model.embed_tokens.weight
     assert tied == plain.config.tie_word_embeddings
 
 
 def test_a_write_to_any_one_tensor_reaches_the_servers_logits(any_server):
     with bridge_to(any_server) as bridge:
-        for name, parameter in bridge.model.named_parameters():
-            before = copy.deepcopy(bridge.model)
-            bridge.before_write()
+        for name, parameter in bridge.model.module.named_parameters():
+            before = copy.deepcopy(bridge.model.module)
+            begin_write(bridge)
             nudge(parameter, 0.05)
             assert bridge.publish().sent_bytes == 0
             [(ids, logprobs)], _ = any_server.generate(PROMPT, max_tokens=8, ignore_eos=True)
-            assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4 < gap(before, PROMPT, ids, logprobs), name
+            assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4 < gap(before, PROMPT, ids, logprobs), name
 
 
 def test_attaching_adds_under_a_tenth_of_the_model_to_private_memory(start, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
     folder = save_random_model(tmp_path / "large", "llama", **sizes)
     server = start("grpo-serve", model=folder, engine="transformers").ready()
-    benchmark = [sys.executable, Path(__file__).parents[1] / "benchmarks/attach_memory.py", "--as-json"]
+    benchmark = [sys.executable, ROOT / "benchmarks/attach_memory.py", "--as-json"]
     output = subprocess.check_output([*benchmark, "--model", folder, "--vllm-port", str(server.port)])
     shares = msgspec.json.decode(output)
     assert shares["attach_peak"] < 0.1
@@ -156,8 +158,8 @@ def test_a_folder_that_changed_under_the_server_is_noticed(start, model_folder, 
 
 def test_a_new_trainer_starts_from_the_model_and_not_from_the_last_trainers_work(any_server):
     with bridge_to(any_server) as first:
-        first.before_write()
-        for parameter in first.model.parameters():
+        begin_write(first)
+        for parameter in first.model.module.parameters():
             nudge(parameter)
         first.publish()
     with bridge_to(any_server) as second:
@@ -171,7 +173,7 @@ def test_a_second_trainer_cannot_take_a_server_from_a_live_one(embedded_server):
     with bridge_to(embedded_server) as first:
         with pytest.raises(Refused, match="Another trainer is attached"), bridge_to(embedded_server):
             pass
-        first.before_write()
+        begin_write(first)
         first.publish()
         assert embedded_server.get("/v1/weights")["weight_version"]["attempt"] == first.version.attempt
 

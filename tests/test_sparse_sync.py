@@ -1,7 +1,6 @@
 """Sparse sync, against a full one."""
 
 import logging
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,13 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from grpo_trainer.bridge.deltas import Changes
-from grpo_trainer.bridge.patching import apply_delta, bits_of
-from grpo_trainer.ranks import team
+from grpo_trainer.bridge.common.checksums import bits_of
+from grpo_trainer.bridge.server.engine_model import apply_delta
+from grpo_trainer.bridge.trainer.sparse import ChangeTracker
 from tests.support.models import gap
 from tests.support.ranks import change_a_few
+from tests.support.roles import ROOT
 from tests.support.streams import PROMPT
-from tests.support.training import bridge_to, update
+from tests.support.training import begin_write, bridge_to, update
 
 
 @given(
@@ -29,7 +29,7 @@ def test_a_delta_restores_every_bit_in_every_worker(tmp_path_factory, seed, work
     layer, path = torch.nn.Linear(40, 24, dtype=dtype).requires_grad_(False), tmp_path_factory.getbasetemp() / "delta"
     layer.bias[0] = 0.0
     parts = [{"weight": each.clone(), "bias": layer.bias.clone()} for each in layer.weight.chunk(workers, axis)]
-    changes = Changes(layer)
+    changes = ChangeTracker(layer)
     layer.weight[torch.rand(24, 40) < 0.01 * (seed % 4)] = torch.nan
     layer.bias[0] = -0.0
     save_file(changes.take(), path)
@@ -40,8 +40,8 @@ def test_a_delta_restores_every_bit_in_every_worker(tmp_path_factory, seed, work
 
 
 def sparse_update(bridge):
-    bridge.before_write()
-    team.everywhere(change_a_few, bridge.model)
+    begin_write(bridge)
+    bridge.model.ranks.run(change_a_few, bridge.model.module)
     return bridge.publish()
 
 
@@ -50,27 +50,27 @@ def test_few_changes_travel_alone_and_many_in_full(faulty_server, engine, caplog
     caplog.set_level(logging.INFO)
     server = faulty_server(engine)
     with bridge_to(server, "broadcast", sparse_sync=True) as bridge:
-        size = sum(each.nbytes for each in bridge.model.parameters())
+        size = sum(each.nbytes for each in bridge.model.module.parameters())
         for change, sparse in ((sparse_update, True), (update, False), (sparse_update, True)):
             server.generate(PROMPT)
             assert (change(bridge).sent_bytes < size / 10) == sparse
             [(ids, logprobs)], _ = server.generate(PROMPT)
-            assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
+            assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4
     assert caplog.text.count("fell back to a full sync, as the changes are over 25%") == 1
 
 
 def test_a_delta_that_misses_a_change_is_caught_and_followed_by_a_full_sync(embedded_server, caplog):
     with bridge_to(embedded_server, "broadcast", sparse_sync=True) as bridge:
-        change_a_few(bridge.model)
+        change_a_few(bridge.model.module)
         bridge._sparse._changes.take()  # Lost on its way.
-        assert sparse_update(bridge).sent_bytes > sum(each.nbytes for each in bridge.model.parameters())
+        assert sparse_update(bridge).sent_bytes > sum(each.nbytes for each in bridge.model.module.parameters())
         [(ids, logprobs)], _ = embedded_server.generate(PROMPT)
-        assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4 and "is not the trainer's" in caplog.text
+        assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4 and "is not the trainer's" in caplog.text
 
 
 def test_each_rank_sends_its_own_changes(embedded_server, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     with bridge_to(embedded_server, "broadcast", sparse_sync=True, trainer_procs=2, save_path=tmp_path) as bridge:
         report = sparse_update(bridge)
-        assert 0 < report.sent_bytes < sum(each.numel() for each in bridge.model.parameters()) * 4 / 10
+        assert 0 < report.sent_bytes < sum(each.numel() for each in bridge.model.module.parameters()) * 4 / 10
         assert report.probe_gap < 1e-4

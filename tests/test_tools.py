@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.doctor.tiny import byte_tokenizer
+from grpo_trainer.engines.embedded.batch import Batch
 from grpo_trainer.envs.calculator import Calculator, calculate
-from grpo_trainer.envs.rollouts import open_sampler
+from grpo_trainer.envs.runner import open_runner
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.async_client import AsyncClient, open_session
-from grpo_trainer.trainer.gradients import Batch
 from grpo_trainer.trainer.learner import Learner
+from grpo_trainer.trainer.loop import train_steps
 from tests.support.models import random_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, training
@@ -116,7 +117,7 @@ def test_a_calculator_run_trains_on_the_sampled_ids_and_no_others(engine, caller
         Batch, "__init__", lambda self, given, *rest: samples.extend(given) or construct(self, given, *rest)
     )
     with training(server, api.url, tmp_path / "run", training_steps=3, max_staleness=0, lr=1e-5) as trainer:
-        trainer.run()
+        train_steps(trainer)
 
     turns = [json.loads(line) for line in (tmp_path / "turns.jsonl").read_text().splitlines()]
     counts = []
@@ -137,11 +138,11 @@ def test_a_calculator_run_trains_on_the_sampled_ids_and_no_others(engine, caller
 
 
 async def played(server, name, count=4, max_token_len=-1, **flags):
-    options = TaskOptions(**{"env": f"{ENVIRONMENTS}:{name}", "max_new_tokens": 200} | flags)
+    options = TaskOptions.from_flags(**{"env": f"{ENVIRONMENTS}:{name}", "max_new_tokens": 200} | flags)
     task = load_task(options)
     async with (
         open_session() as session,
-        open_sampler(options, task, AsyncClient(session, "grpo-serve", server.url)) as sampler,
+        open_runner(options, task, AsyncClient(session, "grpo-serve", server.url)) as sampler,
     ):
         return await sampler.scored_group(task.train[0], count, 1, max_token_len)
 

@@ -3,7 +3,6 @@
 import ast
 import inspect
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,15 +11,15 @@ from safetensors.torch import load_file
 from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig, AutoModelForCausalLM, DynamicCache
 
 from grpo_trainer.doctor.tiny import byte_tokenizer
-from grpo_trainer.models import internals
-from grpo_trainer.models.architectures import keeps_plain_cache
-from grpo_trainer.models.loading import distinct_tensors
-from grpo_trainer.serving.embedded.cache import Window
-from grpo_trainer.trainer.logprobs import Scorer
+from grpo_trainer.engines.embedded.cache import Window
+from grpo_trainer.model import internals
+from grpo_trainer.model.capabilities import capabilities_of
+from grpo_trainer.model.loading import distinct_tensors
+from grpo_trainer.model.logprobs import Scorer
 from tests.support.models import random_model
+from tests.support.roles import ROOT
 
-ROOT = Path(__file__).parent.parent
-INTERNALS = ROOT / "grpo_trainer/models/internals.py"
+INTERNALS = ROOT / "grpo_trainer/model/internals.py"
 IDS = torch.tensor([[1, 2, 3, 4]])
 
 
@@ -68,7 +67,7 @@ def test_a_layers_eager_attention_applies_the_cap_on_scores():
 
 @pytest.mark.parametrize("model_type", ["mamba", "rwkv", "xlstm", "recurrent_gemma", "jamba", "qwen3_next"])
 def test_a_model_with_a_recurrent_state_is_known_for_one(model_type):
-    assert not keeps_plain_cache(meta_model(model_type))
+    assert not capabilities_of(meta_model(model_type)).plain_cache
 
 
 def test_models_are_marked_for_whether_a_graph_can_hold_them():

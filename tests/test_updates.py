@@ -8,14 +8,14 @@ import pytest
 
 from tests.support.models import gap
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
-from tests.support.training import bridge_to, nudge
+from tests.support.training import begin_write, bridge_to, nudge
 
 KILLED_IN_MID_WRITE = """
 import os, sys, types
 from tests.support.training import bridge_to, nudge
 with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2]))) as bridge:
-    bridge.before_write()
-    nudge(next(bridge.model.parameters()))
+    begin_write(bridge)
+    nudge(next(bridge.model.module.parameters()))
     os.kill(os.getpid(), 9)
 """
 
@@ -29,21 +29,21 @@ def test_under_load_every_token_comes_from_exactly_one_version_and_no_request_fa
 
 def test_a_request_waits_through_a_pause_and_gets_the_new_version(server):
     with bridge_to(server) as bridge, ThreadPoolExecutor() as pool:
-        bridge.before_write()
+        begin_write(bridge)
         request = pool.submit(server.generate, PROMPT)
         assert not wait([request], timeout=0.5).done
         assert server.request("GET", "/health").ok
-        nudge(next(bridge.model.parameters()))
+        nudge(next(bridge.model.module.parameters()))
         bridge.publish()
         [(ids, logprobs)], reply = request.result()
         assert reply["weight_version"]["number"] == 1
-        assert gap(bridge.model, PROMPT, ids, logprobs) < 1e-4
+        assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4
 
 
 def test_an_error_in_mid_write_closes_the_server_until_a_new_trainer_mends_it(server):
     with pytest.raises(MemoryError), bridge_to(server) as bridge:
-        bridge.before_write()
-        nudge(next(bridge.model.parameters()))
+        begin_write(bridge)
+        nudge(next(bridge.model.module.parameters()))
         raise MemoryError
     assert_torn_until_mended(server)
 

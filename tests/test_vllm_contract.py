@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from vllm_patching.launch import NEWEST_VERSION
+from tests.support.roles import ROOT
+from vllm_patching.versions import NEWEST_VERSION
 
-OURS = Path(__file__).parents[1] / "vllm_patching"
+OURS = ROOT / "vllm_patching"
 # For each module: what we call, as we call it; and the attributes that we read. An import is checked by itself.
 USED = {
     "v1.engine.async_llm": [
@@ -96,7 +97,11 @@ class Source:
         return list(ast.walk(ast.parse(files[0].read_text()))) if files else None
 
     def binds(self, module, name):
-        for node in self.nodes(module) or ():
+        """As a name of the module, or of one of its classes or their instances. A local variable does not count."""
+        nodes = self.nodes(module) or []
+        functions = [each for each in nodes if isinstance(each, ast.FunctionDef | ast.AsyncFunctionDef)]
+        local = {id(inner) for function in functions for inner in ast.walk(function) if isinstance(inner, ast.Name)}
+        for node in (each for each in nodes if id(each) not in local):
             stored = isinstance(getattr(node, "ctx", None), ast.Store)
             given = [getattr(node, each, None) for each in ("id", "attr")] if stored else []
             if isinstance(node, ast.alias | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
@@ -157,4 +162,5 @@ def test_so_is_every_method_and_attribute_with_its_signature(source):
 
 def test_the_check_sees_a_wrong_name_or_signature(source):
     wrong = ["pause_generation(clear=0)", "sleep(a, b, c, d, e, f)", "update_weight_version()", "no_such_attribute"]
+    wrong.append("request")  # It is only a local variable there.
     assert not any(source.has("vllm.v1.engine.async_llm", each) for each in wrong)

@@ -9,15 +9,15 @@ import msgspec
 import pytest
 import torch
 
-from grpo_trainer.bridge.checksums import checksums, mismatches
+from grpo_trainer.bridge.common.checksums import checksums, mismatches
+from grpo_trainer.bridge.server import worker
+from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.engines.embedded.server import load_engine
+from grpo_trainer.engines.main import main as serve
 from grpo_trainer.errors import Refused, Unsupported, UserError
-from grpo_trainer.models.loading import distinct_tensors
+from grpo_trainer.model.loading import distinct_tensors
 from grpo_trainer.net.ports import free_ports
-from grpo_trainer.serving import worker
-from grpo_trainer.serving.embedded.server import load_engine
-from grpo_trainer.serving.main import main as serve
-from grpo_trainer.serving.updates import WeightUpdates
 from grpo_trainer.wire.transfers import Sleep, StageAdapter, adapter_key
 from grpo_trainer.wire.weights import Attach
 from tests.support.models import gap, load, random_model, save_random_model
@@ -26,10 +26,11 @@ from tests.support.streams import PROMPT
 from tests.support.training import bridge_to, update
 from vllm_patching import launch
 from vllm_patching.experts import expert_views
+from vllm_patching.versions import unadaptable_layers
 
 
 def flags_on_a_gpu(**given):
-    return launch.server_flags(ServeConfig(model_name="m", **{"dtype": "bfloat16"} | given), on_cpu=False)
+    return launch.server_flags(ServeConfig.from_flags(model_name="m", **{"dtype": "bfloat16"} | given), on_cpu=False)
 
 
 def test_on_a_gpu_vllm_is_always_given_a_share():
@@ -48,7 +49,7 @@ def test_a_cuda_build_that_sees_no_gpu_names_the_driver_and_has_dropped_expandab
     monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     with pytest.raises(UserError, match=r"driver \(CUDA 13 needs 580"):
-        serve(ServeConfig(model_name=model_folder("llama"), engine="vllm", port=free_ports(1)[0]))
+        serve(ServeConfig.from_flags(model_name=model_folder("llama"), engine="vllm", port=free_ports(1)[0]))
     assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
 
 
@@ -62,14 +63,14 @@ def test_a_server_says_that_its_bridge_waits_and_then_that_it_is_ready(server):
 
 @pytest.fixture
 def engine(model_folder):
-    return load_engine(ServeConfig(model_name=model_folder("llama")))
+    return load_engine(ServeConfig.from_flags(model_name=model_folder("llama")))
 
 
 def test_an_adapter_on_a_layer_that_the_engine_would_ignore_is_refused(engine):
     cases = [("0.34.1", True), ("0.35.0", True), ("0.32.0+cpu", False)]
-    assert [launch.unadaptable_layers(*each) for each in cases] == [("kv_b_proj",), (), ()]
+    assert [unadaptable_layers(*each) for each in cases] == [("kv_b_proj",), (), ()]
     engine.info = msgspec.structs.replace(engine.info, unadaptable=("kv_b_proj",))
-    updates, key = WeightUpdates(engine), adapter_key("model.layers.0.self_attn.kv_b_proj", "A")
+    updates, key = WeightUpdates(engine, None), adapter_key("model.layers.0.self_attn.kv_b_proj", "A")
 
     async def stage():
         await updates.attach(Attach("a"))
@@ -84,7 +85,7 @@ def test_a_server_keeps_weights_that_no_update_could_replace(engine, monkeypatch
         raise Unsupported("The loader would drop an update.")
 
     monkeypatch.setattr(engine._held, "shapes", shapes)
-    updates = WeightUpdates(engine)
+    updates = WeightUpdates(engine, None)
     with pytest.raises(Unsupported, match="would drop an update"):
         asyncio.run(updates.sleep(Sleep(level=2)))
     assert asyncio.run(updates.info()).state == "serving"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from grpo_trainer.models.architectures import layer_number
+from grpo_trainer.model.loading import layer_number
 
 _VLLM_KINDS = {"gate_up_proj": "w13_weight", "up_proj": "w13_weight", "down_proj": "w2_weight"}
 

@@ -9,7 +9,7 @@ from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.platforms import current_platform
 
-from grpo_trainer.models.cpu_linear import cpu_linear
+from grpo_trainer.model.cpu_linear import cpu_linear
 
 
 def apply_patches() -> None:

@@ -2,8 +2,8 @@
 
 import sys
 
+from grpo_trainer.base.processes import Parent
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.launcher.processes import Parent
 
 if __name__ == "__main__":
     if parent := Parent.taken_from(sys.argv):

@@ -5,30 +5,30 @@ import os
 import signal
 import sys
 from dataclasses import dataclass
-from typing import NoReturn
+from importlib import metadata
 
-import grpo_trainer
-from grpo_trainer.cli.flags import parse
-from grpo_trainer.cli.help import help_text
-from grpo_trainer.cli.signals import exit_on_signals
+from grpo_trainer.base.imports import heavy_imports
+from grpo_trainer.base.logs import log_to_stderr, printable
+from grpo_trainer.base.processes import Parent, print_error
+from grpo_trainer.base.signals import exit_on_signals
 from grpo_trainer.config import roles
+from grpo_trainer.config.flags import parse, print_help
+from grpo_trainer.config.network import ListenOptions
+from grpo_trainer.config.options import Options
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError, exit_code_of
-from grpo_trainer.importing import heavy_imports
-from grpo_trainer.launcher.processes import Parent, print_error
-from grpo_trainer.logs import log_to_stderr
-from grpo_trainer.models.files import REMOTE_CODE_VARIABLE
-from grpo_trainer.monitoring.printable import printable
-from grpo_trainer.net.token import demand_token_on
+from grpo_trainer.net.token import read_token_once, token_demanded_on
 
 COMMANDS: dict[str, "Command"] = {}
 """By role. A command enters itself."""
+_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
+_TASK = "--data questions.csv --reward reward.py:reward"
 
 
 @dataclass(frozen=True)
 class Command:
     role: str
-    config_type: type
+    config_type: type[Options]
     module: str
     """Its `main` takes the config."""
     example: str
@@ -43,9 +43,11 @@ class Command:
     def __call__(self, argv: list[str] | None = None, parent: Parent | None = None) -> None:
         argv = sys.argv[1:] if argv is None else argv
         if "--help" in argv or "-h" in argv:
-            _print_and_exit(help_text(self.config_type, self.name, self.example))
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A reader such as head may leave early.
+            print_help(self.config_type, self.name, self.example)
         if "--version" in argv:
-            _print_and_exit(f"{self.name} {grpo_trainer.__version__}\n")
+            print(self.name, metadata.version("grpo-trainer"))
+            sys.exit(0)
         try:
             self.execute(argv, marks_news=parent is not None)
         except (UserError, Refused) as error:
@@ -61,33 +63,24 @@ class Command:
         if not sys.stderr.isatty():
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # In a log file they are only noise.
         with exit_on_signals():
-            config: object = parse(self.config_type, self.name, argv)
-            if getattr(config, "trust_remote_code", False):
-                os.environ[REMOTE_CODE_VARIABLE] = "1"
-            demand_token_on(getattr(config, "host", None), getattr(config, "trusted_network", False))
+            config = parse(self.config_type, self.name, argv)
+            read_token_once()
+            if isinstance(config, ListenOptions):
+                token_demanded_on(config.host, config.trusted_network)  # So that its lack shows before any wait.
             with heavy_imports():
                 role = importlib.import_module(f"grpo_trainer.{self.module}")
             role.main(config)
 
 
-def _print_and_exit(text: str) -> NoReturn:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # A reader such as head may leave early.
-    print(text, end="", flush=True)
-    sys.exit(0)
-
-
-_MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
-_TASK = "--data questions.csv --reward reward.py:reward"
-
-serve = Command("serve", roles.ServeConfig, "serving.main", f"{_MODEL} --port 9001")
-api = Command("api", roles.ApiConfig, "api.main", "--port 8000 --state-dir queue")
+serve = Command("serve", roles.ServeConfig, "engines.main", f"{_MODEL} --port 9001")
+api = Command("api", roles.ApiConfig, "rollout_api.main", "--port 8000 --state-dir queue")
 env = Command("env", roles.EnvConfig, "envs.main", f"{_TASK} --group-size 8")
 train = Command("train", roles.TrainConfig, "trainer.main", f"{_MODEL} --weight-bridge-mode shared_vllm")
 run = Command("run", roles.RunConfig, "launcher.main", f"{_MODEL} {_TASK} --training-steps 20 --save-path runs/first")
 reward = Command("reward", roles.RewardConfig, "grading.main", "--reward reward.py:reward --port 8002")
-data = Command("data", roles.DataConfig, "data.main", "--data questions.csv --port 8001")
-router = Command("router", roles.RouterConfig, "routing.main", "--vllm-urls http://node1:9001 http://node2:9001")
-evaluate = Command("eval", roles.EvalConfig, "evaluation", f"--model runs/first/step_20 {_TASK}")
+data = Command("data", roles.DataConfig, "envs.data_service", "--data questions.csv --port 8001")
+router = Command("router", roles.RouterConfig, "engines.router", "--vllm-urls http://node1:9001 http://node2:9001")
+evaluate = Command("eval", roles.EvalConfig, "cli.evaluate", f"--model runs/first/step_20 {_TASK}")
 doctor = Command("doctor", roles.DoctorConfig, "doctor.main", "--bridges single-copy lora")
-merge = Command("merge", roles.MergeConfig, "merge", "--adapter runs/first/adapter_step_20 --output merged")
-report = Command("report", ReportConfig, "report.main", "runs/first runs/second --output comparison.html")
+merge = Command("merge", roles.MergeConfig, "model.merge", "--adapter runs/first/adapter_step_20 --output merged")
+report = Command("report", ReportConfig, "runs.report.main", "runs/first runs/second --output comparison.html")

@@ -8,6 +8,8 @@ from typing import Any
 import yaml
 
 from grpo_trainer.config.checks import flag
+from grpo_trainer.config.fields import flags_of
+from grpo_trainer.config.options import Options, flat_fields
 from grpo_trainer.config.training import OpenSwitch
 from grpo_trainer.errors import UserError
 
@@ -46,8 +48,10 @@ def save_config(config: Any, path: Path) -> None:
         ) from None
 
 
-def plain_values(config: Any) -> dict[str, Any]:
-    return {name: _plain(value) for name, value in dataclasses.asdict(config).items()}
+def plain_values(config: Options) -> dict[str, Any]:
+    """The value of every flag that a user can give, as YAML and JSON hold it."""
+    hidden = {flag.field for flag in flags_of(type(config)) if flag.hidden}
+    return {name: _plain(value) for name, value in config.flag_values().items() if name not in hidden}
 
 
 def is_resolved(path: Path) -> bool:
@@ -59,8 +63,8 @@ def stored_vllm_args(path: Path) -> tuple[str, ...]:
     return tuple(_read(path).get("vllm_args") or ())
 
 
-def flags_from_file(path: Path, config_type: type, left_out: tuple[str, ...] = ()) -> list[str]:
-    values = {_field_name(str(key)): value for key, value in _read(path).items() if key not in left_out}
+def flags_from_file(path: Path, config_type: type[Options], left_out: tuple[str, ...] = ()) -> list[str]:
+    values = {name: value for name, value in _flattened(path, config_type).items() if name not in left_out}
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise UserError(
@@ -68,8 +72,31 @@ def flags_from_file(path: Path, config_type: type, left_out: tuple[str, ...] = (
             "upgrade it",
             code="format_too_new",
         )
-    field_types = {field.name: field.type for field in dataclasses.fields(config_type)}
+    field_types = {field.name: field.type for field, _ in flat_fields(config_type)} | {
+        flag.field: flag.annotation for flag in flags_of(config_type)
+    }
     return [word for name, value in values.items() for word in _flags(path, name, value, field_types.get(name))]
+
+
+def _flattened(path: Path, config_type: type[Options]) -> dict[str, Any]:
+    """A file's settings by flag. It may put some under the name of their group."""
+    groups = {
+        field.name: field.default for field in dataclasses.fields(config_type) if isinstance(field.default, Options)
+    }
+    values: dict[str, Any] = {}
+    for key, value in _read(path).items():
+        group = groups.get(key) if isinstance(value, dict) else None
+        for inner, each in value.items() if group else [(key, value)]:
+            if (name := _field_name(str(inner))) in values:
+                raise UserError(f"In {path}, '{inner}' is set twice", "remove one", code="config_malformed")
+            if group and name not in group.flag_values():
+                raise UserError(
+                    f"In {path}, '{key}' has no setting '{inner}'",
+                    "write every flag at the top level",
+                    code="config_malformed",
+                )
+            values[name] = each
+    return values
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.options import Options
 from grpo_trainer.net.ports import LOOPBACK
+from grpo_trainer.net.token import token_demanded_on
 
 SERVER_PORT = 9001
 API_PORT = 8000
@@ -25,6 +26,11 @@ class ListenOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "port")
+
+    @property
+    def demanded_token(self) -> str | None:
+        """The token that callers must send, if any."""
+        return token_demanded_on(self.host, self.trusted_network)
 
 
 @dataclass(frozen=True, kw_only=True)

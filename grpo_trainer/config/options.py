@@ -1,22 +1,63 @@
-"""Groups of flags. A role's config inherits its groups, and grpo-run's inherits them all.
+"""The base of every config, and the groups of flags that several commands have.
 
-Every `__post_init__` calls the next, so that a config runs the checks of all its groups.
+A config holds its groups as fields, as in `config.optimization.lr`. Flags stay flat: that one is `--lr`.
 """
 
+import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from tyro.conf import Suppress, arg
+from tyro.conf import arg
 
 from grpo_trainer.config.checks import in_range
-from grpo_trainer.config.engines import EngineName
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """A config, or one of its groups. Every `__post_init__` calls the next, so that all checks run."""
+
     def __post_init__(self) -> None:
         pass
+
+    @classmethod
+    def from_flags(cls, **flags: Any) -> Self:
+        """Make it from flat flags, each of which goes to the group that has it."""
+        if unknown := set(flags) - {field.name for field, _ in flat_fields(cls)}:
+            raise TypeError(f"{cls.__name__} has no flag {min(unknown)}")
+        return cls(**_nested(cls, flags))
+
+    def flag_values(self) -> dict[str, Any]:
+        """Every flag's value, those of the groups too."""
+        values: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            values |= value.flag_values() if isinstance(value, Options) else {name: value}
+        return values
+
+    def with_flags(self, **changes: Any) -> Self:
+        """A copy with these flat flags changed."""
+        return self.from_flags(**self.flag_values() | changes)
+
+
+def flat_fields(kind: type[Options], defaults: Options | None = None) -> Iterator[tuple[dataclasses.Field, Any]]:
+    """Each field that is no group, with its default. A config's default for a group overrides the group's own."""
+    for field in dataclasses.fields(kind):
+        default = getattr(defaults, field.name) if defaults else field.default
+        if isinstance(default, Options):
+            yield from flat_fields(type(default), default)
+        else:
+            yield field, default
+
+
+def _nested(kind: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
+    values = {}
+    for field in dataclasses.fields(kind):
+        if isinstance(field.default, Options):
+            values[field.name] = dataclasses.replace(field.default, **_nested(type(field.default), flags))
+        elif field.name in flags:
+            values[field.name] = flags[field.name]
+    return values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,45 +73,9 @@ class ModelOptions(CodeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions(Options):
-    engine: EngineName = "auto"
-    """auto takes vLLM where it is installed, and else the embedded transformers engine."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16", "half"] = "auto"
-    """auto is float32 on a CPU, bfloat16 on a GPU, and float16 on a GPU without that, such as a T4. half is float16."""
-    max_model_len: int | None = None
-    """The longest prompt plus answer. By default the model's own length, or as much as fits vLLM's cache."""
-    tensor_parallel_size: int = 1
-    """How many workers split the model."""
-    gpu_memory_utilization: Annotated[float | None, arg(aliases=["--vllm-gpu-memory-utilization"])] = None
-    """The engine's share of a GPU's memory. By default the memory plan chooses it, and leaves room for a trainer."""
-    vllm_gpu: str | None = None
-    """The servers' GPUs, as CUDA_VISIBLE_DEVICES would list them."""
-    served_model_name: str | None = None
-    """What requests call the model. By default, --model."""
-    enable_lora: bool = False
-    """Have vLLM or SGLang take adapters. The embedded engine always does."""
-    max_lora_rank: int | None = None
-    """The largest adapter that the engine makes room for. By default 64, and under grpo-run --lora-r."""
-    enable_sleep_mode: bool = False
-    """Let vLLM sleep, as --colocate needs. The embedded engine always can."""
-    vllm_args: Suppress[tuple[str, ...]] = ()
-    """The flags that are not ours."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        in_range(self, "max_model_len", low=2)
-        in_range(self, "tensor_parallel_size", low=1)
-        in_range(self, "max_lora_rank", low=1, high=512)
-        in_range(self, "gpu_memory_utilization", low=0, high=1, above=True)
-
-    def dtype_on(self, device_type: str, has_bfloat16: bool = True) -> str:
-        if self.dtype != "auto":
-            return "float16" if self.dtype == "half" else self.dtype
-        return "float32" if device_type == "cpu" else "bfloat16" if has_bfloat16 else "float16"
-
-
-@dataclass(frozen=True, kw_only=True)
 class QueueOptions(Options):
+    """The rollout API's queue, and replay."""
+
     state_dir: Path | None = None
     """Where the queue is stored. By default grpo_api_state/PORT, and under grpo-run queue/ in the run directory."""
     max_queued_groups: int = 20_000

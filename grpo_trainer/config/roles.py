@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
-from tyro.conf import arg
+from tyro.conf import Suppress, arg
 
 from grpo_trainer.config.checks import in_range, is_port, is_url, require
+from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.network import (
     API_PORT,
     DATA_PORT,
@@ -19,38 +20,42 @@ from grpo_trainer.config.network import (
     RoutingOptions,
     ServerOptions,
 )
-from grpo_trainer.config.options import (
-    CodeOptions,
-    EngineOptions,
-    ModelOptions,
-    QueueOptions,
-)
+from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
-from grpo_trainer.config.training import BridgeMode, TrainingOptions
+from grpo_trainer.config.training import BridgeOptions, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
+BridgeName = Literal["single-copy", "broadcast", "colocated", "lora", "lora-single-copy", "restart"]
+
 
 @dataclass(frozen=True, kw_only=True)
-class ServeConfig(EngineOptions, ListenOptions, ModelOptions):
+class ServeConfig(ListenOptions, ModelOptions):
     """Serve a model whose weights a trainer can update. Flags not listed here go to vLLM."""
 
     port: int = SERVER_PORT
     """The port to listen on."""
+    awaits_trainer: Suppress[bool] = False
+    """Generate nothing until a trainer has verified the weights."""
+    serving: EngineOptions = EngineOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
-class ApiConfig(QueueOptions, ListenOptions):
+class ApiConfig(ListenOptions):
     """Queue scored groups between the environments and the trainer."""
 
     port: int = API_PORT
     """The port to listen on."""
+    queue: QueueOptions = QueueOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
 class EnvConfig(RoutingOptions, PeerOptions, GroupOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
+
+    instance: Suppress[str | None] = None
+    """The name under which grpo-run has started this role."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +67,7 @@ class RouterConfig(RoutingOptions, ServerOptions, ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig(DataOptions, ListenOptions):
+class DataConfig(ListenOptions):
     """Serve prompts to any number of environments, in one seeded order."""
 
     port: int = DATA_PORT
@@ -73,12 +78,13 @@ class DataConfig(DataOptions, ListenOptions):
     """Fixes the order. By default it is drawn once, and stored."""
     state_dir: Path | None = None
     """Where the place in the order is stored. By default grpo_data_state/PORT."""
+    dataset: DataOptions = DataOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         in_range(self, "seed", low=-(2**62), high=2**62)
         require(
-            not self.data_url,
+            not self.dataset.data_url,
             "grpo-data reads the problems itself",
             "give --data a file, a folder or a hub name",
             code="flags_conflict",
@@ -86,19 +92,20 @@ class DataConfig(DataOptions, ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardConfig(GraderOptions, ListenOptions):
+class RewardConfig(ListenOptions, CodeOptions):
     """Grade answers over HTTP."""
 
     port: int = REWARD_PORT
     """The port to listen on."""
+    graders: GraderOptions = GraderOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(bool(self.reward), "grpo-reward needs --reward", "see grpo-reward --help", code="flag_missing")
+        require(bool(self.graders.reward), "grpo-reward needs --reward", "see grpo-reward --help", code="flag_missing")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
+class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
     """Learn from the rollout API's batches, and get each update into the server.
 
     With --weight-bridge-mode none it starts the server, which gets the engine's flags and any that are not listed here.
@@ -110,6 +117,9 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
     """Fixes a new adapter, dropout and stochastic rounding. By default they differ from run to run."""
     min_envs: int = 1
     """How many environments to wait for before the first step."""
+    instance: Suppress[str | None] = None
+    """The name under which grpo-run has started this role."""
+    serving: EngineOptions = EngineOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -117,27 +127,24 @@ class TrainConfig(EngineOptions, PeerOptions, TrainingOptions, ModelOptions):
         in_range(self, "min_envs", low=1)
         in_range(self, "seed", low=-(2**62), high=2**62)
         _require_bridge_for(self, len(self.server_urls))
-        if self.weight_bridge_mode == "none":
-            _refuse_address(self)
+        if self.bridge.weight_bridge_mode == "none":
+            _refuse_address(self.serving)
             require(
                 not self.vllm_urls,
                 "With --weight-bridge-mode none, the default, the trainer starts a server of its own",
                 "for --vllm-urls, pass --weight-bridge-mode shared_vllm",
                 code="flags_conflict",
             )
-        elif self.vllm_args:
+        elif self.serving.vllm_args:
             raise UserError(
-                f"grpo-train does not take '{self.vllm_args[0]}'", "see grpo-train --help", code="flag_unknown"
+                f"grpo-train does not take '{self.serving.vllm_args[0]}'", "see grpo-train --help", code="flag_unknown"
             )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, TrainingOptions, ModelOptions):
+class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
     """Start every role on this machine, and train. Flags not listed here go to vLLM."""
 
-    weight_bridge_mode: BridgeMode = "shared_vllm"
-    """How new weights reach the server: shared_vllm trains the whole model in place, lora_only trains an adapter, and
-    none restarts the server. lora_restart is lora_only."""
     atropos_url: str | None = None
     """Where to start the rollout API, on this host. By default on a free port."""
     vllm_port: int | None = None
@@ -158,6 +165,9 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
     """With --plan: plan for a GPU of this size, in place of this machine's."""
     json: bool = False
     """With --plan: print it as one JSON object."""
+    bridge: BridgeOptions = BridgeOptions(weight_bridge_mode="shared_vllm")
+    serving: EngineOptions = EngineOptions()
+    queue: QueueOptions = QueueOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -169,7 +179,7 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
             code="flags_conflict",
         )
         is_port(self, "vllm_port")
-        _refuse_address(self)
+        _refuse_address(self.serving)
         in_range(self, "max_restarts", low=0)
         in_range(self, "epochs", low=0, above=True)
         require(
@@ -188,40 +198,38 @@ class RunConfig(RoutingOptions, QueueOptions, EngineOptions, GroupOptions, Train
                 code="flags_conflict",
             )
         require(
-            self.sequences_per_step % self.group_size == 0,
-            f"--group-size {self.group_size} does not divide the {self.sequences_per_step} sequences of a step",
+            self.episodes_per_step % self.group_size == 0,
+            f"--group-size {self.group_size} does not divide the {self.episodes_per_step} sequences of a step",
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it",
             code="group_size_unfit",
         )
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
         require(
-            not self.single_copy or self.trainer_procs in (None, self.tensor_parallel_size),
+            not self.bridge.single_copy or self.trainer_procs in (None, self.serving.tensor_parallel_size),
             "Single-copy takes one rank for each worker",
             "leave out --trainer-procs, or use --use-shared-memory",
             code="rank_count_unfit",
         )
 
 
-BridgeName = Literal["single-copy", "broadcast", "colocated", "lora", "lora-single-copy", "restart"]
-
-
 @dataclass(frozen=True, kw_only=True)
-class DoctorConfig(EngineOptions, CodeOptions):
+class DoctorConfig(CodeOptions):
     """Prove each weight bridge on this machine's hardware. Flags not listed here go to vLLM."""
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
     """A Hugging Face model name, or a folder. By default a tiny random model."""
     bridges: tuple[BridgeName, ...] = ()
     """Which to try. By default all."""
+    serving: EngineOptions = EngineOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _refuse_address(self)
+        _refuse_address(self.serving)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(EngineOptions, TaskOptions):
+class EvalConfig(TaskOptions):
     """Score a model, an adapter or a running server on held-out problems. Flags not listed here go to vLLM."""
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
@@ -232,15 +240,16 @@ class EvalConfig(EngineOptions, TaskOptions):
     """Answers to each problem. One is greedy; more are sampled at --temperature, and give pass@k."""
     json: bool = False
     """Print the scores as one JSON object."""
+    serving: EngineOptions = EngineOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
         is_port(self, "vllm_port")
         in_range(self, "samples", low=1, high=1024)
-        _refuse_address(self)
-        if self.vllm_args and self.model_name is None:
+        _refuse_address(self.serving)
+        if self.serving.vllm_args and self.model_name is None:
             raise UserError(
-                f"grpo-eval does not take '{self.vllm_args[0]}'", "see grpo-eval --help", code="flag_unknown"
+                f"grpo-eval does not take '{self.serving.vllm_args[0]}'", "see grpo-eval --help", code="flag_unknown"
             )
 
 
@@ -260,7 +269,7 @@ class MergeConfig(CodeOptions):
 
 def _require_bridge_for(config: TrainingOptions, servers: int) -> None:
     require(
-        servers == 1 or not (config.single_copy or config.weight_bridge_mode == "none"),
+        servers == 1 or not (config.bridge.single_copy or config.bridge.weight_bridge_mode == "none"),
         "Single-copy and restarts have one server",
         "for several, pass --weight-bridge-mode shared_vllm or lora_only",
         code="flags_conflict",

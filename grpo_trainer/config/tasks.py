@@ -4,13 +4,17 @@ import math
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from tyro.conf import Suppress
+
 from grpo_trainer.config.checks import flag, in_range, is_url, require
 from grpo_trainer.config.options import CodeOptions, Options
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
 @dataclass(frozen=True, kw_only=True)
-class GraderOptions(CodeOptions):
+class GraderOptions(Options):
+    """The rewards."""
+
     reward: tuple[str, ...] = ()
     """Graders to add up, in place of the environment's: gsm8k, last_number, math, exact, format, length,
     FILE.py:FUNCTION, model:NAME, or a URL. The first says whether a held-out answer is correct."""
@@ -20,6 +24,8 @@ class GraderOptions(CodeOptions):
     """The most processes that grade at once."""
     grader_timeout: float = 20.0
     """Seconds after which a grader's process is ended, and its answer counted as an error."""
+    trust_remote_code: Suppress[bool] = False
+    """The command's flag of this name, for a reward model."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,6 +53,8 @@ class GraderOptions(CodeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Options):
+    """The problems."""
+
     data: str | None = None
     """A JSONL, JSON, CSV, TSV or Parquet file; a folder with train and test files; a hub NAME or NAME:SUBSET; or
     the URL of grpo-data."""
@@ -84,6 +92,8 @@ class DataOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingOptions(Options):
+    """How completions are sampled."""
+
     max_new_tokens: int = 256
     """The longest answer, or turn."""
     temperature: float = 1.0
@@ -106,7 +116,7 @@ class SamplingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions(SamplingOptions, GraderOptions, DataOptions):
+class TaskOptions(CodeOptions):
     env: str | None = None
     """arithmetic, gsm8k, dataset, calculator, or FILE.py:CLASS. By default dataset with --data, and else arithmetic."""
     system_prompt: str | None = None
@@ -119,6 +129,9 @@ class TaskOptions(SamplingOptions, GraderOptions, DataOptions):
     """The most turns of the model's in one episode."""
     tool_timeout: float = 300.0
     """Seconds after which a reset or a step that has not returned ends the run."""
+    dataset: DataOptions = DataOptions()
+    graders: GraderOptions = GraderOptions()
+    sampling: SamplingOptions = SamplingOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,7 +141,7 @@ class TaskOptions(SamplingOptions, GraderOptions, DataOptions):
 
     @property
     def environment(self) -> str:
-        return self.env or ("dataset" if self.data else "arithmetic")
+        return self.env or ("dataset" if self.dataset.data else "arithmetic")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,9 +23,11 @@ LORA_LR = 3e-5
 
 @dataclass(frozen=True, kw_only=True)
 class BridgeOptions(Options):
+    """How new weights reach the servers."""
+
     weight_bridge_mode: BridgeMode = "none"
-    """How new weights reach the server: shared_vllm updates them in place, lora_only swaps an adapter, and none
-    restarts a server of the trainer's own. lora_restart is lora_only."""
+    """How new weights reach the server: shared_vllm updates the whole model in place, lora_only trains and swaps an
+    adapter, and none restarts a server of the trainer's own. lora_restart is lora_only."""
     single_copy: OpenSwitch = None
     """Use the server's own tensors, or fail: train them in place, or with LoRA, as the frozen base. By default they
     are used wherever they can be. With LoRA, --no-single-copy loads a base of the trainer's own."""
@@ -44,26 +46,13 @@ class BridgeOptions(Options):
     """How many seconds either side waits for a bucket."""
     sparse_sync: bool = False
     """With a broadcast: send only the weights that changed, which in 16 bits are few. For slow links."""
-    lora_r: int = 16
-    """The adapter's rank."""
-    lora_alpha: int = 32
-    """The adapter is scaled by alpha / rank."""
-    lora_dropout: float = 0.0
-    """Only the trainer applies it, so it adds noise to the ratio."""
-    lora_target_modules: tuple[str, ...] = ()
-    """The linear layers to adapt, such as q_proj v_proj. By default all but the output head."""
-    lora_layer_indices: str | None = None
-    """The layers to adapt, such as 0-3,28. By default all."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        in_range(self, "sync_every", "vllm_restart_interval", "lora_alpha", low=1)
-        in_range(self, "lora_r", low=1, high=512)
-        in_range(self, "lora_dropout", low=0, high=0.9)
+        in_range(self, "sync_every", "vllm_restart_interval", low=1)
         in_range(self, "sync_bucket_mb", low=0.01, high=16_384)
         in_range(self, "sync_timeout", low=1, high=86_400)
-        if self.lora_layer_indices is not None:
-            layer_indices("lora_layer_indices", self.lora_layer_indices)
+
         require(
             self.sync_every in (1, self.steps_per_publish),
             "--vllm-restart-interval and --sync-every mean the same, and differ",
@@ -116,13 +105,41 @@ class BridgeOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ObjectiveOptions(Options):
+class LoraOptions(Options):
+    """The adapter, with --weight-bridge-mode lora_only."""
+
+    lora_r: int = 16
+    """The adapter's rank."""
+    lora_alpha: int = 32
+    """The adapter is scaled by alpha / rank."""
+    lora_dropout: float = 0.0
+    """Only the trainer applies it, so it adds noise to the ratio."""
+    lora_target_modules: tuple[str, ...] = ()
+    """The linear layers to adapt, such as q_proj v_proj. By default all but the output head."""
+    lora_layer_indices: str | None = None
+    """The layers to adapt, such as 0-3,28. By default all."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "lora_alpha", low=1)
+        in_range(self, "lora_r", low=1, high=512)
+        in_range(self, "lora_dropout", low=0, high=0.9)
+        if self.lora_layer_indices is not None:
+            layer_indices("lora_layer_indices", self.lora_layer_indices)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlgorithmOptions(Options):
+    """What a step learns from its groups."""
+
+    advantage: str = "group"
+    """How rewards become advantages: group (each reward against its group's mean), or FILE.py:FUNCTION."""
     objective: str = "token_grpo"
     """token_grpo (GRPO, averaged over the step's tokens), grpo, dr_grpo, dapo, gspo, cispo, or FILE.py:FUNCTION."""
     clip_eps: float | None = None
     """The probability ratio is clipped to 1 +- this. By default the objective's own: 0.2 for GRPO."""
     clip_eps_high: float | None = None
-    """The upper clip apart."""
+    """A separate upper bound for the ratio's clip, as in DAPO."""
     dual_clip: float | None = None
     """The largest ratio that counts where the advantage is negative, such as 3."""
     loss_aggregation: Literal["token", "sequence", "constant"] | None = None
@@ -150,6 +167,8 @@ class ObjectiveOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Options):
+    """The optimizer."""
+
     optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = "adamw"
     """Their state takes 8, 2 and almost 0 bytes a parameter."""
     lr: float | None = None
@@ -160,6 +179,12 @@ class OptimizerOptions(Options):
     """Steps over which it rises."""
     weight_decay: float = 0.0
     """Decoupled, and on every trained parameter."""
+    adam_beta1: float = 0.9
+    """AdamW's decay rate for the mean of the gradient."""
+    adam_beta2: float = 0.999
+    """AdamW's decay rate for the mean of the gradient's square."""
+    adam_epsilon: float = 1e-8
+    """What AdamW adds to the root of that mean, before it divides by it."""
     max_grad_norm: float = 1.0
     """The gradient's norm is clipped to this."""
     update_precision: Literal["float32", "stochastic"] = "float32"
@@ -173,7 +198,11 @@ class OptimizerOptions(Options):
         super().__post_init__()
         in_range(self, "lr", "weight_decay", low=0, high=1)
         in_range(self, "warmup_steps", low=0)
-        in_range(self, "max_grad_norm", low=0, above=True)
+        in_range(self, "max_grad_norm", "adam_epsilon", low=0, above=True)
+        in_range(self, "adam_beta1", "adam_beta2", low=0, high=0.999999)
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon") if self.optimizer == "adafactor" else ():
+            unchanged = getattr(self, name) == getattr(OptimizerOptions, name)
+            require(unchanged, f"Adafactor has no {flag(name)}", "leave it out, or use AdamW", code="flags_conflict")
         require(
             self.optimizer != "adamw_8bit" or find_spec("bitsandbytes") is not None,
             "--optimizer adamw_8bit needs bitsandbytes",
@@ -188,6 +217,8 @@ class OptimizerOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RecordOptions(Options):
+    """Checkpoints, evaluation and logging."""
+
     save_path: Path = Path("trained_model_checkpoints")
     """The run directory."""
     checkpoint_interval: int = 0
@@ -211,13 +242,13 @@ class RecordOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeOptions):
+class TrainingOptions(Options):
     training_steps: int = 10
     """How many batches to learn from."""
     batch_size: int = 2
-    """A step takes batch-size x gradient-accumulation-steps sequences."""
+    """A step takes batch-size x gradient-accumulation-steps episodes."""
     gradient_accumulation_steps: int = 32
-    """See --batch-size."""
+    """Multiplies --batch-size, to give the episodes of a step."""
     seq_len: int = 2048
     """The longest sequence."""
     micro_batch_tokens: int | None = None
@@ -234,17 +265,23 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
     memory is needed."""
     train_layer_indices: str | None = None
     """The layers to train, such as 0-3,28. All else is then frozen, the embedding and the head too."""
+    bridge: BridgeOptions = BridgeOptions()
+    lora: LoraOptions = LoraOptions()
+    learning: AlgorithmOptions = AlgorithmOptions()
+    optimization: OptimizerOptions = OptimizerOptions()
+    records: RecordOptions = RecordOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.lr is None:  # Settled here, so that a stored config holds the rate that its run had.
-            object.__setattr__(self, "lr", LORA_LR if self.uses_lora else FULL_LR)
+        if self.optimization.lr is None:  # Settled here, so that a stored config holds the rate that its run had.
+            lr = LORA_LR if self.uses_lora else FULL_LR
+            object.__setattr__(self, "optimization", self.optimization.with_flags(lr=lr))
         in_range(self, "training_steps", "batch_size", "gradient_accumulation_steps", "micro_batch_tokens", low=1)
         in_range(self, "seq_len", low=2, high=limits.TOKENS_A_SEQUENCE)
         in_range(self, "stall_timeout", low=1)
         in_range(self, "trainer_procs", low=1, high=1024)
         require(
-            self.sequences_per_step <= limits.SEQUENCES_A_STEP,
+            self.episodes_per_step <= limits.SEQUENCES_A_STEP,
             f"A step holds at most {limits.SEQUENCES_A_STEP} sequences",
             "lower --gradient-accumulation-steps",
             code="over_limit",
@@ -260,7 +297,11 @@ class TrainingOptions(RecordOptions, OptimizerOptions, ObjectiveOptions, BridgeO
             )
 
     @property
-    def sequences_per_step(self) -> int:
+    def uses_lora(self) -> bool:
+        return self.bridge.uses_lora
+
+    @property
+    def episodes_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 
     @property

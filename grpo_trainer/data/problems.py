@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data.tables import Row, column_key
-from grpo_trainer.envs.base import Problem
 from grpo_trainer.errors import UserError
-from grpo_trainer.logs import NEWS
+from grpo_trainer.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,7 @@ ANSWER_COLUMNS = (
 )
 _RESERVED = ("prompt", "answer", "completion", "completion_ids")
 _ABSENT = object()
+_ENCODER = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
 
 
 def known_columns(options: DataOptions) -> set[str]:
@@ -101,9 +102,6 @@ def _prompt(row: Row, value: Any) -> str | list[dict[str, str]]:
 class _Message(msgspec.Struct):
     role: str
     content: str
-
-
-_ENCODER = msgspec.json.Encoder(enc_hook=str, decimal_format="number")
 
 
 def _text(value: Any) -> str:

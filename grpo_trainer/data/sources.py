@@ -8,8 +8,8 @@ from typing import Any, Literal
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data.problems import known_columns, problems_of
 from grpo_trainer.data.tables import SUFFIXES, Row, numbered, read_file
-from grpo_trainer.envs.base import Problem
 from grpo_trainer.errors import UserError
+from grpo_trainer.wire.problems import Problem
 
 HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "eval", "dev")
 USUAL_SHARE, USUAL_MOST = 0.1, 500

@@ -1,6 +1,5 @@
 """Starts a server for each bridge, as grpo-run would, and tries the bridge on it."""
 
-import dataclasses
 import logging
 import shutil
 import tempfile
@@ -9,16 +8,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from grpo_trainer.base.model_files import require_model
+from grpo_trainer.config.derived import part, server_for
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.roles import DoctorConfig, ServeConfig, TrainConfig
 from grpo_trainer.doctor.report import Finding, print_report
 from grpo_trainer.doctor.tiny import save_tiny_model
 from grpo_trainer.doctor.trial import run_trial
 from grpo_trainer.errors import Refused, UserError, is_unsupported
-from grpo_trainer.launcher.plan import part, server_for
-from grpo_trainer.launcher.roles import serving
-from grpo_trainer.models.files import require_model
 from grpo_trainer.net.ports import free_ports
+from grpo_trainer.runs.roles import serving
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ BRIDGES: dict[str, dict[str, Any]] = {
 
 
 def main(config: DoctorConfig) -> None:
-    engine = choose_engine(config)
+    engine = choose_engine(config.serving)
     if config.model_name:
         require_model(config.model_name)
     folder = Path(tempfile.mkdtemp(prefix="grpo-doctor-"))
@@ -51,8 +50,12 @@ def main(config: DoctorConfig) -> None:
             shutil.rmtree(folder)
 
     findings.sort(key=lambda each: list(BRIDGES).index(each.bridge))
-    flags = f"--engine {engine} --dtype {config.dtype} --tensor-parallel-size {config.tensor_parallel_size}"
-    print_report(findings, f"{config.model_name or 'a tiny random Qwen2'}; {' '.join([flags, *config.vllm_args])}")
+    flags = (
+        f"--engine {engine} --dtype {config.serving.dtype} --tensor-parallel-size {config.serving.tensor_parallel_size}"
+    )
+    print_report(
+        findings, f"{config.model_name or 'a tiny random Qwen2'}; {' '.join([flags, *config.serving.vllm_args])}"
+    )
     if failed:
         raise SystemExit(f"A bridge failed; the servers' log is in {folder / 'logs'}.")
     if not any(each.result == "passed" for each in findings):
@@ -66,15 +69,15 @@ def _by_server(legacy: TrainConfig, names: tuple[str, ...]) -> dict[ServeConfig 
         if name == "restart":
             groups[None] = {name: legacy}
             continue
-        config = dataclasses.replace(legacy, vllm_args=(), **BRIDGES[name])
-        serve = server_for(config if choose_engine(legacy) != "transformers" else legacy, config.vllm_port)
-        groups.setdefault(dataclasses.replace(serve, vllm_args=legacy.vllm_args), {})[name] = config
+        config = legacy.with_flags(vllm_args=(), **BRIDGES[name])
+        serve = server_for(config if choose_engine(legacy.serving) != "transformers" else legacy, config.vllm_port)
+        groups.setdefault(serve.with_flags(vllm_args=legacy.serving.vllm_args), {})[name] = config
     return groups
 
 
 def _try_on(serve: ServeConfig | None, trials: dict[str, TrainConfig], logs: Path) -> list[Finding]:
     try:
-        if serve and serve.engine == "vllm":
+        if serve and serve.serving.engine == "vllm":
             from vllm_patching.launch import check_flags
 
             check_flags(serve)

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from grpo_trainer.bridge.memory import default_device, nccl_version
+from grpo_trainer.base.devices import default_device, nccl_version
 from grpo_trainer.doctor.trial import Figures
 
 _FIGURES = ("gap", "from base", "sync", "pause", "sent")

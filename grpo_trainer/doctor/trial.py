@@ -11,16 +11,15 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from grpo_trainer.bridge.interface import Bridge, SyncReport
-from grpo_trainer.bridge.memory import default_device, release_cached_gpu_memory
-from grpo_trainer.bridge.opening import open_bridge
-from grpo_trainer.bridge.proofs import PROBE_TEXT, tolerance
+from grpo_trainer.base.devices import default_device, release_cached_gpu_memory
+from grpo_trainer.bridge.trainer.bridge import Bridge, SyncReport
+from grpo_trainer.bridge.trainer.factory import open_bridge
+from grpo_trainer.bridge.trainer.probe import PROBE_TEXT, tolerance
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.models.loading import load_model
+from grpo_trainer.distributed.fsdp import local
+from grpo_trainer.model.loading import load_model
+from grpo_trainer.model.model import Model
 from grpo_trainer.net.client import Client
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.saving import save_model
-from grpo_trainer.ranks.sharding import local
 from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
@@ -49,31 +48,33 @@ class Figures:
 
 def run_trial(config: TrainConfig) -> Figures:
     server = Client("grpo-serve", config.server_urls[0])
-    with TemporaryDirectory(dir=config.save_path) as saved:
+    with TemporaryDirectory(dir=config.records.save_path) as saved:
         with open_bridge(config) as bridge:
             served = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo).served
-            sync, reply = _update_and_sample(bridge, server, 1 if config.weight_bridge_mode == "none" else UPDATES)
-            with bridge.readable():
-                save_model(bridge.model, config.model_name, Path(saved))
-                device = bridge.model.device
+            sync, reply = _update_and_sample(
+                bridge, server, 1 if config.bridge.weight_bridge_mode == "none" else UPDATES
+            )
+            with bridge.on_device():
+                bridge.model.save(Path(saved))
+                device = bridge.model.module.device
         del bridge  # A GPU may have no room for another copy.
         gc.collect()
         release_cached_gpu_memory()
 
         dtype, where = getattr(torch, served.dtype), device if device.type == "cuda" else default_device()
-        model = load_model(config.model_name, dtype, where)
+        model = load_model(config.model_name, dtype, where, config.trust_remote_code)
         moved = _mean_gap(model, reply)
         if config.uses_lora:
             model = peft.PeftModel.from_pretrained(model, saved).eval()
         else:
             del model
-            model = load_model(saved, dtype, where)
+            model = load_model(saved, dtype, where, config.trust_remote_code)
         return Figures(_mean_gap(model, reply), moved, tolerance(served, device), sync)
 
 
-def _disturb(model: PreTrainedModel) -> None:
-    torch.manual_seed(int(team.collect(torch.randint(2**31, ()))[0]))  # Every rank has a copy of an adapter.
-    for part in (local(each) for each in model.parameters() if each.requires_grad):
+def _disturb(model: Model) -> None:
+    torch.manual_seed(int(model.ranks.all_gather(torch.randint(2**31, ()))[0]))  # Every rank has a copy of an adapter.
+    for part in (local(each) for each in model.module.parameters() if each.requires_grad):
         size = 0.1 * float(part.std()) if part.numel() > 1 else 0.0
         part.add_(torch.randn_like(part), alpha=size or 0.03)  # A new adapter's B is zero, and would prove nothing.
 
@@ -81,11 +82,10 @@ def _disturb(model: PreTrainedModel) -> None:
 def _update_and_sample(bridge: Bridge, server: Client, updates: int) -> tuple[SyncReport, GenerateReply]:
     for _ in range(updates):
         server.call("POST", "/generate", REQUEST)
-        bridge.before_step()
-        bridge.before_write()
-        team.everywhere(_disturb, bridge.model)
-        sync = bridge.publish()
-    return sync, server.call("POST", "/generate", REQUEST, GenerateReply)
+        bridge.take_turn()
+        with bridge.updating():
+            bridge.model.ranks.run(_disturb, bridge.model)
+    return bridge.take_report(), server.call("POST", "/generate", REQUEST, GenerateReply)
 
 
 @torch.no_grad()

@@ -2,7 +2,8 @@
 
 import random
 
-from grpo_trainer.envs.base import Environment, Problem
+from grpo_trainer.envs.base import Environment
+from grpo_trainer.wire.problems import Problem
 
 LARGEST_TERM = 20
 HELD_OUT = 100

@@ -2,26 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
-Messages = list[dict[str, str]]
+from grpo_trainer.wire.problems import Messages, Problem
 
-
-@dataclass(frozen=True)
-class Problem:
-    prompt: str | Messages
-    """A lone user message, or a list of chat messages."""
-    answer: str = ""
-    columns: dict[str, Any] = field(default_factory=dict)
-    """Anything else that the grader needs, as JSON values."""
-
-    @property
-    def messages(self) -> Messages:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+__all__ = ["Environment", "Messages", "MultiTurnEnvironment", "Problem", "Step"]  # Stored pickles name them here.
 
 
 class Environment(ABC):
+    """A set of problems, and how a completion is graded."""
+
     graders: Sequence[str] = ()
     """In place of `reward`: the graders to add up, named as --reward names them."""
 
@@ -40,6 +30,8 @@ class Environment(ABC):
 
 @dataclass(frozen=True)
 class Step:
+    """An environment's answer to one turn of the model's."""
+
     observation: str | Messages | None = None
     """What the model is told next, as a user message or as chat messages. None ends the episode."""
     reward: float = 0.0

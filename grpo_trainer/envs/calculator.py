@@ -6,8 +6,9 @@ import random
 import re
 from fractions import Fraction
 
-from grpo_trainer.envs.base import Messages, MultiTurnEnvironment, Problem, Step
+from grpo_trainer.envs.base import MultiTurnEnvironment, Step
 from grpo_trainer.grading.answers import marked_number
+from grpo_trainer.wire.problems import Messages, Problem
 
 LONGEST_EXPRESSION = 200
 HELD_OUT = 100

@@ -1,14 +1,14 @@
 """The problems of a user's own data, and GSM8K."""
 
-import dataclasses
 import re
 
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.sources import Placed, load_problems
-from grpo_trainer.envs.base import Environment, Problem
+from grpo_trainer.envs.base import Environment
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.answers import marked_answer
 from grpo_trainer.grading.graders import NUMERIC, gold_number
+from grpo_trainer.wire.problems import Problem
 
 GSM8K_ON_THE_HUB = "openai/gsm8k:main"
 GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line of its own, as "#### N".'
@@ -16,12 +16,12 @@ GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line o
 
 class Dataset(Environment):
     def __init__(self, options: TaskOptions) -> None:
-        if options.data is None:
+        if options.dataset.data is None:
             raise UserError("--env dataset needs --data", "give it a file, a folder or a hub name", code="flag_missing")
-        self._train, self._held_out = load_problems(options.data, options)
+        self._train, self._held_out = load_problems(options.dataset.data, options.dataset)
         placed = self._train + self._held_out
-        self.graders = self.graders or options.reward or (_usual_grader(placed),)
-        require_answers([(row.place, problem) for row, problem in placed], {*self.graders, *options.reward})
+        self.graders = self.graders or options.graders.reward or (_usual_grader(placed),)
+        require_answers([(row.place, problem) for row, problem in placed], {*self.graders, *options.graders.reward})
 
     def train_problems(self) -> list[Problem]:
         return [self._posed(problem) for _, problem in self._train]
@@ -39,7 +39,7 @@ class Gsm8k(Dataset):
     """Reported beside the reward, since much early gain is only format."""
 
     def __init__(self, options: TaskOptions) -> None:
-        super().__init__(dataclasses.replace(options, data=options.data or GSM8K_ON_THE_HUB))
+        super().__init__(options.with_flags(data=options.dataset.data or GSM8K_ON_THE_HUB))
 
     def _posed(self, problem: Problem) -> Problem:
         """A chat, as verl prepares it, has an instruction of its own."""

@@ -4,12 +4,12 @@ import asyncio
 import textwrap
 
 from grpo_trainer.config.tasks import GroupOptions
-from grpo_trainer.envs.rollouts import open_sampler
-from grpo_trainer.envs.supply import Supply
+from grpo_trainer.envs.producer import GroupProducer
+from grpo_trainer.envs.runner import open_runner
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import first_error
 from grpo_trainer.net.async_client import AsyncClient, open_session
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.wire.episodes import Group
 
 PROMPTS = 3
 
@@ -22,12 +22,12 @@ def dry_run(options: GroupOptions, task: Task, server_url: str) -> None:
 async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> None:
     async with (
         open_session() as session,
-        open_sampler(options, task, AsyncClient(session, "grpo-serve", server_url)) as sampler,
+        open_runner(options, task, AsyncClient(session, "grpo-serve", server_url)) as runner,
     ):
-        supply, tied = Supply(options, task, sampler, session), 0
+        producer, tied = GroupProducer(options, task, runner, session), 0
         for number in range(1, PROMPTS + 1):
-            group = await supply.next_group()
-            problem = supply.last_problem
+            group = await producer.next_group()
+            problem = producer.last_problem
             assert problem
             print(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}")
             _show(group)
@@ -36,19 +36,18 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
 
 
 def _show(group: Group) -> None:
-    assert group.messages and group.reward_parts is not None
-    chats = group.messages
+    chats = [episode.messages for episode in group.episodes]
     shared = next(
         at
         for at, each in enumerate(zip(*chats, strict=False))
         if at == min(map(len, chats)) - 1 or any(one != each[0] for one in each)
     )
     print(_transcript(chats[0][:shared]))
-    for row, chat in enumerate(chats):
-        parts = ", ".join(f"{name} {values[row]:g}" for name, values in group.reward_parts.items())
-        print(f"--- reward {group.scores[row]:g} ({parts}){', cut off' * group.is_cut_off(row)}")
-        failed = [{"role": "A GRADER FAILED", "content": cause}] if (cause := group.grader_errors.get(row)) else []
-        print(_transcript(chat[shared:] + failed))
+    for episode in group.episodes:
+        parts = ", ".join(f"{name} {score:g}" for name, score in episode.reward_parts.items())
+        print(f"--- reward {episode.reward:g} ({parts}){', cut off' * episode.is_cut_off}")
+        failed = [{"role": "A GRADER FAILED", "content": episode.grader_error}] if episode.grader_error else []
+        print(_transcript(episode.messages[shared:] + failed))
     print(flush=True)
 
 

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import msgspec
 
+from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.arithmetic import Arithmetic
-from grpo_trainer.envs.base import Environment, MultiTurnEnvironment, Problem
+from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
 from grpo_trainer.envs.dataset import Dataset, Gsm8k, require_answers
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.specs import ENVIRONMENT
 from grpo_trainer.net.client import Client
-from grpo_trainer.user_code import load_name
-from grpo_trainer.wire.prompts import Catalogue
+from grpo_trainer.wire.problems import DatasetInfo, Problem
 
 BUILT_IN: dict[str, Callable[..., Environment]] = {
     "arithmetic": Arithmetic,
@@ -38,7 +38,7 @@ class Task:
     held_out: list[Problem]
     graders: dict[str, float]
     """Their weights. The first says whether an answer is correct."""
-    service: Catalogue | None = None
+    service: DatasetInfo | None = None
     """What grpo-data says of the problems that it holds."""
 
     @property
@@ -48,26 +48,30 @@ class Task:
 
 def load_task(options: TaskOptions, graded: bool = True) -> Task:
     """Unless `graded`, it may be left without a grader."""
-    if options.data_url:
-        return _served_task(options, options.data_url)
+    if options.dataset.data_url:
+        return _served_task(options, options.dataset.data_url)
     given = options.environment
     if not graded and given == "dataset":
         with suppress(UserError):
             return load_task(options)
-        return dataclasses.replace(load_task(dataclasses.replace(options, reward=("length",))), graders={})
+        return dataclasses.replace(load_task(options.with_flags(reward=("length",))), graders={})
     environment = _environment(given, options)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
         raise UserError(
             "The environment has no problems to train on", "make train_problems() return some", code="no_problems"
         )
-    graders = options.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
+    graders = options.graders.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
     if not graders and not isinstance(environment, MultiTurnEnvironment):
         raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
-    name = _name_of(Path(options.data)) if given == "dataset" and options.data else given.rpartition(":")[2]
+    name = (
+        _name_of(Path(options.dataset.data))
+        if given == "dataset" and options.dataset.data
+        else given.rpartition(":")[2]
+    )
     return Task(name, environment, train, held_out[: options.eval_limit], graders)
 
 
@@ -76,7 +80,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
         raise UserError(
             f"{options.environment} has problems of its own", "for --data, pass --env dataset", code="flags_conflict"
         )
-    found: Catalogue = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=Catalogue)
+    found: DatasetInfo = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=DatasetInfo)
     if options.environment not in ("dataset", found.env):
         raise UserError(
             f"grpo-data at {url} poses its problems as {found.env}",
@@ -84,12 +88,14 @@ def _served_task(options: TaskOptions, url: str) -> Task:
             code="flags_conflict",
         )
     # A service may choose among our graders, and never a file to run.
-    graders = options.weighted_rewards or {name: weight for name, weight in found.graders.items() if name in GRADERS}
+    graders = options.graders.weighted_rewards or {
+        name: weight for name, weight in found.graders.items() if name in GRADERS
+    }
     if not graders:
         raise UserError(
             f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
         )
-    example, *held_out = (Problem(each.prompt, each.answer, each.columns) for each in (found.example, *found.held_out))
+    example, held_out = found.example, found.held_out
     require_answers([(f"a problem of {url}", each) for each in (example, *held_out)], set(graders))
     return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
 
@@ -117,7 +123,7 @@ def _environment(name: str, options: TaskOptions) -> Environment:
         )
     if issubclass(found, Dataset):
         return found(options)
-    if options.data or options.eval_data:
+    if options.dataset.data or options.dataset.eval_data:
         raise UserError(
             f"{name} has problems of its own",
             "for --data and --eval-data, pass --env dataset or gsm8k",

@@ -10,9 +10,9 @@ from grpo_trainer.grading.rubric import Rubric, open_rubric
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, serve_until_signalled
+from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import ScoreReply, ScoreRequest
 from grpo_trainer.wire.limits import NESTING
-from grpo_trainer.wire.validation import too_deep
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,10 @@ def main(config: RewardConfig) -> None:
 
 
 async def _serve(config: RewardConfig) -> None:
-    async with open_rubric(config.weighted_rewards, config) as rubric:
+    async with open_rubric(config.graders.weighted_rewards, config.graders) as rubric:
         listener = listen(config.host, config.port)
         log.info("listening on http://%s:%d", config.host, config.port)
-        await serve_until_signalled(build_app(routes(rubric)), listener)
+        await serve_until_signalled(build_app(routes(rubric), config.demanded_token), listener)
 
 
 def routes(rubric: Rubric) -> list[Route]:

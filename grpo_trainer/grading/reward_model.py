@@ -4,23 +4,20 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.models.files import trusts_remote_code
 from grpo_trainer.wire.grading import Failure, Grade, Item
 
 BATCH_SIZE = 16
 
 
 class RewardModel:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         on_gpu = torch.cuda.is_available()
-        self._tokenizer = AutoTokenizer.from_pretrained(
-            name, trust_remote_code=trusts_remote_code(), padding_side="right"
-        )
+        self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, padding_side="right")
         self._model, loading = AutoModelForSequenceClassification.from_pretrained(
             name,
             dtype="auto" if on_gpu else torch.float32,
             device_map="cuda" if on_gpu else "cpu",
-            trust_remote_code=trusts_remote_code(),
+            trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
         config = self._model.config

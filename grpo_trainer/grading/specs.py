@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from grpo_trainer.base.model_files import require_model
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN
-from grpo_trainer.models.files import require_model
 
 MODEL = "model:"
 ENVIRONMENT = "environment:"

@@ -5,17 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from grpo_trainer.base.logs import Tail, printable, read_line
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.health import Health
 from grpo_trainer.launcher.health import RoleState as RoleState
 from grpo_trainer.launcher.live_view import LiveView
 from grpo_trainer.launcher.screen import Screen, has_terminal
-from grpo_trainer.logs import read_line
-from grpo_trainer.monitoring.printable import printable
-from grpo_trainer.monitoring.progress import progress_line
-from grpo_trainer.monitoring.run_dir import Metrics, RunDirectory
-from grpo_trainer.monitoring.tail import Tail
-from grpo_trainer.report.records import decode_record
+from grpo_trainer.runs.directory import Metrics, RunDirectory
+from grpo_trainer.runs.progress import progress_line
+from grpo_trainer.runs.report.records import decode_record
 
 
 class Console:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from grpo_trainer.base.logs import LogLine, read_line
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.logs import LogLine, read_line
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.waiting import REPEAT_SECONDS
 

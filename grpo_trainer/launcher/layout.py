@@ -1,10 +1,9 @@
 """Which GPUs, or how many cores, each of grpo-run's servers and its trainer gets."""
 
 import os
-import subprocess
-from contextlib import suppress
 from dataclasses import dataclass, field
 
+from grpo_trainer.base.gpus import listed_gpus
 from grpo_trainer.config.checks import require
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.tasks import GraderOptions
@@ -38,23 +37,16 @@ class Layout:
         return "; ".join(places + [f"the reward model on GPU {each}" for each in self.graders])
 
 
-def visible_gpus() -> list[str]:
-    if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [each for each in _listed(given) if each != "-1"]
-    with suppress(OSError, subprocess.SubprocessError):
-        query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-        return subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
-    return []
-
-
 def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
     """The servers take the first GPUs, and the trainer the rest; or the same, where the bridge needs that."""
-    size, together = config.tensor_parallel_size, config.single_copy or config.colocate
-    needed, trainer = size * config.num_servers, _listed(config.trainer_gpus or "")
-    if not (gpus or trainer or config.vllm_gpu):
+    size, together = config.serving.tensor_parallel_size, config.bridge.single_copy or config.bridge.colocate
+    needed, trainer = size * config.num_servers, listed_gpus(config.trainer_gpus or "")
+    if not (gpus or trainer or config.serving.vllm_gpu):
         return Layout([[] for _ in range(config.num_servers)], [])
     left = [each for each in gpus if each not in trainer]
-    served = _listed(config.vllm_gpu or "") or (trainer if together and trainer else left or trainer)[:needed]
+    served = (
+        listed_gpus(config.serving.vllm_gpu or "") or (trainer if together and trainer else left or trainer)[:needed]
+    )
     require(
         len(served) == needed,
         f"{config.num_servers} server(s) at tensor parallel {size} need {needed} GPU(s), and have {len(served)}",
@@ -63,9 +55,9 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
     )
     if not trainer:
         rest = [] if together else [each for each in gpus if each not in served]
-        if has_reward_model(config) and len(rest) > (config.trainer_procs or 1):
+        if has_reward_model(config.graders) and len(rest) > (config.trainer_procs or 1):
             rest.pop()
-        beside_each_worker = together or (config.may_share_base and config.num_servers == 1)
+        beside_each_worker = together or (config.bridge.may_share_base and config.num_servers == 1)
         trainer = rest[: config.trainer_procs] or list(dict.fromkeys(served))[: None if beside_each_worker else 1]
     require(
         (config.trainer_procs or 0) <= len(trainer),
@@ -79,7 +71,7 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
         "leave out --trainer-gpus",
         code="flags_conflict",
     )
-    spare = [each for each in gpus if each not in (*served, *trainer) and has_reward_model(config)]
+    spare = [each for each in gpus if each not in (*served, *trainer) and has_reward_model(config.graders)]
     return Layout([served[at : at + size] for at in range(0, needed, size)], trainer, spare[-1:])
 
 
@@ -89,17 +81,13 @@ def has_reward_model(config: GraderOptions) -> bool:
 
 def cpu_ranks(config: RunConfig) -> int:
     """How many ranks the trainer will have without a GPU. To share weights, it has one beside each worker."""
-    shares = config.single_copy or (config.may_share_base and config.num_servers == 1)
-    return config.trainer_procs or (config.tensor_parallel_size if shares else 1)
+    shares = config.bridge.single_copy or (config.bridge.may_share_base and config.num_servers == 1)
+    return config.trainer_procs or (config.serving.tensor_parallel_size if shares else 1)
 
 
 def cpu_threads(config: RunConfig) -> tuple[int, int]:
     """For each of a server's workers, and for the whole trainer. At staleness 0 the two take turns."""
     cores = len(os.sched_getaffinity(0))
-    in_turns = config.max_staleness == 0 or config.colocate
+    in_turns = config.max_staleness == 0 or config.bridge.colocate
     serving, training = (cores, cores) if in_turns else (cores // 2, cores - cores // 2)
-    return max(serving // (config.num_servers * config.tensor_parallel_size), 1), training
-
-
-def _listed(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]
+    return max(serving // (config.num_servers * config.serving.tensor_parallel_size), 1), training

@@ -14,11 +14,11 @@ from rich.rule import Rule
 from rich.table import Table
 from rich.text import Text
 
+from grpo_trainer.base.logs import printable
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.health import Condition, Health, Role
-from grpo_trainer.monitoring.printable import printable
-from grpo_trainer.monitoring.progress import SKIPPED, duration, shown
-from grpo_trainer.monitoring.run_dir import Metrics
+from grpo_trainer.runs.directory import Metrics
+from grpo_trainer.runs.progress import SKIPPED, duration, shown
 
 RECENT_STEPS = 20
 _MOST_ROLE_ROWS = 8
@@ -90,7 +90,7 @@ class LiveView:
             for label, text in _role_rows(self._health.roles):
                 rows.add_row(Text(label), text)
         title = Text(f"── {_line(self._config.model_name.rstrip('/').rpartition('/')[2])}", "bold")
-        title.append(f" → {_line(str(self._config.save_path))}", "not bold")
+        title.append(f" → {_line(str(self._config.records.save_path))}", "not bold")
         for part in (Rule(title, align="left", style="dim"), rows):
             yield from console.render(part, options.update(width=width))
 

@@ -4,7 +4,11 @@ import logging
 import shlex
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
+from grpo_trainer.base.gpus import visible_gpus
+from grpo_trainer.base.model_files import require_model
+from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.network import PeerOptions
@@ -14,15 +18,14 @@ from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.specs import require_grader
-from grpo_trainer.launcher.layout import lay_out, visible_gpus
-from grpo_trainer.launcher.memory import announce, plan_for, print_plan
-from grpo_trainer.launcher.plan import env_configs, role_configs, role_variables, server_for, with_steps_for_epochs
-from grpo_trainer.launcher.roles import serving
+from grpo_trainer.launcher.layout import Layout, lay_out
+from grpo_trainer.launcher.memory_plan import Planned, announce, plan_for, print_plan
+from grpo_trainer.launcher.role_configs import env_configs, role_configs, role_variables, with_steps_for_epochs
 from grpo_trainer.launcher.supervisor import Supervisor
-from grpo_trainer.models.files import require_model
-from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.ports import free_ports
-from grpo_trainer.report.main import write_report
+from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.report.main import write_report
+from grpo_trainer.runs.roles import serving
 
 log = logging.getLogger(__name__)
 
@@ -33,15 +36,11 @@ def main(config: RunConfig) -> None:
         return print_plan(config)
     if config.dry_run:
         return _dry_run(config)
-    _require_files(config)
-    config = with_steps_for_epochs(config)
-    layout = lay_out(config, visible_gpus())
-    planned = plan_for(config, layout) if layout.gpus else None
-    roles = role_configs(config, layout, planned.plan if planned else None)
+    config, layout, planned, roles = arrange(config)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
         save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])
-        engine, port = choose_engine(config), roles["train"].vllm_port
+        engine, port = choose_engine(config.serving), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
         log.info("%s", layout)
         if planned:
@@ -57,12 +56,30 @@ def main(config: RunConfig) -> None:
     log.info("done; the model is in %s", run_dir.checkpoint(config.training_steps))
 
 
+class Arrangement(NamedTuple):
+    """A run as it will be started."""
+
+    config: RunConfig
+    layout: Layout
+    planned: Planned | None
+    roles: dict[str, Any]
+
+
+def arrange(config: RunConfig) -> Arrangement:
+    """Settle the number of steps, the devices, the memory plan, and each role's config."""
+    _require_files(config)
+    config = with_steps_for_epochs(config)
+    layout = lay_out(config, visible_gpus())
+    planned = plan_for(config, layout) if layout.gpus else None
+    return Arrangement(config, layout, planned, role_configs(config, layout, planned.plan if planned else None))
+
+
 def _require_files(config: RunConfig) -> None:
     """Before a run directory exists, whose config a --resume would inherit."""
-    for spec in config.reward:
+    for spec in config.graders.reward:
         require_grader(spec)
-    for path in map(Path, filter(None, (config.data, config.eval_data))):
-        if path.suffix.lower() in SUFFIXES and not (config.data_url or path.exists()):
+    for path in map(Path, filter(None, (config.dataset.data, config.dataset.eval_data))):
+        if path.suffix.lower() in SUFFIXES and not (config.dataset.data_url or path.exists()):
             raise UserError(f"There is no file {path}", "check the path", code="file_missing")
 
 

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.segment import Segments
 from rich.text import Text
 
-from grpo_trainer.monitoring.printable import printable
+from grpo_trainer.base.logs import printable
 
 SECONDS_A_FRAME = 0.25
 LAST_FRAME_SECONDS = 5.0

@@ -1,6 +1,5 @@
 """Keeps a run's roles going: what crashes or hangs is started again, a bounded number of times."""
 
-import dataclasses
 import logging
 import shutil
 import time
@@ -8,18 +7,16 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 from typing import Any
 
+from grpo_trainer.base.processes import SAVING_SECONDS, Child, stop
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import PeerFailure, Refused, UserError
 from grpo_trainer.launcher.console import Console
 from grpo_trainer.launcher.health import RoleState
-from grpo_trainer.launcher.processes import SAVING_SECONDS, Child, stop
-from grpo_trainer.launcher.roles import failure, kind, start_role
-from grpo_trainer.monitoring.checkpoints import Checkpoint
-from grpo_trainer.monitoring.run_dir import RunDirectory
 from grpo_trainer.net.client import Client, Unreachable
-from grpo_trainer.wire.rollouts import INSTANCE_VARIABLE
-from grpo_trainer.wire.weights import AWAIT_TRAINER_VARIABLE
+from grpo_trainer.runs.checkpoints import Checkpoint
+from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.roles import failure, kind, start_role
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +97,7 @@ class Supervisor:
             ending += [each for each, child in self._children.items() if each not in ending and child.exit_code() == 0]
         self._stop(ending, min(SAVING_SECONDS, self._config.stall_timeout))
         if "train" in ending:
-            self._roles["train"] = dataclasses.replace(self._roles["train"], resume=NEWEST)
+            self._roles["train"] = self._roles["train"].with_flags(resume=NEWEST)
             self._rewind(self._run_dir.starting_point(NEWEST))
         self._start_missing(await_trainer=True)
 
@@ -117,11 +114,13 @@ class Supervisor:
     def _start_missing(self, await_trainer: bool) -> None:
         for role, config in self._roles.items():
             if role not in {*self._children, *self._given_up}:
-                variables = {INSTANCE_VARIABLE: role} | ({AWAIT_TRAINER_VARIABLE: "1"} if await_trainer else {})
+                flags = [f"--instance={role}"] * (kind(role) in ("env", "train"))
+                flags += ["--awaits-trainer"] * (await_trainer and kind(role) == "serve")
+                variables = {}
                 if self._given_up:  # A new trainer must not wait for them.
                     variables["NUM_INFERENCE_NODES"] = str(self._config.num_servers - len(self._given_up))
                 variables |= self._variables.get(kind(role), {})
-                self._children[role] = start_role(role, config, self._logs, variables)
+                self._children[role] = start_role(role, config, self._logs, variables, flags)
         self._last_news = time.monotonic()
 
     def _stop(self, roles: list[str], saving_seconds: float) -> None:

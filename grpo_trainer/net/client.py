@@ -10,7 +10,7 @@ import requests
 
 from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.net.replies import read_reply, request_headers
-from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of, errno_of
+from grpo_trainer.net.waiting import FOR_EVER, RETRY_SECONDS, Patience, Waiting, cause_of, errno_of
 
 TIMEOUT_SECONDS = 600.0
 PATIENT_TIMEOUT_SECONDS = 60.0
@@ -21,9 +21,10 @@ class Unreachable(PeerFailure):
 
 
 class Client:
-    """Not to be shared between threads."""
+    """Calls one peer, and blocks. It is not to be shared between threads."""
 
-    def __init__(self, role: str, url: str) -> None:
+    def __init__(self, role: str, url: str, patience: Patience = FOR_EVER) -> None:
+        self.patience = patience
         self.url = url.rstrip("/")
         self.peer = f"{role} at {self.url}"
         self._session = requests.Session()
@@ -46,18 +47,24 @@ class Client:
         return read_reply(self.peer, path, reply.status_code, reply.content, reply_type)
 
     def call_patiently(
-        self, method: str, path: str, body: Any = None, reply_type: Any = Any, check: Callable[[], None] = lambda: None
+        self,
+        method: str,
+        path: str,
+        body: Any = None,
+        reply_type: Any = Any,
+        check: Callable[[], None] = lambda: None,
+        news: bool = False,
     ) -> Any:
         """Outwait a peer that is starting, restarting, or cannot serve for now. The call must be safe to repeat.
 
         `check` raises if the peer will never answer.
         """
-        waiting = Waiting()
+        waiting = Waiting(self.patience)
         while True:
             try:
                 return self.call(method, path, body, reply_type, timeout=PATIENT_TIMEOUT_SECONDS)
             except Unreachable as error:
-                waiting.say(f"{self.peer} to come up ({cause_of(error)})")
+                waiting.say(f"{self.peer} to come up ({cause_of(error)})", news)
             except Refused as error:
                 if error.status != 503:
                     raise

@@ -1,25 +1,26 @@
 """Serves a table of routes with aiohttp."""
 
-import asyncio
 import gzip
 import io
-import signal
 import socket
 import zlib
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from grpo_trainer.base.signals import until_signalled
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.guard import check_caller
 from grpo_trainer.net.routes import JSON, Route, error_body, too_large
 from grpo_trainer.wire.limits import BODY_BYTES
 
 
-def build_app(routes: Iterable[Route], guarded: bool = True) -> web.Application:
-    app = web.Application(client_max_size=BODY_BYTES, middlewares=[_guard] * guarded)
+def build_app(routes: Iterable[Route], token: str | None = None) -> web.Application:
+    """An app that answers the routes. With `token`, callers must send it."""
+    app = web.Application(client_max_size=BODY_BYTES, middlewares=[web.middleware(partial(_guard, token))])
     for route in routes:
         app.router.add_route(route.method, route.path, _handler(route))
     return app
@@ -34,13 +35,6 @@ async def serve_until_signalled(app: web.Application, listener: socket.socket) -
         await until_signalled()
 
 
-async def until_signalled() -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await stop.wait()
-
-
 @asynccontextmanager
 async def listening(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.5, auto_decompress=False)
@@ -52,11 +46,10 @@ async def listening(app: web.Application, listener: socket.socket) -> AsyncItera
         await runner.cleanup()
 
 
-@web.middleware
-async def _guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _guard(token: str | None, request: web.Request, handler: Handler) -> web.StreamResponse:
     own_address, *_ = request.get_extra_info("sockname") or ["127.0.0.1"]
     try:
-        check_caller(request.path, request.headers, own_address)
+        check_caller(request.path, request.headers, own_address, token)
     except Refused as error:
         return json_response(error.status, error_body(error))
     return await handler(request)

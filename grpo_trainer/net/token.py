@@ -11,8 +11,6 @@ from grpo_trainer.net.ports import is_loopback
 
 VARIABLE, FILE_VARIABLE = "GRPO_TOKEN", "GRPO_TOKEN_FILE"
 SHORTEST = 16
-_DEMANDED_VARIABLE = "GRPO_DEMAND_TOKEN"
-"""Private: set in a role that asks for it."""
 
 
 def own_token() -> str | None:
@@ -35,20 +33,23 @@ def own_token() -> str | None:
     return token
 
 
-def demand_token_on(host: str | None, trusted_network: bool) -> None:
-    """Call before listening. `host` is None for a command that does not listen."""
-    os.environ.pop(_DEMANDED_VARIABLE, None)
+def token_demanded_on(host: str, trusted_network: bool) -> str | None:
+    """The token that a role which listens on this host asks its callers for, if it asks for one."""
+    if is_loopback(host) or trusted_network:
+        return None
     if token := own_token():
-        os.environ[VARIABLE] = token  # The file is read once.
-    if host is None or is_loopback(host) or trusted_network:
-        return
-    if token is None:
-        raise UserError(
-            f"--host {host} is open to other machines",
-            f"give every role the same {VARIABLE} or {FILE_VARIABLE}, or pass --trusted-network",
-            code="token_missing",
-        )
-    os.environ[_DEMANDED_VARIABLE] = "1"
+        return token
+    raise UserError(
+        f"--host {host} is open to other machines",
+        f"give every role the same {VARIABLE} or {FILE_VARIABLE}, or pass --trusted-network",
+        code="token_missing",
+    )
+
+
+def read_token_once() -> None:
+    """Call at a command's start, so that a bad token shows at once, and the token's file may go away."""
+    if token := own_token():
+        os.environ[VARIABLE] = token
 
 
 def without_token() -> dict[str, str]:
@@ -56,16 +57,12 @@ def without_token() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in (VARIABLE, FILE_VARIABLE)}
 
 
-def demands_token() -> bool:
-    return _DEMANDED_VARIABLE in os.environ
-
-
-def is_admitted(path: str, authorization: str) -> bool:
-    if not demands_token() or path == "/health":
+def is_admitted(path: str, authorization: str, token: str | None) -> bool:
+    if token is None or path == "/health":
         return True
     scheme, _, given = authorization.strip().partition(" ")
     offered = given.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
     if scheme.lower() == "basic":  # All that an Atropos environment can send to the API, as a URL's password.
         with suppress(ValueError):
             offered = base64.b64decode(given).partition(b":")[2]
-    return hmac.compare_digest(offered, os.environ[VARIABLE].encode())
+    return hmac.compare_digest(offered, token.encode())

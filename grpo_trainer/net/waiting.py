@@ -4,10 +4,11 @@ import logging
 import math
 import os
 import time
-from typing import ClassVar
+from collections.abc import Callable
+from dataclasses import dataclass
 
+from grpo_trainer.base.logs import NEWS, WAITING
 from grpo_trainer.errors import PeerFailure
-from grpo_trainer.logs import NEWS, WAITING
 
 log = logging.getLogger(__name__)
 
@@ -15,21 +16,32 @@ REPEAT_SECONDS = 30.0
 RETRY_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class Patience:
+    """When a role gives up waiting for another."""
+
+    limit_seconds: float = math.inf
+    check: Callable[[], None] = lambda: None
+    """Raises when there is no more point in waiting."""
+
+
+FOR_EVER = Patience()
+
+
 class Waiting:
-    """One wait. Where the role has a limit, `say` ends it."""
+    """One wait, which is logged now and then."""
 
-    limit_seconds: ClassVar[float] = math.inf
-
-    def __init__(self, quiet_seconds: float = 0.0) -> None:
+    def __init__(self, patience: Patience = FOR_EVER, quiet_seconds: float = 0.0) -> None:
+        self._patience = patience
         self._began = time.monotonic()
         self._next_notice = self._began + quiet_seconds
 
     def say(self, what: str, news: bool = False) -> None:
-        if time.monotonic() - self._began > self.limit_seconds:
+        """Log what is awaited, unless that was done lately. Raises when patience is at an end."""
+        self._patience.check()
+        if time.monotonic() - self._began > (limit := self._patience.limit_seconds):
             raise PeerFailure(
-                f"It waited --stall-timeout, {self.limit_seconds:g} s, for {what}",
-                "see that role's log",
-                code="stalled",
+                f"It waited --stall-timeout, {limit:g} s, for {what}", "see that role's log", code="stalled"
             )
         if time.monotonic() >= self._next_notice:
             log.info("%s%s", WAITING, what, extra=NEWS if news else None)

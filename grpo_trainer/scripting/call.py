@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_trainer.cli.flags import parse
-from grpo_trainer.cli.mistakes import closest_flag
+from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.checks import flag
+from grpo_trainer.config.flags import parse
+from grpo_trainer.config.mistakes import closest_flag
+from grpo_trainer.config.options import flat_fields
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError, decode_error
-from grpo_trainer.models.files import require_model
-from grpo_trainer.monitoring.run_dir import RunDirectory
-from grpo_trainer.report.records import decode_record
+from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.report.records import decode_record
 from grpo_trainer.scripting.inputs import FOLDER, Inputs
 
 CALLER_VARIABLE = "GRPO_CALLER_PID"
@@ -51,31 +52,20 @@ def train(
     Raises UserError if the run cannot start or go on. With `plan=True` it only prints the memory plan, and raises
     UserError if the run does not fit.
     """
-    if CALLER_VARIABLE in os.environ:
-        raise UserError(
-            "A file that the run imports calls grpo_trainer.train() again",
-            "put that call under if __name__ == '__main__'",
-            code="train_called_again",
-        )
-    _check_keywords(flags)
-    values, inputs = {"model_name": model, "data": data, "reward": reward} | flags, Inputs()
-    words = _words(values, inputs)
-    config = parse(RunConfig, "grpo-run", words)  # Only now is the run directory known, as a file may name it.
+    config, words, inputs = read_keywords({"model_name": model, "data": data, "reward": reward} | flags)
     if config.dry_run:
         raise UserError(
             "train() always trains",
             "for a look at the task, use training_steps=1, or grpo-run --dry-run",
             code="flags_conflict",
         )
-    folder = config.save_path.absolute() / FOLDER
-    words = [each.replace(_INPUTS, str(folder)) for each in words]
     require_model(config.model_name)
     run_dir = RunDirectory(config)
     if config.plan:
         _run_launcher(words)
         return Result(run_dir.path, run_dir.checkpoint(config.training_steps), [], [])
     with run_dir.claimed("run"):  # Another run's inputs must not be overwritten.
-        inputs.write(folder)
+        inputs.write(run_dir.path.absolute() / FOLDER)
     _run_launcher(words)
     records = [decode_record(line, run_dir.metrics_path) for line in run_dir.metrics_path.read_bytes().splitlines()]
     steps = [each for each in records if each and "eval/accuracy" not in each]
@@ -83,9 +73,25 @@ def train(
     return Result(run_dir.path, run_dir.checkpoint(steps[-1]["step"]), steps, evaluations)
 
 
+def read_keywords(values: Mapping[str, Any]) -> tuple[RunConfig, list[str], Inputs]:
+    """From a script's keywords to the run's config, its command line, and the files that are yet to be written."""
+    if CALLER_VARIABLE in os.environ:
+        raise UserError(
+            "A file that the run imports calls grpo_trainer.train() again",
+            "put that call under if __name__ == '__main__'",
+            code="train_called_again",
+        )
+    _check_keywords(values)
+    words = _words(values, inputs := Inputs())
+    # Only now is the run directory known, as a config file may name it.
+    folder = parse(RunConfig, "grpo-run", words).records.save_path.absolute() / FOLDER
+    words = [word.replace(_INPUTS, str(folder)) for word in words]
+    return parse(RunConfig, "grpo-run", words), words, inputs
+
+
 def _check_keywords(flags: Mapping[str, Any]) -> None:
     """The command line would pass a mistyped one on to vLLM."""
-    known = {"config", *(field.name for field in dataclasses.fields(RunConfig))}
+    known = {"config", *(field.name for field, _ in flat_fields(RunConfig))}
     for name in (each for each in flags if each not in known):
         meant = closest_flag(RunConfig, flag(name))
         remedy = f"did you mean {meant[2:].replace('-', '_')}?" if meant else "vLLM's flags go in the list vllm_args."
@@ -119,7 +125,7 @@ def _run_launcher(words: list[str]) -> None:
     with tempfile.NamedTemporaryFile("r", encoding="utf-8") as cause:
         sys.stdout.flush()
         launcher = subprocess.Popen(
-            [sys.executable, "-P", "-m", "grpo_trainer.scripting.launcher", cause.name, *words],
+            [sys.executable, "-P", "-m", "grpo_trainer.cli.for_train", cause.name, *words],
             env=os.environ | {CALLER_VARIABLE: str(os.getpid())},
             stdin=subprocess.DEVNULL,
             stdout=pipe,

@@ -1,36 +1,49 @@
-"""Writes and reads a checkpoint: a plain model or adapter, with what a resume needs in a folder beside it."""
+"""Writes and reads a checkpoint: a plain model or adapter, with the optimizer's state in a folder beside it.
 
+Each rank writes its own shards of that state, and any number of ranks can read them. torch.distributed.checkpoint
+does that, in its safetensors form, since its usual one unpickles the metadata.
+"""
+
+import json
 import os
 import shutil
 import tempfile
+import warnings
+from collections.abc import Callable, Mapping
+from itertools import accumulate, groupby
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
+from grpo_trainer.distributed.fsdp import local, placed_like
+from grpo_trainer.distributed.out_of_memory import is_out_of_memory
+from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
-from grpo_trainer.monitoring.checkpoints import ABOUT_FILE, Checkpoint, Progress
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.exhaustion import is_out_of_memory
-from grpo_trainer.ranks.saving import save_model
-from grpo_trainer.ranks.stored import load_into
+from grpo_trainer.model.storage import FILE_BYTES, load_into
+from grpo_trainer.runs.checkpoints import ABOUT_FILE, Checkpoint, Progress
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.optimizer_files import load_optimizer, save_optimizer
+from grpo_trainer.trainer.optimizer import Optimizer
 
 STATE_FOLDER = "training_state"
 """Apart, since vLLM would take any safetensors file beside the model for weights."""
+OPTIMIZER_FILE = "optimizer.json"
+"""Each parameter's `numbers`, its `scalars`, which are tensors without an axis, and the names of its `tensors`."""
 
 
 def save_checkpoint(learner: Learner, progress: Progress, final: Path) -> None:
-    """The folder appears whole or not at all."""
+    """Write a checkpoint. Its folder appears whole or not at all."""
     partial = final.with_name(f".{final.name}.partial")
     try:
         shutil.rmtree(partial, ignore_errors=True)
-        save_model(learner.model, progress.base_model, partial)
+        learner.save(partial)
         (partial / STATE_FOLDER).mkdir()
-        team.everywhere(_save_state, learner, partial / STATE_FOLDER)
+        learner.model.ranks.run(_save_state, learner, partial / STATE_FOLDER)
         files = {
             str(each.relative_to(partial)): each.stat().st_size
             for each in partial.rglob("*")
@@ -52,11 +65,11 @@ def save_checkpoint(learner: Learner, progress: Progress, final: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def require_shared_disk(folder: Path) -> None:
-    """Each rank writes its own shards, so find out now."""
-    if team.current.size > 1:
+def require_shared_disk(ranks: Ranks, folder: Path) -> None:
+    """Refuse a folder that some rank does not see, since each rank writes its own shards."""
+    if ranks.size > 1:
         with tempfile.NamedTemporaryFile(dir=folder, prefix=".ranks-") as mark:
-            seen = team.on_each(Path(mark.name).exists)
+            seen = ranks.run_and_gather(Path(mark.name).exists)
         if not all(seen):
             raise UserError(
                 f"Rank {seen.index(False)} does not see {folder}",
@@ -67,8 +80,8 @@ def require_shared_disk(folder: Path) -> None:
 
 @torch.no_grad()
 def restore(learner: Learner, checkpoint: Checkpoint) -> None:
-    """On every rank."""
-    model, folder = learner.model, checkpoint.folder
+    """On every rank: load a checkpoint's weights and optimizer state into the learner."""
+    model, folder = learner.model.module, checkpoint.folder
     weights = {}
     try:
         if hasattr(model, "active_peft_config"):
@@ -78,7 +91,7 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
             # An adapter that was saved in float32 has no masters, and a 16-bit model has just rounded it.
             weights = {name.removesuffix("weight") + "default.weight": each for name, each in adapter.items()}
         else:
-            load_into(model, str(folder))
+            load_into(model, str(folder), learner.model.spec.trust_remote_code)
         load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
     except (OSError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
         if is_out_of_memory(error):
@@ -92,7 +105,7 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
 
 
 def _save_state(learner: Learner, folder: Path) -> None:
-    save_optimizer(learner.optimizer, folder)
+    save_optimizer(learner.optimizer, learner.model.ranks, folder)
 
 
 def _flush(path: Path) -> None:
@@ -101,3 +114,69 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def save_optimizer(optimizer: Optimizer, ranks: Ranks, folder: Path) -> None:
+    about: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
+    for name, state in optimizer.state():
+        entry = about.setdefault(name, {"numbers": {}, "scalars": {}, "tensors": []})
+        for key, value in state.items():
+            if not isinstance(value, Tensor):
+                entry["numbers"][key] = value
+            elif value.ndim == 0:
+                entry["scalars"][key] = value.item()
+            else:
+                entry["tensors"].append(key)
+                # safetensors refuses tensors that share memory, as the small tables of an 8-bit optimizer do.
+                own = value.clone() if value.numel() <= 256 else value
+                tensors[f"{name}/{key}"] = placed_like(optimizer.parameter(name), own)
+    if tensors:
+        writer = dcp.HuggingFaceStorageWriter(str(folder), _file_numbers(tensors, ranks), save_distributed=True)
+        _call(dcp.save, tensors, storage_writer=writer, no_dist=ranks.size == 1)
+    if ranks.rank == 0:
+        (folder / OPTIMIZER_FILE).write_text(json.dumps(about))
+
+
+def load_optimizer(optimizer: Optimizer, folder: Path, weights: Mapping[str, Tensor]) -> None:
+    """The host holds about one file's worth at a time. `weights` serve as masters where the state has none."""
+    about = json.loads((folder / OPTIMIZER_FILE).read_bytes())
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    for names in _portions(optimizer, about):
+        tensors = {}
+        for name in names:
+            parameter = optimizer.parameter(name)
+            for key in about[name]["tensors"]:
+                found = stored[f"{name}/{key}"]
+                shape = local(parameter).shape if found.size == parameter.shape else found.size
+                tensors[f"{name}/{key}"] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
+        if tensors:
+            _call(dcp.load, tensors, storage_reader=reader, no_dist=True)
+        for name in names:
+            entry = about[name]
+            state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
+            state |= {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]}
+            optimizer.load_state(name, state, weights.get(name))
+
+
+def _portions(optimizer: Optimizer, about: dict[str, Any]) -> list[list[str]]:
+    """The parameters' names, in runs whose state on this rank comes to about FILE_BYTES."""
+    sizes = (4 * len(entry["tensors"]) * local(optimizer.parameter(name)).numel() for name, entry in about.items())
+    numbered = zip(about, (end // FILE_BYTES for end in accumulate(sizes)), strict=True)
+    return [[name for name, _ in run] for _, run in groupby(numbered, key=lambda each: each[1])]
+
+
+def _file_numbers(tensors: dict[str, Tensor], ranks: Ranks) -> dict[str, int]:
+    """The writer holds a file in memory twice, so each is a small part of the state."""
+    sizes = [each.numel() * each.element_size() // ranks.size for each in tensors.values()]
+    most = min(max(sum(sizes) // 16, 2**26), FILE_BYTES)
+    return {name: 1 + (end - size) // most for name, size, end in zip(tensors, sizes, accumulate(sizes), strict=True)}
+
+
+def _call(function: Callable[..., Any], tensors: dict[str, Tensor], **options: Any) -> None:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # It warns of a lone process.
+            function(tensors, **options)
+    except dcp.CheckpointException as error:  # It is no Exception.
+        raise OSError(str(next(iter(error.failures.values()))[0])) from None

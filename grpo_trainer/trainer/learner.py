@@ -1,4 +1,4 @@
-"""One step of learning: from groups to new weights. It runs on every rank, and knows no server or queue."""
+"""From samples to new weights: forward and backward passes, and the optimizer. It knows no server or queue."""
 
 import gc
 import logging
@@ -6,157 +6,256 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.algorithms.algorithm import Loss, Tokens
+from grpo_trainer.base.devices import release_cached_gpu_memory
+from grpo_trainer.config.training import TrainingOptions
+from grpo_trainer.distributed.out_of_memory import is_out_of_memory, out_of_memory
 from grpo_trainer.errors import UserError
-from grpo_trainer.models.trained import trained_parameters
-from grpo_trainer.monitoring.run_dir import Metrics
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.exhaustion import is_out_of_memory, out_of_memory
-from grpo_trainer.ranks.stored import own_model
-from grpo_trainer.trainer.gradients import Batch, PassStats, Reference
-from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.metrics import pass_metrics
+from grpo_trainer.model.logprobs import Scorer, recompute_layers
+from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.packing import Pack, share_of
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate
-from grpo_trainer.trainer.packing import Pack
-from grpo_trainer.trainer.samples import Sample, samples_of
-from grpo_trainer.trainer.symptoms import Symptoms
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.trainer.stats import PassStats
+from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
 
 log = logging.getLogger(__name__)
 
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 100
+_FILLER = Sample(np.array([0, 0]), np.array([1]))
+"""Every pass all-gathers each layer, so a rank with fewer micro-batches makes up the number with this."""
+
+Result = TypeVar("Result")
 
 
 class Learner:
-    def __init__(
-        self, config: TrainConfig, model: PreTrainedModel, loss: Loss, seed: int, sums_on_device: bool = False
-    ) -> None:
-        """`sums_on_device` lets an offloaded optimizer move the gradient once a step."""
-        self.model, self._config, self._loss, self._seed = model, config, loss, seed
-        embeddings = [each.weight for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-        self.optimizer = Optimizer(trained_parameters(model, config), config, embeddings, sums_on_device)
-        self._token_budget = config.token_budget
-        self._scales_loss = model.dtype == torch.float16
+    """Trains a model. Make it with `create`; its public methods are called on the leader, and run on every rank."""
+
+    def __init__(self, model: Model, options: TrainingOptions, seed: int, sums_on_device: bool) -> None:
+        self.model, self._ranks, self._options, self._seed = model, model.ranks, options, seed
+        module, parameters = model.module, model.trained_parameters(options.train_layer_indices)
+        embeddings = [layer.weight for layer in module.modules() if isinstance(layer, torch.nn.Embedding)]
+        self.optimizer = Optimizer(parameters, options.optimization, model.ranks, embeddings, sums_on_device)
+        self.updates = 0
+        """How many optimizer steps have been begun."""
+        self._scales_loss = module.dtype == torch.float16
         self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
-        self._policy = Scorer(model)
-        self._frozen_models: list[PreTrainedModel] = []
-        self._reference = self._open_reference() if config.kl_coef else None
-        self._symptoms = Symptoms(config)
-        if config.gradient_checkpointing and not recompute_layers(model):
+        self._policy = Scorer(module)
+        needs_copy = options.learning.kl_coef and not model.spec.lora
+        self._frozen = Scorer(load_base(model.spec, model.ranks).requires_grad_(False)) if needs_copy else None
+        self._token_budget = options.token_budget
+        self._step: int | None = None
+        self._pending: PassStats | None = None
+        """Of the gradient that waits for the optimizer."""
+        self._annotating_seconds = 0.0
+        if options.gradient_checkpointing and not recompute_layers(module):
             raise UserError(
                 "This model has no layers that can be recomputed",
                 "leave out --gradient-checkpointing",
                 code="cannot_recompute",
             )
 
-    def learn(
-        self,
-        step: int,
-        groups: list[Group],
-        version: WeightVersion | None = None,
-        before_write: Callable[[], None] = lambda: None,
-    ) -> Metrics:
-        """`version` names the model's weights, if they are published."""
-        config, started = self._config, time.monotonic()
-        # So a seed and a step are the whole random state.
-        torch.manual_seed(hash((self._seed, step)) + team.current.rank)
-        scaled = self._loss.objective.scaled_advantages
-        samples = [sample for group in groups for sample in samples_of(group, config, scaled)]
-        batch = Batch(samples, self._policy, self._loss, self._token_budget, version, self._reference)
-        lr = learning_rate(config, step, config.training_steps)
-        if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
-            self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
+    @staticmethod
+    def create(model: Model, options: TrainingOptions, seed: int = 0, sums_on_device: bool = False) -> "Learner":
+        """Make a learner on every rank. `sums_on_device` lets an offloaded optimizer move the gradient once a step."""
+        return model.ranks.create(Learner, model, options, seed, sums_on_device)
 
-        passes, applied, writing_seconds = [], 0, 0.0
-        for _ in range(config.updates_per_batch):
-            stats, norm = self._gradient(batch)
-            passes.append((stats, norm))
-            if skipped := _reason_to_skip(samples, stats, norm):
-                break
-            before_write()
+    def reference_logprobs(self, samples: list[Sample]) -> list[Floats]:
+        """Each sample's log-probs under the model that the run began with. Under LoRA that is the base."""
+        began = time.monotonic()
+        by_rank = self._ranks.run_and_gather(self._score_reference, samples)
+        found = {index: logprobs for own in by_rank for index, logprobs in own.items()}
+        self._annotating_seconds += time.monotonic() - began
+        return [found[index] for index in range(len(samples))]
+
+    def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
+        """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
+
+        A sample that has no `old_logprobs` gets those of this pass, for any further update on the same samples.
+        """
+        began = time.monotonic()
+        stats, logprobs = self._ranks.run(self._gradient, samples, self._ranks.share(loss), step, self.model.version)
+        for index, values in logprobs.items():
+            samples[index].arrays.setdefault("old_logprobs", values)
+        stats.seconds, self._annotating_seconds = time.monotonic() - began + self._annotating_seconds, 0.0
+        return stats
+
+    def optimizer_step(self) -> None:
+        """Apply the last gradient, unless its stats say `skipped`. Call it inside `bridge.updating()`."""
+        if stats := self._pending:
+            self.updates += 1
             began = time.monotonic()
-            self.optimizer.step(lr)
-            applied, writing_seconds = applied + 1, writing_seconds + time.monotonic() - began
-        self.optimizer.zero_grad()
+            self._ranks.run(self._apply, stats.lr)
+            stats.optimizer_seconds = time.monotonic() - began
 
-        metrics = pass_metrics(passes, time.monotonic() - started)
-        metrics |= {"train/lr": lr, "train/skipped": None if applied else skipped, "time/optimizer": writing_seconds}
-        if self._scales_loss:
-            metrics["train/loss_scale"] = self.loss_scale
-        if team.current.rank == 0:
-            self._symptoms.examine(groups, passes[0][0], metrics)
-        return metrics
+    def save(self, folder: str | Path) -> None:
+        """Write the model, or under LoRA the adapter, with its tokenizer."""
+        self.model.save(Path(folder))
 
     def tensors(self) -> Iterator[Tensor]:
-        """All that it holds between steps."""
-        for model in (self.model, *self._frozen_models):
-            yield from model.parameters()
+        """All that this rank holds between steps."""
+        for module in (self.model.module, *([self._frozen.model] if self._frozen else [])):
+            yield from module.parameters()
         for _, state in self.optimizer.state():
-            yield from (each for each in state.values() if isinstance(each, Tensor))
+            yield from (value for value in state.values() if isinstance(value, Tensor))
 
-    def _gradient(self, batch: Batch) -> tuple[PassStats, float]:
-        """After an overflow in float16 the batch is computed again at a smaller scale, and so is not lost."""
-        scale = self.loss_scale
+    # On every rank
+
+    def _apply(self, lr: float) -> None:
+        self._pending = None
+        self.optimizer.step(lr)
+
+    def _gradient(
+        self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None
+    ) -> tuple[PassStats, dict[int, Floats]]:
+        """After an overflow in float16 the samples are computed again at a smaller scale, and so are not lost."""
+        if step != self._step:
+            self._step = step
+            torch.manual_seed(hash((self._seed, step)) + self._ranks.rank)  # A resume needs no other random state.
+            if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
+                self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
+        options, scale, self._pending = self._options.optimization, self.loss_scale, None
         while True:
-            stats = self._passes_that_fit(batch, scale)
-            if math.isfinite(norm := self.optimizer.clip_gradient(self._config.max_grad_norm, scale)):
+            with self.model.dropping_out():
+                stats, logprobs = self._within_memory(partial(self._passes, samples, loss, version, scale), samples)
+            stats.grad_norm = self.optimizer.clip_gradient(options.max_grad_norm, scale)
+            if math.isfinite(stats.grad_norm):
                 self.loss_scale = scale
-            if math.isfinite(norm) or scale <= 1:
-                return stats, norm
+            if math.isfinite(stats.grad_norm) or scale <= 1:
+                break
             scale /= 4
 
-    def _passes_that_fit(self, batch: Batch, loss_scale: float) -> PassStats:
-        """Compute the batch's gradient. Out of memory, start again with micro-batches of half the size.
-
-        The weights are untouched until the optimizer steps, and the cuts do not change the gradient.
-        """
-        while True:
+        stats.lr, stats.idle = learning_rate(options, step, self._options.training_steps), loss.why_idle(samples)
+        stats.loss_scale = self.loss_scale if self._scales_loss else None
+        if stats.grad_norm == 0 and stats.idle:
+            stats.skipped = stats.idle
+        elif not math.isfinite(stats.grad_norm + stats.loss):
+            stats.skipped = "not_finite"
+        if stats.skipped:
             self.optimizer.zero_grad()
+        else:
+            self._pending = stats
+        return stats, logprobs
+
+    def _passes(
+        self, samples: list[Sample], loss: Loss, version: WeightVersion | None, scale: float
+    ) -> tuple[PassStats, dict[int, Floats]]:
+        """One pass for each micro-batch. Returns all ranks' sums, and each scored sample's log-probs by its index."""
+        self.optimizer.zero_grad()
+        indices = {sample: index for index, sample in enumerate(samples)}
+        learned = [sample for sample in samples if loss.needs_gradient(sample)]
+        # A sample that needs no gradient still shows the gap, if it is on-policy.
+        measured = [
+            sample for sample in samples if not loss.needs_gradient(sample) and version and sample.version == version
+        ]
+        own = PassStats()
+        scored: dict[int, Floats] = {}
+        for some, needs_gradient in ((learned, True), (measured, False)):
+            for pack in self._own_packs(some):
+                scoring = self._policy.scoring(pack, loss.needs_entropy_gradient)
+                with torch.set_grad_enabled(needs_gradient), scoring as (logprobs, entropy):
+                    if pack.samples == [_FILLER]:
+                        if needs_gradient:
+                            (logprobs.sum() * 0).backward()
+                        continue
+                    by_sample = _by_sample(pack, logprobs)
+                    tokens = _tokens_of(pack, logprobs, entropy, by_sample)
+                    own.add(_measure(pack, tokens, version))
+                    if needs_gradient:
+                        value, metrics = loss(tokens)
+                        (value * scale).backward()
+                        sums = {name: float(values.detach().sum()) for name, values in metrics.items()}
+                        own.add(PassStats(loss=value.item(), loss_tokens=len(logprobs), metric_sums=sums))
+                scored |= {indices[sample]: values for sample, values in by_sample.items()}
+
+        stats = PassStats(tokens=sum(len(sample.positions) for sample in samples))
+        for theirs, their_logprobs in self._ranks.all_gather((own, scored)):
+            stats.add(theirs)
+            scored = scored | their_logprobs
+        return stats, scored
+
+    @torch.no_grad()
+    def _score_reference(self, samples: list[Sample]) -> dict[int, Floats]:
+        def score() -> dict[Sample, Floats]:
+            found: dict[Sample, Floats] = {}
+            for pack in self._own_packs(samples):
+                with (self._frozen or self._policy).scoring(pack) as (logprobs, _):
+                    found |= _by_sample(pack, logprobs)
+            return found
+
+        if not (self._frozen or self.model.spec.lora):
+            raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
+        with nullcontext() if self._frozen else self.model.module.disable_adapter():
+            found = self._within_memory(score, samples)
+        return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
+
+    def _own_packs(self, samples: list[Sample]) -> list[Pack]:
+        packs = self._policy.split(share_of(samples, self._ranks.rank, self._ranks.size), self._token_budget)
+        most = max(self._ranks.all_gather(len(packs)))
+        return packs + self._policy.split([_FILLER], self._token_budget) * (most - len(packs))
+
+    def _within_memory(self, passes: Callable[[], Result], samples: list[Sample]) -> Result:
+        """Run the passes. Out of memory, start again with micro-batches of half the size, which changes no result."""
+        while True:
             try:
-                return batch.accumulate_gradients(loss_scale)
+                return passes()
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             # Only outside the handler are the failed pass's tensors free, as its traceback holds them.
             self.optimizer.zero_grad()
             gc.collect()
-            torch.cuda.empty_cache()
-            if team.current.size > 1:  # The other ranks are inside a collective, and cannot start again.
-                raise out_of_memory(
-                    f"on rank {team.current.rank}, with --micro-batch-tokens {self._token_budget}", self._config
-                )
+            release_cached_gpu_memory()
+            if self._ranks.size > 1:  # The other ranks are inside a collective, and cannot start again.
+                where = f"on rank {self._ranks.rank}, with --micro-batch-tokens {self._token_budget}"
+                raise out_of_memory(where, self._options)
             if self._token_budget == 0:
-                raise out_of_memory("on a single sequence", self._config)
-            self._token_budget = batch.widest_pack // 2
+                raise out_of_memory("on a single sequence", self._options)
+            packs = self._policy.split(samples, self._token_budget)
+            self._token_budget = max((len(pack.tokens) for pack in packs if len(pack.samples) > 1), default=0) // 2
             size = f"up to {self._token_budget} tokens" if self._token_budget else "one sequence"
             log.warning("out of memory; computing the step again, and going on with micro-batches of %s", size)
-            batch.cut(self._token_budget)
-
-    def _open_reference(self) -> Reference:
-        """Always the model that the run began with. Under LoRA that is the base, without its adapter."""
-        lora, model = self._config.uses_lora, self.model
-        if not lora:
-            dtype = str(model.dtype).removeprefix("torch.")
-            self._frozen_models.append(own_model(self._config.model_name, dtype).requires_grad_(False))
-        scorer = self._policy if lora else Scorer(*self._frozen_models)
-
-        @torch.no_grad()
-        def score(pack: Pack) -> Tensor:
-            with model.disable_adapter() if lora else nullcontext(), scorer.scoring(pack) as (logprobs, _):
-                return logprobs
-
-        return score
 
 
-def _reason_to_skip(samples: list[Sample], stats: PassStats, norm: float) -> str | None:
-    if norm == 0 and not any(sample.advantages.any() for sample in samples):
-        return "tied" if samples else "empty"
-    return None if math.isfinite(norm + stats.loss) else "not_finite"
+def _by_sample(pack: Pack, values: Tensor) -> dict[Sample, Floats]:
+    ends = np.cumsum([len(sample.positions) for sample in pack.samples])
+    return dict(zip(pack.samples, np.split(np.array(values.tolist()), ends[:-1]), strict=True))
+
+
+def _tokens_of(pack: Pack, logprobs: Tensor, entropy: Tensor, own: dict[Sample, Floats]) -> Tokens:
+    """What the loss sees: the pass's results, and each array that all of the pack's samples have."""
+    by_sample = [
+        {"old_logprobs": own[sample], "sampler_logprobs": np.full(len(sample.positions), np.nan)} | sample.arrays
+        for sample in pack.samples
+    ]
+    arrays = {
+        name: logprobs.detach().new_tensor(np.concatenate([arrays[name] for arrays in by_sample]))
+        for name in set.intersection(*map(set, by_sample))
+    }
+    return Tokens([len(sample.positions) for sample in pack.samples], logprobs, entropy, arrays)
+
+
+def _measure(pack: Pack, tokens: Tokens, version: WeightVersion | None) -> PassStats:
+    sampled = tokens.arrays["sampler_logprobs"]
+    unknown = sampled.isnan()
+    on_policy = unknown.new_tensor(
+        pack.repeated([version is not None and each.version == version for each in pack.samples])
+    )
+    gaps = (tokens.logprobs.detach() - sampled)[on_policy & ~unknown].abs()
+    return PassStats(
+        scored_tokens=len(sampled),
+        entropy_sum=float(tokens.entropy.detach().sum()),
+        tokens_without_logprob=int(unknown.sum()),
+        gap_tokens=len(gaps),
+        gap_sum=float(gaps.sum()),
+        gap_max=float(gaps.max()) if len(gaps) else 0.0,
+    )

@@ -4,67 +4,77 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from grpo_trainer.bridge.interface import SyncReport
-from grpo_trainer.monitoring.run_dir import Metrics
-from grpo_trainer.trainer.gradients import PassStats
-from grpo_trainer.wire.rollouts import EvaluationResult, Group
+from grpo_trainer.bridge.trainer.bridge import SyncReport
+from grpo_trainer.runs.directory import Metrics
+from grpo_trainer.trainer.stats import PassStats
+from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.rollouts import EvaluationResult
 from grpo_trainer.wire.weights import WeightVersion
 
 
 def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
-    """Replayed groups say nothing of the current policy, so they count only in their own share."""
+    """What a step's episodes were like. Replayed groups say nothing of the policy, and count only in their share."""
     fresh = [group for group in groups if not group.replayed]
-    ages = [version.number - group.weight_version.number for group in fresh if group.weight_version]
-    lengths = [group.trained_length(row) for group in fresh for row in range(len(group.tokens))]
+    episodes = [episode for group in fresh for episode in group.episodes]
+    lengths = [episode.trained_tokens for episode in episodes]
     by_source: dict[str, list[float]] = defaultdict(list)
     for group in fresh:
         if group.env_name:
-            by_source[f"reward/env/{group.env_name}"] += group.scores
-        for name, scores in (group.reward_parts or {}).items():
-            by_source[f"reward/part/{name}"] += scores
-    draws = [group.draws for group in fresh if group.draws]
+            by_source[f"reward/env/{group.env_name}"] += group.rewards
+    for episode in episodes:
+        for name, score in episode.reward_parts.items():
+            by_source[f"reward/part/{name}"].append(score)
+    used = [group.data_indices for group in fresh if group.data_indices]
     return {
-        "reward/mean": _mean([score for group in fresh for score in group.scores]),
-        **{key: fmean(scores) for key, scores in by_source.items() if scores},
+        "reward/mean": _mean([episode.reward for episode in episodes]),
+        **{key: fmean(rewards) for key, rewards in by_source.items()},
         "reward/tied_share": _mean([group.tied for group in fresh]),
-        "reward/error_share": sum(len(group.grader_errors) for group in fresh) / max(len(lengths), 1),
-        "data/too_long": sum(each.too_long for each in draws),
-        "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in draws),
+        "reward/error_share": _mean([episode.grader_error is not None for episode in episodes]) or 0.0,
+        "data/too_long": sum(each.too_long for each in used),
+        "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in used),
+        "episode/samples_mean": _mean([len(episode.samples) for episode in episodes]),
         "completion/length_mean": _mean(lengths),
         "completion/length_max": max(lengths, default=None),
-        "completion/cut_off_share": cut_off_share(fresh),
-        "completion/duplicate_share": _mean(
-            [1 - len(set(map(tuple, each.tokens))) / len(each.tokens) for each in fresh]
-        ),
-        "staleness/max": max(ages, default=None),
+        "completion/cut_off_share": _mean([episode.is_cut_off for episode in episodes if episode.finish_reason]),
+        "completion/duplicate_share": _mean([_duplicate_share(group) for group in fresh]),
+        "staleness/max": max((version.number - group.version.number for group in fresh if group.version), default=None),
         "staleness/estimated_share": _mean([group.version_estimated for group in fresh]),
-        "batch/sequences_by_env": Counter(str(group.env_id) for group in fresh for _ in group.tokens),
-        "replay/share": _mean([group.replayed for group in groups for _ in group.tokens]),
+        "batch/sequences_by_env": Counter(str(group.env_id) for group in fresh for _ in group.episodes),
+        "replay/share": _mean([group.replayed for group in groups for _ in group.episodes]),
     }
 
 
-def cut_off_share(groups: list[Group]) -> float | None:
-    return _mean([group.is_cut_off(row) for group in groups for row in range(len(group.finish_reasons or ()))])
+def _duplicate_share(group: Group) -> float:
+    distinct = {tuple(sample.tokens.tobytes() for sample in episode.samples) for episode in group.episodes}
+    return 1 - len(distinct) / len(group.episodes)
 
 
-def pass_metrics(passes: list[tuple[PassStats, float]], seconds: float) -> Metrics:
-    """From each update's pass and gradient norm. The first has seen the weights that the batch found."""
-    first, _ = passes[0]
+def pass_metrics(passes: Sequence[PassStats]) -> Metrics:
+    """What the learner measured, over a step's updates. The first pass has seen the weights that the batch found."""
+    first, last = passes[0], passes[-1]
+    seconds = sum(stats.seconds + stats.optimizer_seconds for stats in passes)
+    own = {name: fmean(stats.loss_metrics.get(name, 0.0) for stats in passes) for name in first.loss_metrics}
     return {
         "train/tokens": first.tokens,
-        "train/tokens_per_second": sum(each.scored_tokens for each, _ in passes) / seconds,
-        "train/grad_norm": fmean(norm for _, norm in passes),
+        "train/tokens_per_second": sum(stats.scored_tokens for stats in passes) / seconds,
+        "train/grad_norm": fmean(stats.grad_norm for stats in passes),
+        "train/lr": first.lr,
+        "train/skipped": first.skipped,
+        **({"train/loss_scale": last.loss_scale} if last.loss_scale else {}),
         "time/train": seconds,
-        "policy/loss": fmean(each.loss for each, _ in passes),
-        "policy/clipped_share": fmean(each.clipped_tokens / max(each.tokens, 1) for each, _ in passes),
+        "time/optimizer": sum(stats.optimizer_seconds for stats in passes),
+        "policy/loss": fmean(stats.loss for stats in passes),
+        "policy/clipped_share": 0.0,
+        **own,
+        "policy/kl": first.loss_metrics.get("policy/kl"),
         "policy/entropy": first.entropy_sum / first.scored_tokens if first.scored_tokens else None,
-        "policy/kl": None if first.kl_sum is None else first.kl_sum / first.scored_tokens,
         "policy/logprob_gap_mean": first.gap_sum / first.gap_tokens if first.gap_tokens else None,
         "policy/logprob_gap_max": first.gap_max if first.gap_tokens else None,
     }
 
 
 def sync_metrics(sync: SyncReport) -> Metrics:
+    """What the step's publish took."""
     return {
         "sync/bytes": sync.sent_bytes,
         "sync/probe_gap": sync.probe_gap,
@@ -74,6 +84,7 @@ def sync_metrics(sync: SyncReport) -> Metrics:
 
 
 def evaluation_metrics(results: list[EvaluationResult]) -> Metrics:
+    """The held-out accuracy of all environments together, and of each."""
     shares: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for result in results:
         for key in ("eval/accuracy", *([f"eval/env/{result.env_name}"] if len(results) > 1 else [])):

@@ -9,25 +9,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_trainer.config.training import OptimizerOptions
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.host_memory import Staging
-from grpo_trainer.ranks.sharding import is_sharded, local
+from grpo_trainer.distributed.fsdp import is_sharded, local
+from grpo_trainer.distributed.offload import Staging
+from grpo_trainer.distributed.ranks import Ranks
 
 ROUNDED_AT_ONCE = 2**22
 """Rounding needs about 28 bytes an element for a moment."""
 
 
 class Optimizer:
-    """Each parameter has an optimizer of its own, so that only one at a time need exist in float32."""
+    """Sums gradients and updates in float32. It takes each gradient as it comes, so a parameter's `.grad` is None.
+
+    Each parameter has a torch optimizer of its own, so that only one at a time need exist in float32.
+    """
 
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
         options: OptimizerOptions,
+        ranks: Ranks,
         embeddings: Collection[Tensor] = (),
         sums_on_device: bool = False,
     ) -> None:
         """Its state is allocated now, so that a run that has no room for it fails before its first step."""
+        self._ranks = ranks
         staging = Staging(local(next(iter(parameters.values()))).device) if options.offload_optimizer else None
         self._slots = {
             name: _Slot(each, options, any(each is other for other in embeddings), staging, sums_on_device)
@@ -35,11 +40,11 @@ class Optimizer:
         }
 
     def clip_gradient(self, max_norm: float, loss_scale: float = 1.0) -> float:
-        """Also undoes the loss scale. Returns the norm before clipping."""
+        """Clip the gradient's norm, and undo the loss scale. Returns the norm before clipping."""
         slots = [each for each in self._slots.values() if each.gradient is not None]
-        gradients = [each.summed_gradient() for each in slots]
-        counted = [each for each, slot in zip(gradients, slots, strict=True) if slot.sharded or team.current.rank == 0]
-        norm = math.hypot(*team.collect(float(torch.nn.utils.get_total_norm(counted)))) / loss_scale
+        gradients = [each.summed_gradient(self._ranks) for each in slots]
+        counted = [each for each, slot in zip(gradients, slots, strict=True) if slot.sharded or self._ranks.rank == 0]
+        norm = math.hypot(*self._ranks.all_gather(float(torch.nn.utils.get_total_norm(counted)))) / loss_scale
         if math.isfinite(norm) and (factor := max_norm / max(norm, max_norm) / loss_scale) != 1:
             for gradient in gradients:
                 gradient.mul_(factor)
@@ -49,11 +54,13 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
+        """Update every parameter that has a gradient, and drop the gradients."""
         for slot in self._slots.values():
             if slot.gradient is not None:
                 slot.step(lr)
 
     def zero_grad(self) -> None:
+        """Drop the gradients."""
         for slot in self._slots.values():
             slot.gradient = None
 
@@ -63,6 +70,7 @@ class Optimizer:
             yield name, slot.optimizer.state[slot.master] | ({"master": slot.master} if slot.keeps_copy else {})
 
     def parameter(self, name: str) -> Tensor:
+        """The named parameter, which under FSDP is a DTensor."""
         return self._slots[name].whole_parameter
 
     @torch.no_grad()
@@ -104,10 +112,10 @@ class _Slot:
         parameter.register_post_accumulate_grad_hook(self._take_gradient)
         self._forget_master()
 
-    def summed_gradient(self) -> Tensor:
+    def summed_gradient(self, ranks: Ranks) -> Tensor:
         """Call once a step. FSDP sums a shard's over the ranks, but not that of a tensor which each holds whole."""
         assert self.gradient is not None
-        if (mesh := team.current.mesh) and not self.sharded:
+        if (mesh := ranks.mesh) and not self.sharded:
             dist.all_reduce(total := self.gradient.to(self.parameter.device), group=mesh.get_group())
             self.gradient.copy_(total)
         return self.gradient
@@ -160,6 +168,7 @@ def _new_optimizer(master: Tensor, options: OptimizerOptions, is_embedding: bool
         from transformers import Adafactor
 
         return Adafactor([master], relative_step=False, scale_parameter=options.adafactor_scale_parameter, **settings)
+    settings |= {"betas": (options.adam_beta1, options.adam_beta2), "eps": options.adam_epsilon}
     if options.optimizer == "adamw_8bit":
         from bitsandbytes.optim import AdamW8bit, AdamW32bit
 
@@ -174,7 +183,7 @@ def _new_optimizer(master: Tensor, options: OptimizerOptions, is_embedding: bool
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
-    """To either neighbour, with the odds that make the mean exact."""
+    """Round to either neighbour in the dtype, with the odds that make the mean exact."""
     nearest = exact.to(dtype)
     error = exact - nearest
     other = nearest.nextafter(torch.full_like(nearest, math.inf).copysign(error.to(dtype)))
@@ -182,7 +191,7 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def learning_rate(options: OptimizerOptions, step: int, total_steps: int) -> float:
-    """Steps count from 1, and neither the first nor the last has a rate of zero."""
+    """The schedule's rate. Steps count from 1, and neither the first nor the last has a rate of zero."""
     if step <= options.warmup_steps:
         return options.peak_lr * step / options.warmup_steps
     done = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)

@@ -1,24 +1,15 @@
-"""Scored groups, and the messages of the rollout API. Fields that Atropos lacks are optional."""
+"""The messages of the rollout API. Fields that Atropos lacks are optional."""
 
-from contextlib import suppress
-from itertools import repeat
-from operator import indexOf, ne
-from typing import Annotated, Any
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
 from grpo_trainer.wire import limits
-from grpo_trainer.wire.draws import DataPosition, Draws
+from grpo_trainer.wire.problems import DataPosition
 from grpo_trainer.wire.weights import WeightVersion
 
-MASKED = -100
-"""In `masks`: no loss at this position."""
-NO_LOGPROB = 1.0
-"""In `inference_logprobs`: masked or unknown, as is any positive value."""
 LONG_POLL_SECONDS = 2.0
 
-INSTANCE_VARIABLE = "GRPO_INSTANCE"
-"""Private: how grpo-run gives an environment its `instance`."""
 API_NAME = "grpo-api"
 """The message at `/`, which tells our API from Atropos's."""
 
@@ -26,87 +17,11 @@ _Count = Annotated[int, Meta(ge=1, lt=2**31)]
 _Index = Annotated[int, Meta(ge=0, lt=2**31)]
 
 
-class Group(Struct):
-    """Several answers to one prompt. Per-token lists are unshifted: entry i belongs to token i."""
-
-    tokens: list[list[int]]
-    masks: list[list[int]]
-    scores: list[float | bool]
-    inference_logprobs: list[list[float]] | None = None
-    advantages: list[list[float]] | None = None
-    ref_logprobs: list[list[float]] | None = None
-    messages: list[list[dict[str, Any]]] | None = None
-    generation_params: dict[str, Any] | None = None
-    overrides: list[dict[str, Any]] | None = None
-    group_overrides: dict[str, Any] | None = None
-    images: Any = None
-    distill_token_ids: list[list[list[int]]] | None = None
-    distill_logprobs: list[list[list[float]]] | None = None
-    env_id: _Index | None = None
-    env_name: str | None = None
-    """The API fills it in for a registered environment."""
-    finish_reasons: list[str] | None = None
-    reward_parts: dict[str, list[float]] | None = None
-    """Each grader's scores, before its weight."""
-    grader_errors: dict[int, str] = {}
-    """The cause, for each sequence that a grader failed on."""
-    draws: Draws | None = None
-    group_id: str | None = None
-    """From /reserve, or any unique text. A second post with the same id is not queued again."""
-    weight_version: WeightVersion | None = None
-    version_estimated: bool = False
-    replayed: bool = False
-
-    @property
-    def tied(self) -> bool:
-        return min(self.scores) == max(self.scores)
-
-    def trained_spans(self, row: int) -> list[range]:
-        """The runs of positions that have a loss: one for each turn. Never the first, which nothing predicts."""
-        spans, stop = [], 0
-        unread = iter([*self.masks[row][1:], MASKED])  # Each search goes on from where the last one ended.
-        with suppress(ValueError):  # No span is left.
-            while True:
-                start = stop + 1 + indexOf(map(ne, unread, repeat(MASKED)), True)
-                stop = start + 1 + indexOf(unread, MASKED)
-                spans.append(range(start, stop))
-        return spans
-
-    def trained_length(self, row: int) -> int:
-        mask = self.masks[row][1:]
-        return len(mask) - mask.count(MASKED)
-
-    def is_cut_off(self, row: int) -> bool:
-        return (self.finish_reasons or [])[row : row + 1] == ["length"]
-
-    def is_supervised(self, row: int) -> bool:
-        return bool(self.override(row, "sft") or (self.group_overrides or {}).get("sft"))
-
-    def override(self, row: int, name: str) -> Any:
-        return self.overrides[row].get(name) if self.overrides and row < len(self.overrides) else None
-
-    def temperature(self, row: int, default: float) -> Any:
-        """The temperature that a row was sampled at, looked up in Atropos's order."""
-        shared = (source.get("temperature") for source in (self.generation_params, self.group_overrides) if source)
-        return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), default)
-
-
-def values_at(rows: list[list[float]] | None, row: int, spans: list[range], default: float) -> list[float]:
-    """Read an optional per-token field, whose list may end early or have empty rows."""
-    values = rows[row] if rows and row < len(rows) else []
-    found: list[float] = []
-    for span in spans:
-        part = values[span.start : span.stop]
-        found += part
-        found += [default] * (len(span) - len(part))
-    return found
-
-
 class Registration(Struct, kw_only=True):
     """A trainer's settings."""
 
     batch_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_STEP)]
-    """Sequences a step."""
+    """Episodes a step."""
     max_token_len: int
     wandb_group: str | None = None
     wandb_project: str | None = None
@@ -169,11 +84,6 @@ class Acknowledgement(Struct):
     attempt: str | None = None
 
 
-class BatchReply(Struct):
-    batch: list[Group] | None
-    waiting_for: str | None = None
-
-
 class EnvRegistration(Struct):
     group_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_GROUP)]
     max_token_length: int = -1
@@ -225,7 +135,7 @@ class ReserveRequest(Struct):
     seed: int | None = None
     """Of its order of problems."""
     shares_order: bool = False
-    """Whether all of its name draw from that one order."""
+    """True if the replicas of this environment share one grpo-data order."""
 
 
 class Reservation(Struct):

@@ -8,8 +8,8 @@ WEIGHTS_PATH = "/v1/weights"
 HEARTBEAT_SECONDS = 1.0
 TRAINER_SILENCE_SECONDS = 10.0
 """A trainer that the server has not heard from for this long counts as dead."""
-AWAIT_TRAINER_VARIABLE = "GRPO_AWAIT_TRAINER"
-"""Private. Where it is set, a server generates nothing until a trainer has verified its weights."""
+Sentinels = dict[str, list[float]]
+"""The first and last element of each tensor."""
 
 
 class WeightVersion(Struct, frozen=True):
@@ -114,7 +114,3 @@ class Manifest(Struct):
 
     blocks: list[SharedFile | CudaAllocation]
     tensors: dict[str, TensorPlace]
-
-
-Sentinels = dict[str, list[float]]
-"""The first and last element of each tensor."""

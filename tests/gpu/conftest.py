@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from grpo_trainer.bridge.memory import default_device
+from grpo_trainer.base.devices import default_device
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +32,7 @@ def cuda():
 @pytest.fixture(params=["transformers", "vllm"])
 def engine(request):
     if request.param == "vllm":
-        from vllm_patching.launch import installed_version
+        from vllm_patching.versions import installed_version
 
         if not find_spec("vllm") or "cpu" in installed_version():
             pytest.skip("needs a CUDA build of vLLM")

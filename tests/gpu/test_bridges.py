@@ -19,7 +19,7 @@ def test_the_servers_memory_is_flat_over_ten_syncs(start, device, engine, tmp_pa
     model = save_random_model(tmp_path / "model", "llama", vocab_size=vocab_size)
     server, held = start("grpo-serve", model=model, engine=engine, **flags).ready(), []
     with bridge_to(server, kind) as bridge:
-        embedding_bytes = bridge.model.get_input_embeddings().weight.nbytes
+        embedding_bytes = bridge.model.module.get_input_embeddings().weight.nbytes
         for _ in range(12):
             update(bridge)
             held.append(server_bytes(device, server))

@@ -6,7 +6,7 @@ import torch
 from tests.support.models import gap, load
 from tests.support.roles import read_metrics
 from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
-from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, nudge
+from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, begin_write, bridge_to, nudge
 
 
 @pytest.mark.usefixtures("cuda")
@@ -17,16 +17,18 @@ def test_the_trainer_maps_the_servers_memory_and_allocates_none(start, model_fol
     for _ in range(2):  # The second trainer opens the same handles again.
         with bridge_to(server) as bridge:
             allocations = [(each["address"], each["total_size"]) for each in torch.cuda.memory_snapshot()]
-            for parameter in bridge.model.parameters():
+            for parameter in bridge.model.module.parameters():
                 assert (parameter.device.type, parameter.dtype) == ("cuda", torch.bfloat16)
                 assert not any(0 <= parameter.data_ptr() - address < size for address, size in allocations)
 
-            bridge.before_write()
-            for parameter in bridge.model.parameters():
+            begin_write(bridge)
+            for parameter in bridge.model.module.parameters():
                 nudge(parameter, 0.05)
             assert bridge.publish().sent_bytes == 0
             [(ids, logprobs)], _ = server.generate(PROMPT, max_tokens=32, ignore_eos=True)
-            assert gap(bridge.model, PROMPT, ids, logprobs) < 0.3 < gap(load(server.model), PROMPT, ids, logprobs)
+            assert (
+                gap(bridge.model.module, PROMPT, ids, logprobs) < 0.3 < gap(load(server.model), PROMPT, ids, logprobs)
+            )
 
 
 def test_no_forward_pass_sees_two_versions(start, model_folder, engine):

@@ -8,13 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from grpo_trainer.errors import OutOfMemory
-from grpo_trainer.planning.needs import CONTEXT_BYTES, Trainer
-from grpo_trainer.planning.survey import shape_of
-from grpo_trainer.planning.trainer import fit_trainer
-from grpo_trainer.wire.rollouts import MASKED, Group
+from grpo_trainer.model.plan.needs import CONTEXT_BYTES, Trainer
+from grpo_trainer.model.plan.survey import shape_of
+from grpo_trainer.model.plan.trainer import fit_trainer
+from grpo_trainer.wire.atropos import MASKED, PostedGroup
 from tests.gpu.memory import capped, peak_bytes
 from tests.gpu.test_training import first_moments
-from tests.support.learning import config_of, distance, learner_of, weights
+from tests.support.learning import config_of, distance, learn, learner_of, weights
 from tests.support.models import random_model
 
 MB = 10**6
@@ -33,7 +33,7 @@ def unrelated_sequences(count, length):
     """A group whose sequences share no prompt, so that its packs are as full as they can be."""
     rng = random.Random(0)
     tokens = [[first, *rng.choices(range(250), k=length - 1)] for first in range(count)]
-    return [Group(tokens, [[MASKED, *each[1:]] for each in tokens], scores=[0.0, 1.0] * (count // 2))]
+    return [PostedGroup(tokens, [[MASKED, *each[1:]] for each in tokens], scores=[0.0, 1.0] * (count // 2))]
 
 
 def wide_learner(device):
@@ -44,21 +44,21 @@ def wide_learner(device):
 
 def test_a_step_that_runs_out_of_memory_is_computed_again_with_the_same_gradient(device, caplog):
     groups, expected, learner = unrelated_sequences(16, 128), wide_learner(device), wide_learner(device)
-    expected.learn(1, groups)
+    learn(expected, 1, groups)
     assert "out of memory" not in caplog.text
     with capped(device, 350 * MB):
-        assert learner.learn(1, groups)["train/skipped"] is None
+        assert learn(learner, 1, groups)["train/skipped"] is None
     assert "out of memory; computing the step again" in caplog.text
     assert distance(first_moments(learner), first_moments(expected)) < 1e-3
 
 
 def test_a_sequence_that_cannot_fit_ends_in_advice_and_leaves_the_weights(device):
     learner = wide_learner(device)
-    learner.learn(1, unrelated_sequences(2, 8))
-    before = weights(learner.model)
+    learn(learner, 1, unrelated_sequences(2, 8))
+    before = weights(learner.model.module)
     with capped(device, 200 * MB), pytest.raises(OutOfMemory, match=r"a single sequence.*--seq-len"):
-        learner.learn(2, unrelated_sequences(2, 2048))
-    assert torch.equal(weights(learner.model), before)
+        learn(learner, 2, unrelated_sequences(2, 2048))
+    assert torch.equal(weights(learner.model.module), before)
 
 
 @pytest.mark.parametrize(
@@ -86,11 +86,11 @@ def test_the_plan_is_a_little_above_the_measured_peak(device, flags, report):
     def two_steps():
         model = model_on(device)
         if config.uses_lora:
-            adapter = peft.LoraConfig(r=config.lora_r, target_modules="all-linear")
+            adapter = peft.LoraConfig(r=config.lora.lora_r, target_modules="all-linear")
             model = peft.get_peft_model(model, adapter, autocast_adapter_dtype=False).eval()
         learner = learner_of(model, **flags)
         for step in (1, 2):
-            assert learner.learn(step, groups)["train/skipped"] is None
+            assert learn(learner, step, groups)["train/skipped"] is None
 
     plan = fit_trainer(Trainer(shape_of(model_on("meta")), config, width=2), room=float("inf"))
     if device.type == "cuda" and plan.needed > torch.cuda.get_device_properties(device).total_memory:

@@ -6,9 +6,9 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from grpo_trainer.trainer import flex
-from grpo_trainer.trainer.logprobs import Scorer, recompute_layers
-from grpo_trainer.trainer.packing import packs_of
+from grpo_trainer.model import flex
+from grpo_trainer.model.logprobs import Scorer, recompute_layers
+from grpo_trainer.model.packing import packs_of
 from tests.support.learning import distance, gradient
 from tests.support.models import FAMILIES, plain_logprobs, random_model
 from tests.test_embedded import SYSTEM, group, largest_gap, passes_of, run, served, traffic
@@ -55,7 +55,7 @@ def test_decoding_goes_on_after_a_failed_capture(capfd):
 def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(device, family, dtype, tolerance, recomputed):
     torch.compiler.reset()  # A run has one model. These many would pass torch's limit on a function's kernels.
     scorer = Scorer(model := random_model(family, use_cache=False).to(device, dtype))
-    assert scorer.packs and flex.suits(model) == (device.type == "cuda")
+    assert scorer.packs and flex.is_supported(model) == (device.type == "cuda")
     if recomputed:
         recompute_layers(model)
     for length in (140, 200, 300):  # The third must take the kernel that the second compiled.

@@ -11,7 +11,7 @@ import transformers
 from tests.support.models import load
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
-from vllm_patching.launch import installed_version
+from vllm_patching.versions import installed_version
 
 PART = os.environ["GRPO_TEST_NEWEST"]
 ENGINE = "vllm" if PART == "vllm" else "transformers"

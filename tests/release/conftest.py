@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.flags import parse
 from grpo_trainer.config.files import plain_values
+from grpo_trainer.config.flags import parse
 
 RELEASE = Path(__file__).with_name("0.1.0")
 

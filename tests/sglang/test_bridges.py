@@ -5,7 +5,6 @@ import re
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.ranks.saving import save_model
 from tests.sglang.test_serving import listening_addresses
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import read_metrics
@@ -59,7 +58,7 @@ def assert_takes_updates(server, kind, folder, **flags):
         for _ in range(2):
             server.generate(PROMPT)
             update(bridge)
-        save_model(bridge.model, server.model, folder / kind)
+        bridge.model.save(folder / kind)
     assert_serves(server, folder / kind)
 
 

@@ -1,11 +1,13 @@
 """Finds a run's roles, and checks what a run must hold whatever happened to them."""
 
 import json
+import signal
 import sqlite3
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
+from grpo_trainer.base.signals import STOP_SIGNALS, exit_on_signals
 from tests.support.roles import read_metrics, running
 
 
@@ -30,3 +32,15 @@ def assert_whole(folder, steps):
     ledger = json.loads(ledger)
     assert ledger["accepted"] == ledger["trained"] + queued + sum(ledger["dropped"].values()) >= 2 * steps
     return ledger
+
+
+@contextmanager
+def stopping_at_sigterm():
+    """The test's own process takes signals as a command does."""
+    earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    try:
+        with exit_on_signals():
+            yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

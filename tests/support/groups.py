@@ -4,7 +4,8 @@ import uuid
 
 import msgspec
 
-from grpo_trainer.wire.rollouts import Group, Registration
+from grpo_trainer.wire.atropos import PostedGroup
+from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.weights import WeightVersion
 
 BATCH = 12
@@ -27,7 +28,7 @@ def posted(mark=2, **changes):
 
 def group(size=4, **fields):
     usual = {"scores": list(range(size)), "inference_logprobs": [[1.0, -0.5]] * size, "group_id": uuid.uuid4().hex}
-    return Group([[1, 2]] * size, [[-100, 2]] * size, **usual | fields)
+    return PostedGroup([[1, 2]] * size, [[-100, 2]] * size, **usual | fields)
 
 
 def registration(attempt="a", **fields):
@@ -36,7 +37,7 @@ def registration(attempt="a", **fields):
 
 
 def decoded(bodies):
-    return [msgspec.json.decode(body, type=Group) for body in bodies]
+    return [msgspec.json.decode(body, type=PostedGroup) for body in bodies]
 
 
 def take(queue, acknowledged=True):

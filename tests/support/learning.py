@@ -1,16 +1,25 @@
 """The trainer's parts without a server: groups that a model might have sampled, and its gradient."""
 
+import dataclasses
 import random
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
+from grpo_trainer.algorithms.algorithm import Algorithm
+from grpo_trainer.base.devices import dtype_name
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.trainer.gradients import Batch
+from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.model.model import Model
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.runs.health import HealthMonitor
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.logprobs import Scorer
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.samples import samples_of
-from grpo_trainer.wire.rollouts import Group
+from grpo_trainer.trainer.loop import train_step
+from grpo_trainer.trainer.metrics import pass_metrics, rollout_metrics
+from grpo_trainer.trainer.training import Training
+from grpo_trainer.wire.atropos import PostedGroup, to_group
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.models import plain_logprobs
 
@@ -20,12 +29,52 @@ MAX_NEW_TOKENS = 20
 
 
 def config_of(**flags):
-    return TrainConfig(**{"model_name": "unused"} | flags)
+    return TrainConfig.from_flags(**{"model_name": "unused"} | flags)
 
 
-def learner_of(model, **flags):
+def learner_of(module, sums_on_device=False, **flags):
+    """For a model in memory. With weight_bridge_mode=lora_only it gets an adapter, unless it has one."""
     config = config_of(**flags)
-    return Learner(config, model, Loss(config), seed=0)
+    spec = ModelSpec(config.model_name, dtype_name(module.dtype), config.lora if config.uses_lora else None)
+    if hasattr(module, "active_peft_config"):
+        model = Model(dataclasses.replace(spec, lora=None), Ranks(module.device), module.get_base_model())
+        model.spec, model.module = spec, module
+    else:
+        model = Model(spec, Ranks(module.device), module)
+    return Learner.create(model, config, 0, sums_on_device)
+
+
+def samples_of(groups, config, learner=None):
+    """From groups in Atropos's shape to samples that are ready for the loss, and that loss."""
+    algorithm = Algorithm(config.learning, config.seq_len)
+    return algorithm.prepare([to_group(each, config.temperature) for each in groups], learner), algorithm.loss
+
+
+class NoServer:
+    """Stands in for the bridge and the run in the loop's own step, and keeps the step's record."""
+
+    def __init__(self, learner):
+        self.model, self.health = learner.model, HealthMonitor(learner._options)
+        self.algorithm = Algorithm(learner._options.learning, learner._options.seq_len)
+
+    @contextmanager
+    def updating(self, publish):
+        self.before_write()
+        self.model.version = None
+        yield
+
+    def record(self, step, groups, *passes):
+        self.metrics = rollout_metrics(groups, VERSION) | pass_metrics(passes)
+        self.health.examine(self.metrics, groups, passes[0].idle == "tied", passes[0].tokens_without_logprob > 0)
+
+
+def learn(learner, step, groups, version=None, before_write=lambda: None):
+    """One step of the built-in loop, on groups in Atropos's shape. Returns its metrics."""
+    rest, config = vars(learner).setdefault("no_server", NoServer(learner)), learner._options
+    learner.model.version, rest.before_write = version, before_write
+    training = Training(config, None, rest.algorithm, learner, rest, rest)
+    train_step(training, step, [to_group(each, config.temperature) for each in groups], publishes=False)
+    return rest.metrics
 
 
 @torch.no_grad()
@@ -34,7 +83,7 @@ def sampled_group(model, rng, scores, temperature=1.0, noise=0.0):
     prompt = SYSTEM_PROMPT + rng.choices(range(250), k=rng.randint(1, 9))
     answers = [rng.choices(range(7, 10), k=rng.randint(1, MAX_NEW_TOKENS)) for _ in scores]
     logprobs = [plain_logprobs(model, prompt, answer, temperature).tolist() for answer in answers]
-    return Group(
+    return PostedGroup(
         tokens=[prompt + answer for answer in answers],
         masks=[[-100] * len(prompt) + answer for answer in answers],
         scores=scores,
@@ -52,15 +101,13 @@ def step_groups(model, noise=0.5, seed=0):
     return [sampled_group(model, rng, scores, temperature, noise) for scores, temperature in kinds]
 
 
-def batch_of(model, groups, max_tokens=10_000, version=VERSION, reference=None, **flags):
-    config = config_of(**flags)
-    loss = Loss(config)
-    samples = [each for group in groups for each in samples_of(group, config, loss.objective.scaled_advantages)]
-    return Batch(samples, Scorer(model), loss, max_tokens, version, reference)
-
-
-def our_pass(*arguments, **flags):
-    return batch_of(*arguments, **flags).accumulate_gradients()
+def our_pass(module, groups, max_tokens=10_000, version=VERSION, **flags):
+    """The learner's passes, without the optimizer that would take the gradient out of the model."""
+    no_optimizer = SimpleNamespace(zero_grad=lambda: None, clip_gradient=lambda *_: 1.0)
+    with patch("grpo_trainer.trainer.learner.Optimizer", return_value=no_optimizer):
+        learner = learner_of(module, micro_batch_tokens=max_tokens, **flags)
+    learner.model.version = version
+    return learner.forward_backward(*samples_of(groups, learner._options, learner), 1)
 
 
 def gradient(model):

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from grpo_trainer.api.posts import read_posts
+from grpo_trainer.wire.atropos import read_posts
 
 
 def add(queue, groups):

@@ -1,35 +1,27 @@
 """What the tests have every rank run. The followers import it."""
 
-from contextlib import contextmanager
-
 import torch
 
-from grpo_trainer.ranks import team
-from grpo_trainer.ranks.sharding import local, placed_like, whole
-from grpo_trainer.trainer.gradients import Batch
-from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.samples import samples_of
-
-
-def learner_on(model, config):
-    return team.keep(Learner, config, model, team.keep(Loss, config), 0)
+from grpo_trainer.distributed.fsdp import full_tensor, local, placed_like
+from tests.support.learning import samples_of
 
 
 def gradient_of(learner, groups, version):
     """The whole gradient, its norm, and the pass's figures."""
-    config = learner._config
-    samples = [each for group in groups for each in samples_of(group, config)]
-    batch = Batch(samples, learner._policy, learner._loss, config.token_budget, version, learner._reference)
-    stats, norm = learner._gradient(batch)
+    learner.model.version = version
+    stats = learner.forward_backward(*samples_of(groups, learner._options, learner), 1)
+    return learner.model.ranks.run(_take_gradient, learner), stats.grad_norm, stats
+
+
+def _take_gradient(learner):
     slots = learner.optimizer._slots.values()
-    flat = torch.cat([whole(placed_like(each.whole_parameter, each.gradient)).flatten() for each in slots])
+    flat = torch.cat([full_tensor(placed_like(each.whole_parameter, each.gradient)).flatten() for each in slots])
     learner.optimizer.zero_grad()
-    return flat, norm, stats
+    return flat
 
 
 def weights_of(model):
-    return torch.cat([whole(each).flatten() for each in model.parameters()])
+    return torch.cat([full_tensor(each).flatten() for each in model.parameters()])
 
 
 def addresses_of(model):
@@ -38,17 +30,6 @@ def addresses_of(model):
 
 def bytes_held(learner):
     return sum(local(each).untyped_storage().nbytes() for each in learner.tensors())
-
-
-@contextmanager
-def alone():
-    """The leader as a trainer of one process."""
-    kept = vars(team.current).copy()
-    vars(team.current).update(vars(team.Team()))
-    try:
-        yield
-    finally:
-        vars(team.current).update(kept)
 
 
 @torch.no_grad()

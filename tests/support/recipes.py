@@ -18,15 +18,13 @@ from pathlib import Path
 import yaml
 
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.cli.flags import parse
-from grpo_trainer.config.options import EngineOptions
+from grpo_trainer.config.derived import part
+from grpo_trainer.config.engines import EngineOptions
+from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig, ServeConfig, TrainConfig
 from grpo_trainer.launcher.layout import lay_out
-from grpo_trainer.launcher.plan import part
 from grpo_trainer.net.ports import free_ports
-from tests.support.roles import BIN, DEADLINE_SECONDS
-
-ROOT = Path(__file__).parents[2]
+from tests.support.roles import BIN, DEADLINE_SECONDS, ROOT
 
 
 def is_recipe(path):

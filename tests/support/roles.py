@@ -19,6 +19,7 @@ import requests
 
 from grpo_trainer.net.ports import free_ports
 
+ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 DEADLINE_SECONDS = 300  # Only a hang reaches it.
 

@@ -15,7 +15,7 @@ PROMPT = [at % 250 for at in range(150)]  # Longer than a block of vLLM's prefix
 
 def update_under_load(server, bridge, updates=6, after_each=lambda: None):
     """Returns the answers as (choices, stated version, the versions that it may have met), and each version's model."""
-    versions, answers, done = {bridge.version.number: copy.deepcopy(bridge.model)}, [], threading.Event()
+    versions, answers, done = {bridge.version.number: copy.deepcopy(bridge.model.module)}, [], threading.Event()
 
     def stream(route, length):
         while not done.is_set():
@@ -29,14 +29,13 @@ def update_under_load(server, bridge, updates=6, after_each=lambda: None):
             for _ in range(updates):
                 seen = len(answers)
                 server.until(lambda: len(answers) >= seen + 2 or any(each.done() for each in streams))  # noqa: B023
-                bridge.before_step()
-                bridge.before_write()
-                trained = [each for each in bridge.model.parameters() if each.requires_grad]
-                for parameter in trained:  # Slowly, so that a careless reader would see a mix.
-                    nudge(parameter)
-                    time.sleep(0.005)
-                versions[bridge.version.number + 1] = copy.deepcopy(bridge.model)
-                bridge.publish()
+                bridge.take_turn()
+                with bridge.updating():
+                    trained = [each for each in bridge.model.module.parameters() if each.requires_grad]
+                    for parameter in trained:  # Slowly, so that a careless reader would see a mix.
+                        nudge(parameter)
+                        time.sleep(0.005)
+                    versions[bridge.version.number + 1] = copy.deepcopy(bridge.model.module)
                 after_each()
         finally:
             done.set()

@@ -19,13 +19,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AttentionMaskInterface, AutoConfig, AutoModelForCausalLM
 
-from grpo_trainer.bridge import lora
-from grpo_trainer.ranks import sharding, team
-from grpo_trainer.trainer import attention, flex, learner
-from grpo_trainer.trainer.logprobs import Scorer
-from grpo_trainer.trainer.loss import Loss
-from grpo_trainer.trainer.packing import packs_of
-from grpo_trainer.trainer.samples import Sample
+from grpo_trainer.distributed import fsdp as sharding
+from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.model import flex
+from grpo_trainer.model import packing as attention
+from grpo_trainer.model.logprobs import Scorer
+from grpo_trainer.model.model import Model
+from grpo_trainer.model.packing import packs_of
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.trainer import learner
+from grpo_trainer.wire.episodes import Sample
 
 
 class Meter(TorchDispatchMode):
@@ -96,7 +99,7 @@ def full_pack(config):
     rng, tokens = random.Random(0), config.token_budget
     length = config.seq_len if tokens < config.seq_len else tokens // 8
     samples = [
-        Sample([first, *rng.choices(range(200), k=length)], 0.7, None, 1, range(1, length + 1), [], [])
+        Sample([first, *rng.choices(range(200), k=length)], range(1, length + 1), temperature=0.7)
         for first in range(max(tokens // length, 1))
     ]
     [pack] = packs_of(samples, tokens)
@@ -104,11 +107,11 @@ def full_pack(config):
 
 
 @contextmanager
-def pretended_ranks(count):
+def pretended_ranks(own, count):
     """This process as the first of so many, whose collectives move nothing."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=count)
     try:
-        with patch.object(team.current, "mesh", DeviceMesh.from_group(dist.group.WORLD, "cpu")):
+        with patch.object(own, "mesh", DeviceMesh.from_group(dist.group.WORLD, "cpu")):
             yield
     finally:
         dist.destroy_process_group()
@@ -116,7 +119,7 @@ def pretended_ranks(count):
 
 def traced_peak(folder, config, ranks=1, shares_weights=False, sums_on_device=True):
     """The most bytes that one rank holds in a step's second micro-batch, and in the update that follows."""
-    meter, resize = Meter(), torch.UntypedStorage.resize_
+    meter, own, resize = Meter(), Ranks(), torch.UntypedStorage.resize_
 
     def metered_resize(storage, size):  # How FSDP frees and refills a gathered layer.
         resize(storage, size)
@@ -127,7 +130,7 @@ def traced_peak(folder, config, ranks=1, shares_weights=False, sums_on_device=Tr
         with torch.device("meta"):
             made = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).eval()
         if ranks > 1:
-            sharding.shard(made, {})
+            sharding.shard(made, own, {})
         for module in made.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
@@ -144,29 +147,29 @@ def traced_peak(folder, config, ranks=1, shares_weights=False, sums_on_device=Tr
         for stand_in in (
             patch.object(flex, "_kernel", lambda *_, **__: fused_attention),
             patch("torch.nn.functional.scaled_dot_product_attention", fused_attention),
-            patch.object(Scorer, "_holds", lambda *_: True),
-            patch.object(learner, "own_model", lambda *_: model()),
+            patch.object(Scorer, "_agrees", lambda *_: True),
+            patch.object(learner, "load_base", lambda *_: model()),
             patch.object(torch.nn.Module, "to", converted),
             patch.object(torch.UntypedStorage, "resize_", metered_resize),
         ):
             held.enter_context(stand_in)
         if ranks > 1:
-            held.enter_context(pretended_ranks(ranks))
+            held.enter_context(pretended_ranks(own, ranks))
         held.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         with meter:
             with meter.passing_over():
                 trained = model()
             if not shares_weights:
                 meter.now += sum(sharding.local(each).nbytes for each in trained.parameters())
-            if config.uses_lora:
-                trained = lora._adapted(trained, lora._settings(config, trained))
-            with meter.passing_over(config.offload_optimizer):
-                student = learner.Learner(config, trained, Loss(config), 0, sums_on_device)
+            held_model = Model(ModelSpec(folder, "bfloat16", config.lora if config.uses_lora else None), own, trained)
+            trained = held_model.module
+            with meter.passing_over(config.optimization.offload_optimizer):
+                student = learner.Learner(held_model, config, 0, sums_on_device)
             for parameter in filter(lambda each: each.requires_grad, trained.parameters()):
                 parameter.backward(torch.empty_like(parameter))  # As the step's first micro-batch leaves them.
             meter.peak = meter.now
-            with student._policy.scoring(full_pack(config), bool(config.entropy_coef)) as (logprobs, entropy):
+            with student._policy.scoring(full_pack(config), bool(config.learning.entropy_coef)) as (logprobs, entropy):
                 (logprobs.sum() + entropy.sum()).backward()
-            if not config.offload_optimizer:
+            if not config.optimization.offload_optimizer:
                 student.optimizer.step(1e-6)
     return meter.peak

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from grpo_trainer.bridge.opening import open_bridge
+from grpo_trainer.bridge.trainer.factory import open_bridge
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.trainer.main import open_trainer
+from grpo_trainer.trainer.training import open_training
 from tests.support.roles import Role
 
 ENVIRONMENTS = Path(__file__).with_name("environments.py")
@@ -27,7 +27,7 @@ BRIDGES = {
 
 
 def bridge_to(server, kind="single-copy", resuming=False, **changes):
-    config = TrainConfig(model_name=server.model, vllm_port=server.port, **BRIDGES[kind] | changes)
+    config = TrainConfig.from_flags(model_name=server.model, vllm_port=server.port, **BRIDGES[kind] | changes)
     return open_bridge(config, resuming)
 
 
@@ -35,25 +35,23 @@ def bridge_to(server, kind="single-copy", resuming=False, **changes):
 def training(server, api_url, folder, kind="single-copy", **flags):
     """The trainer inside the test, which saves a start of torch, and keeps its bridge open after the run."""
     peers = {"model_name": server.model, "vllm_port": server.port, "atropos_url": api_url}
-    config = TrainConfig(**peers | BRIDGES[kind] | SMALL_STEPS | {"save_path": folder} | flags)
-    with open_trainer(config) as trainer:
-        check, role = trainer._bridge.check, Role.newest
+    config = TrainConfig.from_flags(**peers | BRIDGES[kind] | SMALL_STEPS | {"save_path": folder} | flags)
+    role = Role.newest
 
-        def unless_the_environment_has_failed():
-            assert not role.process.poll(), role.output
-            check()
+    def unless_the_environment_has_failed():
+        assert not role.process.poll(), role.output
 
-        trainer._bridge.check = unless_the_environment_has_failed
-        yield trainer
+    with open_training(config, unless_the_environment_has_failed) as parts:
+        yield parts
 
 
 def update(bridge, size=0.02):
-    bridge.before_step()
-    bridge.before_write()
-    for parameter in bridge.model.parameters():
-        if parameter.requires_grad:
-            nudge(parameter, size)
-    return bridge.publish()
+    bridge.take_turn()
+    with bridge.updating():
+        for parameter in bridge.model.module.parameters():
+            if parameter.requires_grad:
+                nudge(parameter, size)
+    return bridge.take_report()
 
 
 @torch.no_grad()
@@ -69,3 +67,9 @@ def start_trainer(start, server, api_url, kind="single-copy", **flags):
 def start_env(start, server, api_url, env="Noisy", **flags):
     arguments = ["--env", f"{ENVIRONMENTS}:{env}"]
     return start("grpo-env", *arguments, vllm_port=server.port, atropos_url=api_url, **SAMPLING | flags)
+
+
+def begin_write(bridge):
+    """An update that is not published, as when a trainer dies in it."""
+    with bridge.updating(publish=False):
+        pass

@@ -45,22 +45,22 @@ def break_receiver(module):
 def starve_learner(module):
     if "GRPO_TEST_MEMORY_TOKENS" not in os.environ:
         return
-    original = module.Learner.learn
+    original = module.Learner._gradient
 
     def refuse(_module, inputs):
         if module.torch.is_grad_enabled() and inputs[0].shape[1] > int(os.environ["GRPO_TEST_MEMORY_TOKENS"]):
             raise module.torch.OutOfMemoryError("CUDA out of memory.")
 
-    def learn(learner, step, *arguments):
-        if step == 3 and is_faulty(module.team.current.rank):
-            *_, last = (each for name, each in learner.model.named_modules() if name.endswith(".mlp"))
+    def _gradient(learner, samples, loss, step, version):
+        if step == 3 and is_faulty(learner.model.ranks.rank):
+            *_, last = (each for name, each in learner.model.module.named_modules() if name.endswith(".mlp"))
             last.register_forward_pre_hook(refuse)
-        return original(learner, step, *arguments)
+        return original(learner, samples, loss, step, version)
 
-    module.Learner.learn = learn
+    module.Learner._gradient = _gradient
 
 
-PATCHES = {"grpo_trainer.bridge.receiver": break_receiver, "grpo_trainer.trainer.learner": starve_learner}
+PATCHES = {"grpo_trainer.bridge.server.receiver": break_receiver, "grpo_trainer.trainer.learner": starve_learner}
 
 
 class PatchOnImport:

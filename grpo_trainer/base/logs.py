@@ -1,0 +1,75 @@
+"""The form of every role's log: how a line is written, followed and read back."""
+
+import logging
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+NEWS = {"news": True}
+"""As a record's `extra`: grpo-run shows this line on its console too."""
+WAITING = "waiting for "
+"""The label of a line that a role repeats for as long as it waits."""
+_NEWS_MARK = " [shown]"
+_LINE = re.compile(rf"(?:[\d:]+ )?grpo-\w+: (warning: |error: |{WAITING})?(.*)")
+_KINDS = {None: "info", "warning: ": "warning", "error: ": "error", WAITING: "waiting"}
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class LogLine(NamedTuple):
+    """A line that one of our roles has logged."""
+
+    whole: str
+    kind: str
+    """info, waiting, warning or error."""
+    text: str
+    """What follows the label."""
+    is_news: bool
+
+
+def read_line(line: str) -> LogLine | None:
+    """Take a log's line apart. None for a library's line."""
+    whole = line.removesuffix(_NEWS_MARK)
+    found = _LINE.match(whole)
+    return LogLine(whole, _KINDS[found[1]], found[2], whole != line) if found else None
+
+
+def log_to_stderr(command: str, marks_news: bool = False) -> None:
+    """Send our packages' records to stderr. Under grpo-run, those for its console are marked."""
+
+    def label(record: logging.LogRecord) -> bool:
+        record.label = "warning: " if record.levelno >= logging.WARNING else ""
+        record.mark = _NEWS_MARK if marks_news and getattr(record, "news", False) else ""
+        return True
+
+    handler = logging.StreamHandler()
+    handler.addFilter(label)
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(label)s%(message)s%(mark)s", "%H:%M:%S"))
+    for package in ("grpo_trainer", "vllm_patching"):
+        logger = logging.getLogger(package)
+        logger.handlers = [handler]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+
+# Control characters but for tab and newline, the marks that reorder a line, and halves of surrogate pairs.
+
+
+def printable(text: str) -> str:
+    """What a terminal would obey is spelt out, as in \\x1b."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class Tail:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._read_bytes = path.stat().st_size if path.exists() else 0
+
+    def new_lines(self) -> list[str]:
+        """The whole lines that have been added since the last call."""
+        if not self._path.exists():
+            return []
+        with open(self._path, "rb") as file:
+            file.seek(self._read_bytes)
+            lines = [line for line in file if line.endswith(b"\n")]
+        self._read_bytes += sum(map(len, lines))
+        return [line.decode(errors="replace").rstrip() for line in lines]

@@ -1,0 +1,132 @@
+"""Finds a model's files, in a folder or on the hub, without importing torch."""
+
+import hashlib
+import json
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+
+from grpo_trainer.errors import UserError, listed
+
+PARALLEL_DOWNLOADS = 8
+_SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
+
+def canonical_name(model: str) -> str:
+    """One spelling for a model, so that roles started in different folders can compare theirs."""
+    return str(Path(model).resolve()) if Path(model).is_dir() else model
+
+
+def find_file(model: str, filename: str, revision: str | None = None) -> Path | None:
+    """The local path of one of the model's files, downloaded if need be; None if the model has no such file.
+
+    It raises if neither the hub nor its cache can say whether the file exists.
+    """
+    if Path(model).is_dir():
+        path = Path(model) / filename
+        return path if path.is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    try:
+        return Path(hf_hub_download(model, filename, revision=revision))
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise _not_a_model(model) from error
+    except Exception as error:  # Those of the hub, of its HTTP client and of the disk share no base class.
+        cause = error.__cause__ or error
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        # A mirror's 404 comes wrapped as an outage does. In an outage, the cache may remember an earlier 404.
+        if status == 404 or try_to_load_from_cache(model, filename, revision=revision) is not None:
+            return None
+        if status in (401, 403):
+            raise _not_a_model(model) from error
+        reason = f"status {status}" if status else str(cause).strip().partition("\n")[0][:100] or repr(cause)
+        raise _not_fetched(model, filename, reason) from error
+
+
+def weight_files(model: str) -> list[Path]:
+    """All of the model's safetensors files, downloaded if need be. The list is empty only if it has none."""
+    local = Path(model).is_dir()
+    first = _single_file_or_index(model, Path(model) if local else require_model(model))
+    if first is None or first.name == _SINGLE_FILE:
+        return [first] if first else []
+    shards = [first.parent / each for each in sorted(set(json.loads(first.read_text())["weight_map"].values()))]
+    if not local and not all(each.is_file() for each in shards):
+        _download(model, first.parent, shards)
+    if missing := [each.name for each in shards if not each.is_file()]:
+        raise UserError(
+            f"'{model}' lacks {listed(missing)}, which its {_INDEX_FILE} lists",
+            "give a whole model",
+            code="model_incomplete",
+        )
+    return shards
+
+
+def fingerprint(model: str) -> str:
+    """Tells two models apart by samples of their safetensors files, wherever they lie; without any, by name."""
+    if not (paths := weight_files(model)):
+        return canonical_name(model)
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            for part in range(256):
+                file.seek(part * path.stat().st_size // 256)
+                digest.update(file.read(1024))
+    return digest.hexdigest()
+
+
+def require_model(model: str) -> Path:
+    """Fail in seconds on a wrong name, which an engine would take a minute to do. Returns its config's folder."""
+    if (config := find_file(model, "config.json")) is None:
+        refuse_run_directory(Path(model))
+        raise _not_a_model(model)
+    return config.parent
+
+
+def refuse_run_directory(folder: Path) -> None:
+    if checkpoints := sorted(folder.glob("*step_*[0-9]"), key=lambda each: (len(each.name), each.name)):
+        raise UserError(
+            f"{folder} is a run's directory",
+            f"give one of its checkpoints, such as {checkpoints[-1]}",
+            code="run_directory_given",
+        )
+
+
+def _single_file_or_index(model: str, folder: Path) -> Path | None:
+    """What is on the disk comes first, so that a cached model needs no hub."""
+    for name in (_SINGLE_FILE, _INDEX_FILE):
+        if (folder / name).is_file():
+            return folder / name
+    try:
+        return find_file(model, _SINGLE_FILE) or find_file(model, _INDEX_FILE)
+    except UserError:
+        if any(folder.glob("pytorch_model*.bin")):  # It is cached, in the older format.
+            return None
+        raise
+
+
+def _download(model: str, snapshot: Path, paths: list[Path]) -> None:
+    """Fill a snapshot of the hub's cache. One process of a node asks the hub, and the others then find the files."""
+    from huggingface_hub.utils import WeakFileLock
+
+    repository, commit = snapshot.parents[1], snapshot.name
+    lock = repository.parent / ".locks" / repository.name / "weights.lock"
+    with WeakFileLock(lock), ThreadPool(PARALLEL_DOWNLOADS) as pool:  # Its threads do not hold up a Ctrl-C.
+        pool.starmap(find_file, [(model, str(each.relative_to(snapshot)), commit) for each in paths], chunksize=1)
+
+
+def _not_fetched(model: str, filename: str, reason: str) -> UserError:
+    return UserError(
+        f"Model '{model}' is neither a folder nor whole in the cache, and its {filename} cannot be fetched from "
+        f"the Hugging Face hub ({reason})",
+        "try again when the hub can be reached, or check the name",
+        code="hub_unreachable",
+    )
+
+
+def _not_a_model(model: str) -> UserError:
+    return UserError(
+        f"Model '{model}' is neither a folder with a config.json nor a model that the Hugging Face hub lets this "
+        "machine read",
+        "check the spelling, and for a private or gated model run 'hf auth login'",
+        code="model_not_found",
+    )

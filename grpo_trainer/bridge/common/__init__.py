@@ -1,0 +1,1 @@
+"""What both sides of a bridge must do alike."""

@@ -1,0 +1,131 @@
+"""Makes a config from a command line, and from the YAML files that it names."""
+
+import argparse
+import dataclasses
+import inspect
+import io
+import logging
+import re
+from contextlib import redirect_stderr
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+from tyro.conf import OmitArgPrefixes
+
+from grpo_trainer.config.fields import flags_of, passes_flags_on
+from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args
+from grpo_trainer.config.mistakes import closest_flag, refuse_mistyped
+from grpo_trainer.config.options import Options
+from grpo_trainer.config.training import NEWEST, RecordOptions
+from grpo_trainer.errors import UserError
+
+log = logging.getLogger(__name__)
+Config = TypeVar("Config", bound=Options)
+
+_NOT_INHERITED = ("resume", "save_path", "epochs", "vllm_args")
+
+
+def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
+    files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    files.add_argument("--config", type=Path, action="append", nargs="?", default=[])
+    named, rest = files.parse_known_args(argv)
+    if None in named.config:
+        raise UserError("--config has no value", "give it a YAML file", code="flag_without_value")
+    for name in ("--reward", "--env", "--data"):  # The last would silently win.
+        if sum(word.partition("=")[0] == name for word in rest) > 1:
+            remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
+            raise UserError(f"{name} is given twice", remedy, code="flag_repeated")
+    words = []
+    for path in named.config:
+        words += (in_file := flags_from_file(path, config_type))
+        refuse_mistyped(config_type, command, in_file, place=f"In {path}: ")
+    words += rest
+    if any(map(is_resolved, named.config)) or not (earlier := _config_of_resumed_run(command, words)):
+        return parse_words(config_type, command, words)
+    # A flag that was left out must not go back to its default, which would train on another task, or prune checkpoints.
+    config: Any = parse_words(config_type, command, flags_from_file(earlier, config_type, _NOT_INHERITED) + words)
+    log.info("flags that are not given are as in %s", earlier)
+    return config if config.serving.vllm_args else config.with_flags(vllm_args=stored_vllm_args(earlier))
+
+
+def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
+    refuse_mistyped(config_type, command, words)
+    given = {word.partition("=")[0].replace("_", "-") for word in words}
+    if missing := [each.names[0] for each in flags_of(config_type) if each.required and given.isdisjoint(each.names)]:
+        if "--resume" in given:
+            raise UserError(
+                "--save-path holds no run to resume",
+                f"check it, or give {missing[0]} to begin one",
+                code="nothing_to_resume",
+            )
+        raise UserError(f"{command} needs {' and '.join(missing)}", f"see {command} --help", code="flag_missing")
+    try:
+        with redirect_stderr(complaint := io.StringIO()):
+            flat, others = tyro.cli(
+                _flat_type(config_type), args=_filled(words), return_unknown_args=True, add_help=False
+            )
+    except SystemExit as error:
+        if error.code != UserError.EXIT_CODE:  # A signal.
+            raise
+        raise UserError(_first_paragraph(complaint.getvalue()), f"see {command} --help", code="flag_invalid") from None
+    config = config_type.from_flags(**vars(flat))
+    if others:
+        _refuse_unless_for_vllm(config, command, others)
+    return config.with_flags(vllm_args=tuple(others)) if others else config
+
+
+def print_help(config_type: type[Options], command: str, example: str) -> None:
+    """Print a command's help, with a section for each group of flags, and exit."""
+    about = [inspect.getdoc(config_type) or "", f"Example: {command} {example}"]
+    if all(flag.names for flag in flags_of(config_type)):
+        about.append("--config FILE reads flags from YAML, one 'flag: value' a line; the command line overrides them.")
+    description = "\n\n".join([*about, "--version prints the version."])
+    tyro.cli(config_type, prog=command, description=description, args=["--help"], config=(OmitArgPrefixes,))
+
+
+def _flat_type(config_type: type[Options]) -> Any:
+    """A dataclass of the command's flags, without groups or checks, for tyro to fill."""
+    fields = [(flag.field, flag.annotation, dataclasses.field(default=flag.default)) for flag in flags_of(config_type)]
+    return dataclasses.make_dataclass(config_type.__name__, fields, kw_only=True)
+
+
+def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
+    flags = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
+    flags.add_argument("--resume")
+    flags.add_argument(
+        "--save-path",
+        "--save_path",
+        type=Path,
+        nargs="?",
+        const=RecordOptions.save_path,
+        default=RecordOptions.save_path,
+    )
+    given, _ = flags.parse_known_args(_filled(words))
+    if given.resume is None or command not in STORED_CONFIGS:
+        return None
+    folders = [given.save_path] if given.resume == NEWEST else [given.save_path, Path(given.resume).resolve().parent]
+    return next((path for each in folders if (path := each / STORED_CONFIGS[command]).is_file()), None)
+
+
+def _filled(words: list[str]) -> list[str]:
+    """--resume may stand alone, which tyro has no form for."""
+    pairs = pairwise([*words, "--"])
+    return [f"{word}={NEWEST}" if word == "--resume" and after.startswith("--") else word for word, after in pairs]
+
+
+def _first_paragraph(box: str) -> str:
+    """tyro draws its complaint in a box, with a title above and the flag's help below."""
+    lines = [line.strip("│ ") for line in re.sub(r"\x1b\[[\d;]*m", "", box).splitlines()[1:]]
+    paragraphs = groupby(lines, lambda line: any(map(str.isalnum, line)))
+    return next((" ".join(each) for has_words, each in paragraphs if has_words), box).rstrip(".")
+
+
+def _refuse_unless_for_vllm(config: Any, command: str, others: list[str]) -> None:
+    name = others[0].partition("=")[0]
+    meant = closest_flag(type(config), name) if name.startswith("-") else None
+    passed_on = passes_flags_on(type(config)) and name.startswith("-")
+    if not passed_on or (meant and config.serving.engine == "transformers"):
+        remedy = f"did you mean {meant}?" if meant else f"see {command} --help."
+        raise UserError(f"{command} does not take '{others[0]}'", remedy, code="flag_unknown")

@@ -1,0 +1,58 @@
+"""Loads the model and serves it."""
+
+import asyncio
+
+import torch
+from transformers import AutoTokenizer
+
+from grpo_trainer.base.devices import default_device, dtype_name
+from grpo_trainer.base.model_files import canonical_name
+from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.engines.embedded.engine import EmbeddedEngine
+from grpo_trainer.engines.http_app import serve_engine
+from grpo_trainer.errors import UserError
+from grpo_trainer.model.capabilities import capabilities_of
+from grpo_trainer.model.loading import load_model
+from grpo_trainer.wire.weights import ModelInfo
+
+FALLBACK_MODEL_LEN = 2048
+
+
+def serve(config: ServeConfig) -> None:
+    asyncio.run(serve_engine(load_engine(config), config))
+
+
+def load_engine(config: ServeConfig) -> EmbeddedEngine:
+    device = default_device()
+    model = load_model(
+        config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device, config.trust_remote_code
+    )
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(
+            f"Cannot load the tokenizer of '{config.model_name}' ({cause})",
+            "give a whole model",
+            code="model_unloadable",
+        ) from error
+    if not capabilities_of(model).plain_cache:
+        raise UserError(
+            f"The transformers engine serves attention-only models, unlike '{config.model_name}'",
+            "use vLLM",
+            code="model_unsupported",
+        )
+
+    text_config = model.config.get_text_config()
+    own_length = getattr(text_config, "max_position_embeddings", None)
+    if own_length and (config.serving.max_model_len or 0) > own_length:
+        raise UserError(
+            f"--max-model-len {config.serving.max_model_len} is over the model's own {own_length}",
+            "lower it",
+            code="context_too_long",
+        )
+    length = config.serving.max_model_len or own_length or FALLBACK_MODEL_LEN
+    name = canonical_name(config.model_name)
+    share = config.serving.gpu_memory_utilization if device.type == "cuda" else None
+    info = ModelInfo("transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, gpu_share=share)
+    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info)

@@ -1,0 +1,25 @@
+"""What the routes need from an inference engine."""
+
+from typing import Protocol, runtime_checkable
+
+from grpo_trainer.bridge.server.engine import UpdatableEngine
+from grpo_trainer.wire.generation import Generation, Sampling
+
+
+class Engine(UpdatableEngine, Protocol):
+    """An engine that generates."""
+
+    def encode(self, text: str) -> list[int]: ...
+
+    def decode(self, token_ids: list[int]) -> str: ...
+
+    async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+        """Log-probs are those of the distribution that was sampled. A request waits through a pause."""
+
+
+@runtime_checkable
+class Prioritising(Protocol):
+    """An engine that can let a request pass those that wait."""
+
+    async def generate_first(self, prompt: list[int], sampling: Sampling) -> Generation:
+        """As `Engine.generate`, but the request takes the first place that becomes free."""

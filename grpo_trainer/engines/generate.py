@@ -1,0 +1,104 @@
+"""Atropos's /generate, on any engine."""
+
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from grpo_trainer.engines.engine import Engine, Prioritising
+from grpo_trainer.errors import Refused
+from grpo_trainer.net.routes import Route
+from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
+from grpo_trainer.wire.weights import Scoring, WeightVersion
+
+CHARACTERS_A_TOKEN = 32
+_NO_EFFECT = ("model", "user", "stream")
+PROBE_TOKENS = 4
+"""How many tokens the probe samples, since decoding runs other kernels and graphs than scoring a prompt does."""
+
+
+def generate_route(engine: Engine) -> Route:
+    return Route("POST", "/generate", partial(generate, engine), dict[str, Any], cancellable=True)
+
+
+async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling, urgent: bool = False) -> Generation:
+    """Refuse what would crash an engine, and cut the answer to the context that is left.
+
+    An urgent request passes those that wait, on an engine that allows it.
+    """
+    info = engine.info
+    if not 0 < len(prompt) < info.max_model_len:
+        raise Refused(
+            400,
+            f"The prompt has {len(prompt)} tokens",
+            f"send from 1 to {info.max_model_len - 1}",
+            code="prompt_too_long",
+        )
+    for field, ids in (
+        ("prompt", prompt),
+        ("logit_bias", sampling.logit_bias),
+        ("stop_token_ids", sampling.stop_token_ids),
+    ):
+        if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
+            raise Refused(400, f"{field} holds a token id outside 0 to {info.vocab_size - 1}.", code="request_invalid")
+    room = info.max_model_len - len(prompt)
+    max_tokens = min(sampling.max_tokens or room, room)
+    fitted = msgspec.structs.replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
+    if urgent and isinstance(engine, Prioritising):
+        return await engine.generate_first(prompt, fitted)
+    return await engine.generate(prompt, fitted)
+
+
+def fitting(engine: Engine, text: str) -> str:
+    """Tokenising takes a hundred times a text's size in memory, so one that cannot possibly fit is refused first."""
+    if len(text) > (most := max(CHARACTERS_A_TOKEN * engine.info.max_model_len, 2**20)):
+        raise Refused(
+            400, f"The prompt has over {most} characters, which no context of this server holds.", code="text_too_long"
+        )
+    return text
+
+
+def refuse_streaming(request: dict[str, Any]) -> None:
+    if request.get("stream"):
+        raise Refused(400, "This route does not stream", "leave out 'stream'", code="option_unsupported")
+
+
+async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False) -> GenerateReply:
+    refuse_streaming(request)
+    if "prompt" not in request:
+        raise Refused(
+            422, "prompt is missing", "send text, token ids, or {'prompt_token_ids': [...]}", code="request_invalid"
+        )
+    given = msgspec.convert(request.pop("prompt"), str | list[int] | TokenPrompt)
+    if isinstance(given, TokenPrompt):
+        given = given.prompt_token_ids
+    prompt = engine.encode(fitting(engine, given)) if isinstance(given, str) else given
+    oldest = msgspec.convert(request.pop("oldest_version", None), WeightVersion | None)
+    sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
+
+    generation = await checked_generation(engine, prompt, sampling, urgent)
+    completions, version = generation.completions, generation.weight_version
+    if oldest and not (version and version.attempt == oldest.attempt and version.number >= oldest.number):
+        raise Refused(
+            503,
+            f"The server has yet to get version {oldest.number} from the trainer",
+            "ask again",
+            code="version_not_reached",
+        )
+    return GenerateReply(
+        text=[each.text for each in completions],
+        prompt=engine.decode(prompt),
+        prompt_token_ids=prompt,
+        token_ids=[each.token_ids for each in completions],
+        logprobs=[[[position] for position in each.logprobs] for each in completions],
+        finish_reasons=[each.finish_reason for each in completions],
+        weight_version=version,
+        prompt_logprobs=generation.prompt_logprobs,
+    )
+
+
+async def score_probe(engine: Engine, request: Scoring) -> GenerateReply:
+    """Answer the trainer's probe. Decoding needs a place in the batch, for which the probe must not queue."""
+    length = PROBE_TOKENS if isinstance(engine, Prioritising) else 1
+    sampling = {"prompt_logprobs": 0, "max_tokens": length, "ignore_eos": True, "seed": request.seed}
+    return await generate(engine, {"prompt": request.prompt, **sampling}, urgent=True)

@@ -1,0 +1,55 @@
+"""grpo-serve: checks what can be checked in a moment, then starts an engine."""
+
+import importlib
+import logging
+import os
+
+from grpo_trainer.base.gpus import drop_unshareable_settings, visible_gpus
+from grpo_trainer.base.imports import heavy_imports
+from grpo_trainer.base.model_files import require_model
+from grpo_trainer.config.engines import ENGINES, choose_engine
+from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.errors import UserError
+from grpo_trainer.model.plan.facts import survey
+from grpo_trainer.model.plan.run import OWN_GPU_SHARE
+from grpo_trainer.model.plan.serving import share_by_hand
+from grpo_trainer.net.ports import listen
+
+log = logging.getLogger(__name__)
+
+
+def main(config: ServeConfig) -> None:
+    engine = choose_engine(config.serving)
+    listen(config.host, config.port).close()
+    require_model(config.model_name)
+    log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
+    if config.serving.vllm_gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = config.serving.vllm_gpu
+    drop_unshareable_settings()
+    if visible_gpus():
+        config = fitted_to_gpu(config, engine)
+    with heavy_imports():
+        module = importlib.import_module(ENGINES[engine].module)
+    module.serve(config)
+
+
+def fitted_to_gpu(config: ServeConfig, engine: str) -> ServeConfig:
+    """Settle the dtype and the share of the GPU's memory, where the flags leave them open."""
+    if config.serving.gpu_memory_utilization and config.serving.dtype != "auto":
+        return config
+    try:
+        found = survey(config.model_name, None, config.trust_remote_code)
+    except UserError as error:  # An engine may serve a model that transformers cannot build, and else says why not.
+        log.warning("there is no memory plan: %s", error)
+        return config.with_flags(gpu_memory_utilization=config.serving.gpu_memory_utilization or OWN_GPU_SHARE)
+    if not found.gpus:
+        return config
+    if config.serving.dtype == "auto" and not found.gpus[0].has_bfloat16:
+        log.info("this GPU has no bfloat16, so the model is served in float16")
+        config = config.with_flags(dtype="float16")
+    if config.serving.gpu_memory_utilization:
+        return config
+    share, trainer = share_by_hand(config, engine, found.shape, found.gpus[0])
+    room = f"which leaves room for {trainer}" if trainer else "which leaves no room for a trainer"
+    log.info("memory plan: taking %g of the GPU, %s; --gpu-memory-utilization sets another share", share, room)
+    return config.with_flags(gpu_memory_utilization=share)

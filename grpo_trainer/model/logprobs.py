@@ -1,0 +1,140 @@
+"""The trainer's log-probs. Each shortcut is tried against the model's own forward pass, and dropped if it differs."""
+
+import logging
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer, PreTrainedModel
+
+from grpo_trainer.base.devices import avoid_cudnn_attention
+from grpo_trainer.distributed.fsdp import base_of, gathering
+from grpo_trainer.model.capabilities import capabilities_of
+from grpo_trainer.model.cpu_linear import use_cpu_linear
+from grpo_trainer.model.packing import Pack, packed_attention, packs_of
+from grpo_trainer.model.plan.needs import LOGITS_PER_CHUNK
+from grpo_trainer.wire.episodes import Sample
+
+log = logging.getLogger(__name__)
+
+
+class Scorer:
+    """Computes a model's log-probs of packed samples, with the shortcuts that agree with its own forward pass."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self.model = base_of(model)
+        use_cpu_linear(self.model)
+        avoid_cudnn_attention()
+        samples = _trial_samples(self.model.config.get_text_config().vocab_size)
+        self.chunks = self._agrees("computing logits in chunks", partial(self._head_error, samples[0]))
+        self.packs = self._agrees("packing", partial(self._packing_error, samples))
+
+    def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
+        """Cut samples into micro-batches: packs, or for a model that cannot be packed, one sample each."""
+        return packs_of(samples, max_tokens if self.packs else 0)
+
+    @contextmanager
+    def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside."""
+        with self._attention(pack), gathering(self.model) as call:
+            yield call(lambda: self._score_in_chunks(pack, entropy_gradient))
+
+    def _score_in_chunks(self, pack: Pack, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
+        states = self._states(pack)
+        targets = np.concatenate([sample.tokens[sample.positions] for sample in pack.samples])
+        temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
+        columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
+        rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
+        *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
+        # Asked of the host's array, since asking a GPU's tensor would wait for the GPU in every chunk.
+        score = partial(self._score, tempered=bool((temperatures != 1).any()), entropy_gradient=entropy_gradient)
+        chunks = [checkpoint(score, *each, use_reentrant=False) for each in earlier]
+        chunks.append(score(*last))  # The backward pass begins with it, so keeping it is free.
+        return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
+
+    def _attention(self, pack: Pack) -> AbstractContextManager[None]:
+        return packed_attention(self.model, pack) if len(pack.samples) > 1 else nullcontext()
+
+    def _states(self, pack: Pack) -> Tensor:
+        """What predicts each trained token: a hidden state, or without chunks, the logits."""
+        tensor = partial(torch.tensor, device=self.model.device)
+        ids = tensor(pack.tokens[None])
+        inputs = {"input_ids": ids, "use_cache": False}
+        if len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
+            inputs |= {"position_ids": tensor(pack.positions[None]), "attention_mask": torch.ones_like(ids)}
+        states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
+        return states[0].index_select(0, tensor(pack.predictors))
+
+    def _score(
+        self, states: Tensor, targets: Tensor, temperatures: Tensor, *, tempered: bool, entropy_gradient: bool
+    ) -> tuple[Tensor, ...]:
+        logits = final_logits(self.model, states) if self.chunks else states
+        scaled = logits.float() / temperatures[:, None] if tempered else logits.float()
+        logprobs = scaled.log_softmax(-1)
+        chosen = logprobs.gather(1, targets[:, None]).squeeze(1)
+        # Some models ban tokens, and 0 x -inf is NaN.
+        if entropy_gradient:
+            return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
+        return chosen, -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
+
+    @torch.no_grad()
+    def _agrees(self, shortcut: str, relative_error: Callable[[], float]) -> bool:
+        try:
+            with gathering(self.model) as call:
+                error = call(relative_error)
+            if error <= (1e-3 if self.model.dtype == torch.float32 else 0.1):
+                return True
+            cause = f"it is off by {error:.1g}"
+        except Exception as failure:  # A model's code may fail in any way on what it does not expect.
+            cause = str(failure).partition("\n")[0][:100] or repr(failure)
+        log.warning("%s does not suit this model (%s), so it trains on the slower, plain path", shortcut, cause)
+        return False
+
+    def _head_error(self, sample: Sample) -> float:
+        """Both run the same kernels, so any difference at all is a mistake."""
+        ids = torch.tensor(sample.tokens[None], device=self.model.device)
+        ours = final_logits(self.model, self.model.base_model(input_ids=ids, use_cache=False)[0])
+        torch.testing.assert_close(ours.float(), self.model(ids, use_cache=False).logits.float())
+        return 0.0
+
+    def _packing_error(self, samples: list[Sample]) -> float:
+        if not capabilities_of(self.model).packs:
+            raise NotImplementedError("its tokens depend on more than attention and their own positions")
+        [pack] = packs_of(samples, 10**6)
+        states = []
+        for each in (pack, *packs_of(samples, 0)):
+            with self._attention(each):
+                states.append(self._states(each).float())
+        alone = torch.cat(states[1:])
+        return float(((states[0] - alone).norm(dim=1) / alone.norm(dim=1)).mean())
+
+
+def recompute_layers(model: PreTrainedModel) -> int:
+    """Gradient checkpointing. transformers' own needs training mode, and with it dropout. Returns the layers' count."""
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    return len(layers)
+
+
+def _trial_samples(vocab_size: int) -> list[Sample]:
+    draw = partial(random.Random(0).choices, range(vocab_size), k=6)
+    shared = draw()
+    return [Sample(np.array(start + draw()), np.arange(7, 12)) for start in (shared, shared, draw())]
+
+
+def final_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
+    """The output head, and what Granite, Cohere and Gemma do after it."""
+    config, logits = model.config.get_text_config(), model.get_output_embeddings()(hidden)
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if factor := getattr(config, "logit_scale", None):
+        logits = logits * factor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits

@@ -1,0 +1,88 @@
+"""What a plan is made from: the model's shape, and the GPUs. They are plain data, so that planning needs no torch."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from grpo_trainer.errors import UserError, decode_error
+
+GB = 10**9
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer that an adapter may change."""
+
+    name: str
+    layer: int | None
+    inputs: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """Sizes are in values, not bytes. Those of activations are for one token in one layer."""
+
+    parameters: int
+    layer_parameters: list[int]
+    largest_tensor: int
+    linears: list[Linear]
+    hidden: int
+    vocab: int
+    tied_head: bool
+    heads: int
+    key_heads: int
+    head_size: int
+    mlp_width: int
+    """Of all the experts that a token visits, in a mixture of them."""
+    norm_width: int
+    """Of all of a layer's norms together."""
+    eager_attention: bool
+    packs: bool
+    recomputes: bool
+    rearranged_by_vllm: bool
+    """vLLM holds experts and latent attention in a layout of its own, which a trainer cannot share."""
+    quantised_bits: int | None
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_parameters)
+
+    def weight_bytes(self, width: int) -> int:
+        """A quantiser shrinks the layers only, and adds a scale to each block of them."""
+        in_layers = sum(self.layer_parameters)
+        layer_width = self.quantised_bits / 8 * 1.1 if self.quantised_bits else width
+        return int(in_layers * layer_width) + (self.parameters - in_layers) * width
+
+
+@dataclass(frozen=True)
+class Gpu:
+    total: int
+    free: int
+    has_bfloat16: bool = True
+
+
+@dataclass(frozen=True)
+class Survey:
+    shape: ModelShape
+    gpus: list[Gpu]
+
+
+def survey(model_name: str, gpus: Sequence[str] | None, trust_remote_code: bool = False) -> Survey:
+    """Read the model's shape and these GPUs, or with None the first visible one.
+
+    A child process does it, as whoever asks CUDA for its free memory holds a context on that GPU until it ends.
+    """
+    command = [sys.executable, "-P", "-m", "grpo_trainer.model.plan.survey", model_name, str(trust_remote_code)]
+    variables = os.environ | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+    child = subprocess.run([*command, str(1 if gpus is None else len(gpus))], env=variables, capture_output=True)
+    if child.returncode == UserError.EXIT_CODE:
+        raise decode_error(child.stdout.splitlines()[-1])
+    if child.returncode:
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"Cannot plan the memory ({last_words}).", code="plan_failed")
+    return msgspec.json.decode(child.stdout.splitlines()[-1], type=Survey)

@@ -1,1 +1,0 @@
-"""What every role needs to know about a transformers model. `files` needs no torch."""

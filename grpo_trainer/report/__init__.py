@@ -1,1 +1,0 @@
-"""Draws runs as one HTML file."""

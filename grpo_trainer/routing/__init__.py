@@ -1,1 +1,0 @@
-"""grpo-router: one address for several servers."""

@@ -1,0 +1,45 @@
+"""A run's figures in words: one line for a line of metrics.jsonl, and lengths of time."""
+
+from typing import Any
+
+from grpo_trainer.base.logs import printable
+
+SKIPPED = {
+    "empty": "skipped: no token to train on",
+    "tied": "skipped: every group is tied",
+    "not_finite": "skipped: the gradient is not finite",
+}
+
+
+def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
+    step = f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
+    if "eval/accuracy" in metrics:
+        accuracy = f"{metrics['eval/accuracy']:.3f}{_parts(metrics, 'eval')}"
+        return f"{step}  accuracy {accuracy} on {metrics['eval/prompts']} held-out prompts"
+    parts = [
+        step,
+        f"reward {shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",
+        f"gap {shown(metrics['policy/logprob_gap_max'], '.1e'):<7}",
+        f"version {metrics['weight_version']}",
+        f"staleness {shown(metrics['staleness/max'], 'd')}",
+        f"{metrics['time/step']:.1f} s",
+        f"{metrics['queue/dropped']} groups dropped so far" if metrics["queue/dropped"] else "",
+        f"a grader failed on {share:.0%}" if (share := metrics.get("reward/error_share")) else "",
+        SKIPPED.get(metrics["train/skipped"], ""),
+    ]
+    return "  ".join(filter(None, parts))
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
+
+
+def _parts(metrics: dict[str, Any], kind: str) -> str:
+    parts = [f"{key.split('/', 2)[2]} {value:.3f}" for key, value in metrics.items() if key.startswith(f"{kind}/part/")]
+    return f" ({printable(', '.join(parts))})" if len(parts) > 1 else ""
+
+
+def shown(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)

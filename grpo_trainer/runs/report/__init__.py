@@ -1,0 +1,1 @@
+"""DataIndices runs as one HTML file."""

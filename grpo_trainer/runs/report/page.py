@@ -1,0 +1,89 @@
+"""Fills the page's template."""
+
+import re
+from importlib import metadata
+from statistics import fmean
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from grpo_trainer.base.logs import printable
+from grpo_trainer.config.checks import flag
+from grpo_trainer.runs.progress import duration
+from grpo_trainer.runs.report.charts import MOST_POINTS, colour, draw_charts
+from grpo_trainer.runs.report.findings import findings, log_findings
+from grpo_trainer.runs.report.groups import read_groups
+from grpo_trainer.runs.report.records import Run
+
+_UNSHOWN_SETTINGS = ("vllm_args",)  # A report gets passed around, and these may hold a key.
+_NONE = "—"
+
+
+def render(runs: list[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: value if isinstance(value, Markup) else printable(str(value)),
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    names = dict.fromkeys(name for run in runs for name in run.settings)
+    settings = {
+        flag(name): [_setting(run.settings.get(name)) for run in runs]
+        for name in names
+        if name not in _UNSHOWN_SETTINGS
+    }
+    return environment.get_template("page.html").render(
+        runs=[_about(run) | {"colour": colour(number)} for number, run in enumerate(runs)],
+        charts=draw_charts(runs),
+        binned=any(len(run.steps) > MOST_POINTS for run in runs),
+        settings=settings,
+        differences={
+            name: values for name, values in settings.items() if len(set(values)) > 1 and name != "--save-path"
+        },
+        version=metadata.version("grpo-trainer"),
+    )
+
+
+def _about(run: Run) -> dict[str, Any]:
+    rewards, seconds, gaps = (run.values(key) for key in ("reward/mean", "time/step", "policy/logprob_gap_max"))
+    span = max(len(rewards) // 10, 1)
+    accuracies, groups = run.values("eval/accuracy"), read_groups(run)
+    figures = {
+        "Steps": f"{run.last_step:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else ""),
+        "Reward": _change([fmean(each) for each in (rewards[:span], rewards[span:][-span:]) if each]),
+        "Held-out accuracy": _change(accuracies[:1] + accuracies[1:][-1:]),
+        "Held-out prompts": f"{counts[-1]:,.0f}" if (counts := run.values("eval/prompts")) else _NONE,
+        "Largest gap": f"{max(gaps):.1e}" if gaps else _NONE,
+        "Time a step": f"{fmean(seconds):,.1f} s" if seconds else _NONE,
+        "Time in steps": duration(sum(seconds)) if seconds else _NONE,
+    }
+    return {
+        "name": run.name,
+        "model": run.settings.get("model_name", ""),
+        "state": _state(run),
+        "figures": figures,
+        "findings": findings(run),
+        "logged": log_findings(run),
+        "groups": groups,
+    }
+
+
+def _state(run: Run) -> str:
+    if run.planned_steps and run.last_step >= run.planned_steps:
+        return "finished"
+    if not (run.steps and run.last_written):
+        return "no steps yet: it is starting, or it ended before the first"
+    unfinished = "still going, or stopped early; " if run.planned_steps else ""
+    return f"{unfinished}last record at {run.last_written:%Y-%m-%d %H:%M %Z}"
+
+
+def _change(values: list[float]) -> str:
+    return " → ".join(f"{each:.3f}" if abs(each) < 100 else f"{each:.4g}" for each in values) or _NONE
+
+
+def _setting(value: Any) -> str:
+    text = " ".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+    return re.sub(r"(?<=://)[^/\s]*@", "", text)[:500] or _NONE  # A URL may hold a password.

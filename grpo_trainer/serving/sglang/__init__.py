@@ -1,1 +1,0 @@
-"""SGLang behind our routes. This is the only code that imports it."""

@@ -1,0 +1,181 @@
+"""Where a trainer's batches come from: our rollout API, or Atropos's own."""
+
+import logging
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.errors import UserError
+from grpo_trainer.net.client import Client
+from grpo_trainer.net.waiting import RETRY_SECONDS, Patience, Waiting
+from grpo_trainer.runs.checkpoints import Progress
+from grpo_trainer.wire import rollouts as wire
+from grpo_trainer.wire.atropos import BatchReply, PostedGroup, malformed, to_group, unfit_for
+from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.weights import Claim, WeightVersion
+
+log = logging.getLogger(__name__)
+
+QUIET_SECONDS = 15.0
+
+
+class Source(ABC):
+    """Batches of groups. While it waits, it calls `check`, which raises when there is no more point in that."""
+
+    def __init__(self, api: Client, config: TrainConfig) -> None:
+        self._api, self._config = api, config
+        self.check: Callable[[], None] = lambda: None
+        self.dropped_groups = 0
+        """How many groups had been sampled in vain at the last batch, since the run began."""
+        self.waited_seconds = 0.0
+        """How long `next_batch` has taken in all."""
+
+    def next_batch(self, step: int) -> list[Group]:
+        """Wait for a step's groups. Every one is fit to train on."""
+        asked = time.monotonic()
+        groups = [to_group(posted, self._config.temperature) for posted in self._fetch(step)]
+        self.waited_seconds += time.monotonic() - asked
+        return groups
+
+    @abstractmethod
+    def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
+        """Begin the run, or go on from `progress`."""
+
+    @abstractmethod
+    def acknowledge(self, step: int, version: WeightVersion) -> None:
+        """Say that the batches up to this step have been trained on, and that the servers hold this version."""
+
+    @abstractmethod
+    def evaluate(self) -> list[wire.EvaluationResult]:
+        """Have the environments answer their held-out problems. The weights must not change meanwhile."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Let the environments end."""
+
+    @abstractmethod
+    def _fetch(self, step: int) -> list[PostedGroup]: ...
+
+    def _registration(self, progress: Progress, version: WeightVersion, vocab_size: int) -> wire.Registration:
+        config, records = self._config, self._config.records
+        return wire.Registration(
+            batch_size=config.episodes_per_step,
+            max_token_len=config.seq_len,
+            wandb_group=records.wandb_group or "",
+            wandb_project=records.wandb_project or "",
+            min_envs=config.min_envs,
+            starting_step=progress.step,
+            data_positions=progress.data_positions,
+            checkpoint_dir=str(records.save_path.resolve()),
+            save_checkpoint_interval=records.checkpoint_interval or -1,
+            num_steps=config.training_steps,
+            weight_version=version,
+            max_staleness=config.max_staleness,
+            steps_per_publish=config.bridge.steps_per_publish,
+            vocab_size=vocab_size,
+        )
+
+
+def open_source(config: TrainConfig, patience: Patience) -> Source:
+    """Wait for the rollout API, and find out whose it is."""
+    api = Client("the rollout API", config.atropos_url, patience)
+    ours = api.call_patiently("GET", "/", reply_type=wire.Greeting).message == wire.API_NAME
+    return (QueueSource if ours else AtroposSource)(api, config)
+
+
+class QueueSource(Source):
+    """Our rollout API. Every call is safe to repeat, so a restart of the API costs only time."""
+
+    def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
+        self._attempt, self._call = version.attempt, self._api.call_patiently
+        before = self._dropped_by_api()
+        self._call("POST", "/register", self._registration(progress, version, vocab_size))
+        after = self._dropped_by_api()
+        if progress.step:
+            log.info("dropped %d queued groups of the abandoned attempt", after - before)
+        self._dropped_before = (before if progress.step else after) - progress.dropped_groups
+
+    def acknowledge(self, step: int, version: WeightVersion) -> None:
+        self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
+        self._call("POST", "/publish", version)
+
+    def evaluate(self) -> list[wire.EvaluationResult]:
+        request, waiting = wire.EvaluationRequest(uuid.uuid4().hex), Waiting(self._api.patience)
+        while (reply := self._call("POST", "/evaluate", request, wire.EvaluationReply)).results is None:
+            self.check()
+            waiting.say(reply.waiting_for)
+        if not reply.results:
+            log.warning("no live environment evaluates held-out prompts, so there is no accuracy to report")
+        return reply.results
+
+    def finish(self) -> None:
+        self._call("POST", "/finish", Claim(self._attempt))
+
+    def _fetch(self, step: int) -> list[PostedGroup]:
+        request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(self._api.patience, QUIET_SECONDS)
+        while not (reply := self._call("GET", "/batch", request, BatchReply)).batch:
+            self.check()
+            waiting.say(reply.waiting_for, news=True)
+        self.dropped_groups = self._dropped_by_api() - self._dropped_before
+        return reply.batch
+
+    def _dropped_by_api(self) -> int:
+        return sum(self._call("GET", "/status")["dropped"].values())
+
+
+class AtroposSource(Source):
+    """Atropos's run-api. It keeps nothing through a restart, so losing it ends the run."""
+
+    def __init__(self, api: Client, config: TrainConfig) -> None:
+        super().__init__(api, config)
+        # It ignores a second registration, and would serve the first run's groups at the first run's size.
+        if api.call("GET", "/info", reply_type=wire.RunInfo).batch_size != -1:
+            raise UserError(
+                f"Atropos's API at {api.url} holds an earlier run",
+                "restart it, or GET its /reset_data",
+                code="api_holds_earlier_run",
+            )
+        log.warning(
+            "%s is Atropos's own, so there are no weight versions (--max-staleness is not enforced, and no gap is "
+            "reported), no acknowledgements (a crash loses batches) and no evaluation; grpo-api has them",
+            api.peer,
+        )
+
+    def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
+        self._run, self.dropped_groups = self._registration(progress, version, vocab_size), progress.dropped_groups
+        self._api.call("POST", "/register", self._run)
+
+    def acknowledge(self, step: int, version: WeightVersion) -> None:
+        """It knows neither acknowledgements nor versions."""
+
+    def evaluate(self) -> list[wire.EvaluationResult]:
+        return []
+
+    def finish(self) -> None:
+        """Environments end when they see the last step."""
+
+    def _fetch(self, step: int) -> list[PostedGroup]:
+        waiting = Waiting(self._api.patience, QUIET_SECONDS)
+        while not (posted := self._api.call("GET", "/batch", reply_type=dict[str, Any]).get("batch")):
+            what = f"a batch from {self._api.peer}; is an environment running, with a group size that divides it?"
+            waiting.say(what, news=True)
+            self.check()
+            time.sleep(RETRY_SECONDS)
+        return [group for group in map(self._checked, posted) if group]
+
+    def _checked(self, posted: Any) -> PostedGroup | None:
+        """Atropos's API checks nothing that it is sent."""
+        try:
+            group = msgspec.convert(posted, PostedGroup)
+            if not (problem := malformed(group) or unfit_for(self._run, group)):
+                return group
+        except msgspec.ValidationError as error:
+            problem = str(error)
+        self.dropped_groups += 1
+        log.warning("left a group out of the step: %s", problem)
+        return None

@@ -1,0 +1,94 @@
+"""Puts a trainer's parts together: at the start of a run, or from its checkpoint."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from grpo_trainer.base.imports import heavy_imports
+from grpo_trainer.base.logs import NEWS
+from grpo_trainer.base.model_files import require_model
+from grpo_trainer.config.checks import flag
+from grpo_trainer.config.derived import owned_server
+from grpo_trainer.config.engines import EngineOptions
+from grpo_trainer.config.files import STORED_CONFIGS, save_config
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.net.waiting import Patience
+from grpo_trainer.runs.checkpoints import Progress
+from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.trainer.sources import Source, open_source
+
+if TYPE_CHECKING:
+    from grpo_trainer.algorithms.algorithm import Algorithm
+    from grpo_trainer.bridge.trainer.bridge import Bridge
+    from grpo_trainer.trainer.learner import Learner
+    from grpo_trainer.trainer.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class Training(NamedTuple):
+    """All that a training loop needs."""
+
+    config: TrainConfig
+    source: Source
+    algorithm: "Algorithm"
+    learner: "Learner"
+    bridge: "Bridge"
+    run: "Run"
+
+
+@contextmanager
+def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None) -> Iterator[Training]:
+    """Load the model, open its bridge and register with the rollout API. `check` raises if a wait is in vain."""
+    _check_quickly(config)
+    directory, patience = RunDirectory(config), Patience(config.stall_timeout, check)
+    with directory.claimed("train") as checkpoint:
+        with heavy_imports():  # Only after the quick checks, as torch takes seconds.
+            import torch
+
+            from grpo_trainer.algorithms.algorithm import Algorithm
+            from grpo_trainer.bridge.trainer.factory import connect
+            from grpo_trainer.distributed.out_of_memory import explaining_out_of_memory
+            from grpo_trainer.trainer.checkpoint import require_shared_disk, restore
+            from grpo_trainer.trainer.learner import Learner
+            from grpo_trainer.trainer.run import Run
+
+        algorithm = Algorithm(config.learning, config.seq_len)  # A mistake in a user's file shows before any wait.
+        progress = checkpoint.progress if checkpoint else Progress.at_start(config)
+        if config.records.resume and not checkpoint:
+            log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", directory.path)
+        directory.rewind(progress.step)
+        save_config(config, directory.path / STORED_CONFIGS["grpo-train"])
+        source = open_source(config, patience)
+        torch.manual_seed(progress.seed)
+
+        with explaining_out_of_memory(config), connect(config, checkpoint is not None, patience) as connection:
+            model = connection.load_model()
+            bridge, plan = connection.open_bridge(model), connection.fit.plan
+            require_shared_disk(model.ranks, directory.path)
+            config = config.with_flags(**plan.flags)
+            with bridge.on_device():
+                learner = Learner.create(model, config, progress.seed, plan.sums_on_device)
+                bridge.register_offload(learner.tensors)
+            if checkpoint:
+                bridge.take_turn()
+                with bridge.updating(publish=False):
+                    model.ranks.run(restore, learner, checkpoint)
+                bridge.publish_as(progress.resumes_as)
+                log.info("resumed from %s; the server holds its weights", checkpoint.folder, extra=NEWS)
+
+            source.check = bridge.check
+            source.register(progress, bridge.version, model.module.config.get_text_config().vocab_size)
+            with closing(Run(config, progress, source, learner, bridge)) as run:
+                yield Training(config, source, algorithm, learner, bridge, run)
+
+
+def _check_quickly(config: TrainConfig) -> None:
+    if config.bridge.weight_bridge_mode == "none":
+        owned_server(config)
+    elif unused := [
+        flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config.serving, name) != usual
+    ]:
+        log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
+    require_model(config.model_name)

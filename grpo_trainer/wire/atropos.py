@@ -1,0 +1,353 @@
+"""A group in Atropos's shape, as it is posted, checked and stored. Its encodings (-100, 1.0) exist only here."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import repeat
+from math import hypot, isnan
+from operator import indexOf, ne
+from statistics import fmean
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from grpo_trainer.wire import limits
+from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample
+from grpo_trainer.wire.generation import MIN_TEMPERATURE
+from grpo_trainer.wire.problems import DataIndices
+from grpo_trainer.wire.rollouts import Registration
+from grpo_trainer.wire.weights import WeightVersion
+
+MASKED = -100
+"""In `masks`: no loss at this position."""
+
+
+NO_LOGPROB = 1.0
+"""In `inference_logprobs`: masked or unknown, as is any positive value."""
+LARGEST_NUMBER = 1e9
+"""Beyond it, sums and squares could overflow in float32, and spoil the whole step."""
+
+
+class PostedGroup(Struct):
+    """A group as rows of lists, one row for each sample. Per-token lists are unshifted: entry i belongs to token i."""
+
+    tokens: list[list[int]]
+    masks: list[list[int]]
+    scores: list[float | bool]
+    inference_logprobs: list[list[float]] | None = None
+    advantages: list[list[float]] | None = None
+    ref_logprobs: list[list[float]] | None = None
+    messages: list[list[dict[str, Any]]] | None = None
+    generation_params: dict[str, Any] | None = None
+    overrides: list[dict[str, Any]] | None = None
+    group_overrides: dict[str, Any] | None = None
+    images: Any = None
+    distill_token_ids: list[list[list[int]]] | None = None
+    distill_logprobs: list[list[list[float]]] | None = None
+    env_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    env_name: str | None = None
+    """The API fills it in for a registered environment."""
+    episode_ids: list[int | str] | None = None
+    """Rows with the same id are one episode. Without ids, each row is an episode."""
+    finish_reasons: list[str] | None = None
+    reward_parts: dict[str, list[float]] | None = None
+    """Each grader's scores, before its weight."""
+    grader_errors: dict[int, str] = {}
+    """The cause, for each sequence that a grader failed on."""
+    draws: DataIndices | None = None
+    group_id: str | None = None
+    """From /reserve, or any unique text. A second post with the same id is not queued again."""
+    weight_version: WeightVersion | None = None
+    version_estimated: bool = False
+    replayed: bool = False
+
+    @property
+    def episode_rows(self) -> list[list[int]]:
+        """The rows of each episode."""
+        rows: dict[int | str, list[int]] = {}
+        for row, episode_id in enumerate(self.episode_ids or range(len(self.tokens))):
+            rows.setdefault(episode_id, []).append(row)
+        return list(rows.values())
+
+    @property
+    def size(self) -> int:
+        """The number of episodes, which is what a batch counts."""
+        return len(set(self.episode_ids)) if self.episode_ids else len(self.tokens)
+
+    @property
+    def rewards(self) -> list[float]:
+        """One for each episode."""
+        return [float(self.scores[rows[0]]) for rows in self.episode_rows]
+
+    def trained_spans(self, row: int) -> list[range]:
+        """The runs of positions that have a loss: one for each turn. Never the first, which nothing predicts."""
+        spans, stop = [], 0
+        unread = iter([*self.masks[row][1:], MASKED])  # Each search goes on from where the last one ended.
+        with suppress(ValueError):  # No span is left.
+            while True:
+                start = stop + 1 + indexOf(map(ne, unread, repeat(MASKED)), True)
+                stop = start + 1 + indexOf(unread, MASKED)
+                spans.append(range(start, stop))
+        return spans
+
+    def is_supervised(self, row: int) -> bool:
+        return bool(self.override(row, "sft") or (self.group_overrides or {}).get("sft"))
+
+    def override(self, row: int, name: str) -> Any:
+        return self.overrides[row].get(name) if self.overrides and row < len(self.overrides) else None
+
+    def temperature(self, row: int, default: float) -> Any:
+        """The temperature that a row was sampled at, looked up in Atropos's order."""
+        shared = (source.get("temperature") for source in (self.generation_params, self.group_overrides) if source)
+        return next((value for value in (self.override(row, "temperature"), *shared) if value is not None), default)
+
+
+def values_at(rows: list[list[float]] | None, row: int, spans: list[range], default: float) -> list[float]:
+    """Read an optional per-token field, whose list may end early or have empty rows."""
+    values = rows[row] if rows and row < len(rows) else []
+    found: list[float] = []
+    for span in spans:
+        part = values[span.start : span.stop]
+        found += part
+        found += [default] * (len(span) - len(part))
+    return found
+
+
+def mean_absolute_advantage(posted: PostedGroup) -> float:
+    """A group's worth for replay, in units of reward: standardised, every group would score about the same."""
+    rewards, by_episode = posted.rewards, []
+    for reward, rows in zip(rewards, posted.episode_rows, strict=True):
+        usual, advantages = 0.0 if min(rewards) == max(rewards) else reward - fmean(rewards), []
+        for row in rows:
+            spans = posted.trained_spans(row)
+            # Without the sampler's log-probs, nothing would correct for the policy having moved since.
+            if max(values_at(posted.inference_logprobs, row, spans, NO_LOGPROB), default=0.0) > 0:
+                return 0.0
+            counts = not posted.override(row, "set_advantage_to_zero")
+            advantages += [abs(value) * counts for value in values_at(posted.advantages, row, spans, usual)]
+        by_episode.append(fmean(advantages) if advantages else 0.0)
+    return fmean(by_episode)
+
+
+class BatchReply(Struct):
+    batch: list[PostedGroup] | None
+    waiting_for: str | None = None
+
+
+class _PerToken(msgspec.Struct):
+    """Lists of numbers alone, so no unknown field can hide in their text. An empty Raw means that one was not sent."""
+
+    tokens: msgspec.Raw = msgspec.Raw()
+    masks: msgspec.Raw = msgspec.Raw()
+    inference_logprobs: msgspec.Raw = msgspec.Raw()
+    advantages: msgspec.Raw = msgspec.Raw()
+    ref_logprobs: msgspec.Raw = msgspec.Raw()
+    distill_token_ids: msgspec.Raw = msgspec.Raw()
+    distill_logprobs: msgspec.Raw = msgspec.Raw()
+
+
+class Post(NamedTuple):
+    group: PostedGroup
+    """To check, and to change, but for the per-token fields: `text` overrules those."""
+    text: _PerToken = _PerToken()
+
+    def encode(self) -> bytes:
+        sent = {name: text for name, text in msgspec.structs.asdict(self.text).items() if text}
+        return msgspec.json.encode(msgspec.structs.replace(self.group, **sent))
+
+
+def read_post(body: bytes) -> Post:
+    try:
+        return Post(msgspec.json.decode(body, type=PostedGroup), msgspec.json.decode(body, type=_PerToken))
+    except msgspec.ValidationError:
+        # Atropos lets 2.0 or "2" stand for 2. A trainer need not, so such a group is encoded afresh.
+        return Post(msgspec.json.decode(body, type=PostedGroup, strict=False))
+
+
+def read_posts(body: bytes) -> list[Post]:
+    """The list is read whole, so that an error names the group's place in it."""
+    try:
+        return list(
+            map(
+                Post, msgspec.json.decode(body, type=list[PostedGroup]), msgspec.json.decode(body, type=list[_PerToken])
+            )
+        )
+    except msgspec.ValidationError:
+        return list(map(Post, msgspec.json.decode(body, type=list[PostedGroup], strict=False)))
+
+
+def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
+    """Read a group that has passed the checks below. `temperature` is for one that does not state its own."""
+    episodes = []
+    for rows in posted.episode_rows:
+        first, last = rows[0], rows[-1]
+        errors = [posted.grader_errors[row] for row in rows if row in posted.grader_errors]
+        episodes.append(
+            Episode(
+                samples=[_sample_at(posted, row, temperature) for row in rows],
+                reward=float(posted.scores[first]),
+                messages=_item_at(posted.messages, last) or [],
+                finish_reason=_item_at(posted.finish_reasons, last),
+                reward_parts={name: scores[first] for name, scores in (posted.reward_parts or {}).items()},
+                grader_error=errors[0] if errors else None,
+                supervised=all(map(posted.is_supervised, rows)),
+            )
+        )
+    origin = posted.env_id, posted.env_name, posted.draws, posted.version_estimated, posted.replayed
+    return Group(episodes, posted.generation_params or {}, *origin)
+
+
+def to_posted(group: Group) -> PostedGroup:
+    """Write a sampled group in the shape that the rollout API takes."""
+    rows = [(number, episode, sample) for number, episode in enumerate(group.episodes) for sample in episode.samples]
+    episodes, samples = [episode for _, episode, _ in rows], [sample for *_, sample in rows]
+    return PostedGroup(
+        tokens=[sample.tokens.tolist() for sample in samples],
+        masks=[_spread(sample, sample.tokens[sample.positions], MASKED) for sample in samples],
+        scores=[episode.reward for episode in episodes],
+        inference_logprobs=[
+            _spread(sample, np.nan_to_num(sample.arrays["sampler_logprobs"], nan=NO_LOGPROB), NO_LOGPROB)
+            for sample in samples
+        ],
+        messages=[episode.messages for episode in episodes],
+        generation_params=group.sampling,
+        env_id=group.env_id,
+        episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
+        finish_reasons=[episode.finish_reason or "stop" for episode in episodes],
+        reward_parts={name: [episode.reward_parts[name] for episode in episodes] for name in episodes[0].reward_parts},
+        grader_errors={row: each.grader_error for row, each in enumerate(episodes) if each.grader_error is not None},
+        draws=group.data_indices,
+        weight_version=group.version,
+    )
+
+
+def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
+    spans = posted.trained_spans(row) or [range(0)]
+    positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+
+    def read(rows: list[list[float]] | None) -> Floats | None:
+        values = _item_at(rows, row)  # The checks have seen to it that a row is missing, empty or whole.
+        return np.fromiter(values, np.float64, count=len(values))[positions] if values else None
+
+    # At a ratio of 1 and an advantage of 1, an objective's gradient is that of plain cross-entropy.
+    supervised = posted.is_supervised(row)
+    logprobs, advantages = None if supervised else read(posted.inference_logprobs), read(posted.advantages)
+    arrays = {
+        "sampler_logprobs": np.full(len(positions), np.nan)
+        if logprobs is None
+        else np.where(logprobs > 0, np.nan, logprobs)
+    }
+    if posted.override(row, "set_advantage_to_zero"):
+        arrays["advantages"] = np.zeros(len(positions))
+    elif advantages is not None or supervised:
+        arrays["advantages"] = np.ones(len(positions)) if advantages is None else advantages
+    temperature = 1.0 if supervised else max(posted.temperature(row, temperature), MIN_TEMPERATURE)
+    tokens = np.fromiter(posted.tokens[row], np.int64, count=len(posted.tokens[row]))
+    return Sample(tokens, positions, arrays, temperature, posted.weight_version)
+
+
+def _item_at(items: list[Any] | None, row: int) -> Any:
+    """An optional list may end early."""
+    return items[row] if items and row < len(items) else None
+
+
+def _spread(sample: Sample, values: np.ndarray, elsewhere: float) -> list[Any]:
+    """From a value for each trained token, to one for each token."""
+    spread = np.full(len(sample.tokens), elsewhere, values.dtype)
+    spread[sample.positions] = values
+    return spread.tolist()
+
+
+def malformed(group: PostedGroup) -> str | None:
+    """A fault that no trainer could accept."""
+    size = len(group.tokens)
+    if size == 0:
+        return "tokens is empty; a group needs at least one sequence."
+    if size > limits.SEQUENCES_A_GROUP:
+        return f"tokens has {size} sequences, over the limit of {limits.SEQUENCES_A_GROUP} a group."
+    if (longest := max(map(len, group.tokens))) > limits.TOKENS_A_SEQUENCE:
+        return f"tokens has a sequence of {longest}, over the limit of {limits.TOKENS_A_SEQUENCE}."
+    for field in ("messages", "generation_params", "overrides", "group_overrides", "images"):
+        if too_deep(getattr(group, field)):
+            return f"{field} is nested over {limits.NESTING} levels deep."
+    if not all(len(each) == size and _in_range(each) for each in (group.reward_parts or {}).values()):
+        return f"reward_parts must have a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
+    for field, values in (("scores", group.scores), ("masks", group.masks)):
+        if len(values) != size:
+            return f"{field} has {len(values)} items for {size} sequences; send one for each."
+    if not _in_range(group.scores):
+        return f"scores holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
+    if group.episode_ids is not None:
+        if len(group.episode_ids) != size:
+            return f"episode_ids has {len(group.episode_ids)} items for {size} sequences; send one for each."
+        for first, *others in group.episode_rows:
+            if any(group.scores[row] != group.scores[first] for row in others):
+                return f"scores differ within episode {group.episode_ids[first]!r:.40}; give its sequences one score."
+    for row, tokens in enumerate(group.tokens):
+        if not tokens or min(tokens) < 0:
+            return f"tokens[{row}] is empty or holds a negative id; send the prompt's and the answer's ids."
+    for row, messages in enumerate(group.messages or []):
+        if not all("role" in message and "content" in message for message in messages):
+            return f"messages[{row}] has a message without a role or without content."
+    return _misaligned(group, "masks", group.masks) or _misaligned(
+        group, "inference_logprobs", group.inference_logprobs
+    )
+
+
+def unfit_for(run: Registration, group: PostedGroup) -> str | None:
+    """A fault of a well-formed group under this trainer's settings."""
+    if group.size > run.batch_size:
+        return f"tokens has {group.size} episodes, more than the {run.batch_size} of a whole step."
+    if run.vocab_size is None:  # Atropos promises its own trainers no more checks, and its tests rely on that.
+        return None
+    longest, highest = max(map(len, group.tokens)), max(map(max, group.tokens))
+    if 0 < run.max_token_len < longest:
+        return f"tokens has a sequence of {longest}, over the trainer's {run.max_token_len}; raise its --seq-len."
+    if highest >= run.vocab_size:
+        return f"tokens holds id {highest}, outside the model's {run.vocab_size}; use the trained model's tokenizer."
+    if group.images and (not isinstance(group.images, list) or any(group.images)):
+        return "images is set, but the trainer learns from text alone."
+    for row in range(len(group.tokens)):
+        temperature = group.temperature(row, default=1.0)
+        if not isinstance(temperature, int | float) or not 0 < temperature < LARGEST_NUMBER:
+            return f"temperature is {temperature!r}; training data must be sampled at a temperature above 0."
+    return _misaligned(group, "advantages", group.advantages)
+
+
+def size_problem(batch_size: int, group_size: int) -> str | None:
+    if batch_size % group_size == 0:
+        return None
+    return (
+        f"A group size of {group_size} does not divide the trainer's {batch_size} sequences a step; change "
+        "--group-size, or make --batch-size x --gradient-accumulation-steps a multiple of it."
+    )
+
+
+def too_deep(value: Any) -> bool:
+    """What only just fits the stack here could overflow it in the next role."""
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        holders = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not (level := [item for each in holders for item in each]):
+            return False
+    return True
+
+
+def _misaligned(group: PostedGroup, field: str, rows: Sequence[Sequence[float]] | None) -> str | None:
+    """An optional list may end early or have empty rows, but a row that is there covers its whole sequence."""
+    if len(rows or []) > len(group.tokens):
+        return f"{field} has more rows than tokens has."
+    for row, (values, tokens) in enumerate(zip(rows or [], group.tokens, strict=False)):
+        if len(values) != len(tokens) and (values or field == "masks"):
+            return f"{field}[{row}] has {len(values)} values for {len(tokens)} tokens; include the prompt's positions."
+        if field != "masks" and not _in_range(values):
+            return f"{field}[{row}] holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
+    return None
+
+
+def _in_range(values: Sequence[float]) -> bool:
+    if hypot(*values) < LARGEST_NUMBER:  # No value exceeds the norm, so one pass settles the usual case.
+        return True
+    # The sum catches a NaN, which comparisons pass over.
+    return min(values) >= -LARGEST_NUMBER and max(values) <= LARGEST_NUMBER and not isnan(sum(values))

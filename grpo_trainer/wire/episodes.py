@@ -1,0 +1,100 @@
+"""The vocabulary from sampler to learner: a group of episodes, each with one reward and one or more samples."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from grpo_trainer.wire.problems import DataIndices
+from grpo_trainer.wire.weights import WeightVersion
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+@dataclass(eq=False)
+class Sample:
+    """One sequence of token ids to train on, with named per-token arrays.
+
+    An array has an entry for each trained token. The sampler gives `sampler_logprobs`, which are NaN where unknown.
+    The algorithm adds `advantages`, `weights` and perhaps `reference_logprobs`, and the learner `old_logprobs`.
+    """
+
+    tokens: Ints
+    positions: Ints
+    """Where the trained tokens are, in rising order. Never 0, as nothing predicts the first token."""
+    arrays: dict[str, Floats] = field(default_factory=dict)
+    temperature: float = 1.0
+    version: WeightVersion | None = None
+    """Of the weights that sampled its oldest token."""
+
+    def __post_init__(self) -> None:
+        self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int64)
+        self.arrays = {name: np.asarray(values, np.float64) for name, values in self.arrays.items()}
+        for name, values in self.arrays.items():
+            if values.shape != self.positions.shape:
+                raise ValueError(f"{name} has the shape {values.shape}, for {len(self.positions)} trained tokens")
+
+    def with_arrays(self, **arrays: ArrayLike) -> "Sample":
+        """A copy with more arrays. A number stands for that value at every trained token."""
+        spread = {name: np.full(len(self.positions), values, np.float64) for name, values in arrays.items()}
+        return dataclasses.replace(self, arrays=self.arrays | spread)
+
+
+@dataclass(eq=False)
+class Episode:
+    """One attempt at a problem. It has one sample, or several where an agent rewrote its history."""
+
+    samples: list[Sample]
+    reward: float = 0.0
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    """The chat, for grading and display. It is never tokenised again."""
+    finish_reason: str | None = None
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    """Each grader's score, before its weight."""
+    grader_error: str | None = None
+    supervised: bool = False
+    """True for a demonstration, which is imitated and has no part in its group's baseline."""
+
+    @property
+    def trained_tokens(self) -> int:
+        """How many tokens the model wrote, over all samples."""
+        return sum(len(sample.positions) for sample in self.samples)
+
+    @property
+    def is_cut_off(self) -> bool:
+        """True if a limit of length or of turns ended the episode."""
+        return self.finish_reason == "length"
+
+
+@dataclass(eq=False)
+class Group:
+    """The episodes of one problem."""
+
+    episodes: list[Episode]
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """The settings that the episodes were sampled with. `max_tokens` is the most that one episode could write."""
+    env_id: int | None = None
+    env_name: str | None = None
+    data_indices: DataIndices | None = None
+    version_estimated: bool = False
+    """True if the group came without a weight version, and the rollout API has given it one."""
+    replayed: bool = False
+
+    @property
+    def rewards(self) -> list[float]:
+        """One for each episode."""
+        return [episode.reward for episode in self.episodes]
+
+    @property
+    def tied(self) -> bool:
+        """True if all episodes have the same reward."""
+        return min(self.rewards) == max(self.rewards)
+
+    @property
+    def version(self) -> WeightVersion | None:
+        """The weight version of the group's oldest token."""
+        versions = (sample.version for episode in self.episodes for sample in episode.samples)
+        return min(filter(None, versions), key=lambda version: version.number, default=None)

@@ -1,0 +1,99 @@
+"""Problems, a run's place in their order, and the messages of grpo-data.
+
+An environment takes problems 0, 1, 2... from an endless order that its seed fixes.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, count
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+Messages = list[dict[str, str]]
+MAX_SKIPPED = 10_000
+MAX_ORDERS = 256
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A prompt, with its reference answer and further columns."""
+
+    prompt: str | Messages
+    """A lone user message, or a list of chat messages."""
+    answer: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """Anything else that the grader needs, as JSON values."""
+
+    @property
+    def messages(self) -> Messages:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+
+class DataIndices(Struct):
+    """The problems that one group used up."""
+
+    seed: int
+    indices: Annotated[list[Annotated[int, Meta(ge=0, lt=2**53)]], Meta(min_length=1, max_length=MAX_SKIPPED)]
+    too_long: int = 0
+    """How many of them were passed over for that. The others but the last were tied."""
+
+
+class DataPosition(Struct):
+    env_name: str
+    seed: int
+    next_index: int = 0
+    skipped: list[int] = []
+    """Those before `next_index` that have not been trained on: slow, queued or dropped."""
+
+    def mark_trained(self, index: int) -> None:
+        if index >= self.next_index:
+            self.skipped += range(self.next_index, index)[-MAX_SKIPPED:]
+            del self.skipped[:-MAX_SKIPPED]
+            self.next_index = index + 1
+        elif index in self.skipped:
+            self.skipped.remove(index)
+
+    def remaining(self) -> Iterator[int]:
+        return chain(self.skipped, count(self.next_index))
+
+
+def record_indices(positions: list[DataPosition], env_name: str, draws: DataIndices) -> None:
+    position = next((each for each in positions if (each.env_name, each.seed) == (env_name, draws.seed)), None)
+    if position is None:
+        positions.append(position := DataPosition(env_name, draws.seed))
+        del positions[:-MAX_ORDERS]
+    for index in draws.indices:
+        position.mark_trained(index)
+
+
+class DatasetInfo(Struct):
+    name: str
+    env: str
+    count: Annotated[int, Meta(ge=1)]
+    """Of the problems to train on."""
+    seed: int
+    example: Problem
+    held_out: list[Problem]
+    graders: dict[str, float]
+    """The built-in ones that suit the data, with their weights."""
+
+
+class Start(Struct):
+    """Of all that name one attempt, only the first moves the order."""
+
+    attempt: Annotated[str, Meta(max_length=200)]
+    position: DataPosition | None = None
+
+
+class DrawRequest(Struct):
+    request_id: Annotated[str, Meta(max_length=200)]
+    """A retry gives the same, and gets the same problem."""
+    attempt: str | None = None
+    """Where given, the order must be at this trainer's place."""
+
+
+class Drawn(Struct):
+    seed: int
+    index: int
+    problem: Problem
