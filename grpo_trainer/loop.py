@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from grpo_trainer.algorithms.algorithm import Algorithm, Loss
 from grpo_trainer.base.devices import default_device
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
@@ -13,14 +14,12 @@ from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.scripting.call import read_keywords
 from grpo_trainer.scripting.inputs import FOLDER
-from grpo_trainer.trainer.learner import Learner
-
-__all__ = ["Episode", "Group", "Loss", "Sample", "make_learner", "open_training", "start_roles"]
-
-from grpo_trainer.algorithms.algorithm import Algorithm, Loss
 from grpo_trainer.scripting.roles import start_roles
+from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.training import open_training
 from grpo_trainer.wire.episodes import Episode, Group, Sample
+
+__all__ = ["Episode", "Group", "Loss", "Sample", "make_learner", "open_training", "start_roles"]
 
 
 def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, Algorithm]:

@@ -2,16 +2,14 @@
 
 import fcntl
 import os
-import random
 import secrets
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from grpo_trainer.errors import Refused, UserError
-from grpo_trainer.wire.problems import DataPosition, Problem
+from grpo_trainer.wire.problems import DataPosition
 
 FORMAT_VERSION = 1
 FILE_NAME = "cursor.json"
@@ -110,13 +108,3 @@ class Cursor:
                 503, f"Cannot write {self._path} ({error.strerror})", "free some space on its disk", code="write_failed"
             ) from None
         self._stored = stored
-
-
-def problem_at(problems: list[Problem], seed: int, index: int) -> Problem:
-    epoch, place = divmod(index, len(problems))
-    return problems[_shuffled(seed, epoch, len(problems))[place]]
-
-
-@lru_cache(2)
-def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
-    return random.Random(f"{seed} epoch {epoch}").sample(range(count), count)

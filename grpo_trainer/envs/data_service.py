@@ -10,7 +10,8 @@ import msgspec
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import DataConfig
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.data.cursor import Cursor, problem_at
+from grpo_trainer.data.cursor import Cursor
+from grpo_trainer.envs.producer import problem_at
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route
@@ -36,7 +37,6 @@ def routes(task: Task, cursor: Cursor, env: str) -> list[Route]:
         return {}
 
     async def catalogue() -> DatasetInfo:
-
         return DatasetInfo(task.name, env, len(task.train), cursor.seed, task.train[0], task.held_out, task.graders)
 
     async def start(request: Start) -> int:

@@ -5,6 +5,7 @@ import logging
 import random
 import uuid
 from contextlib import suppress
+from functools import lru_cache
 from random import Random
 from typing import Protocol
 
@@ -12,7 +13,6 @@ from aiohttp import ClientSession
 
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GroupOptions
-from grpo_trainer.data.cursor import problem_at
 from grpo_trainer.envs.rollout import PromptTooLong
 from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_REQUESTS_IN_FLIGHT, EpisodeRunner
 from grpo_trainer.envs.task import Task
@@ -39,6 +39,17 @@ class Order(Protocol):
 
     async def draw(self) -> tuple[int, Problem]:
         """The next problem, and its index."""
+
+
+def problem_at(problems: list[Problem], seed: int, index: int) -> Problem:
+    """The problem at this place in the order of a seed. Indices go on counting through the epochs."""
+    epoch, place = divmod(index, len(problems))
+    return problems[_shuffled(seed, epoch, len(problems))[place]]
+
+
+@lru_cache(2)
+def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
+    return random.Random(f"{seed} epoch {epoch}").sample(range(count), count)
 
 
 class OwnOrder:
