@@ -8,12 +8,12 @@ import torch
 
 from grpo_trainer.algorithms.algorithm import Algorithm, Loss
 from grpo_trainer.base.devices import default_device
+from grpo_trainer.config.files import INPUTS
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.scripting.call import read_keywords
-from grpo_trainer.scripting.inputs import FOLDER
 from grpo_trainer.scripting.roles import start_roles
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.training import open_training
@@ -30,7 +30,7 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     config, _, inputs = read_keywords({"model_name": model} | flags)
     if (config.trainer_procs or 1) > 1:
         raise UserError("make_learner() has one rank", "leave out trainer_procs", code="flags_conflict")
-    inputs.write(config.records.save_path.absolute() / FOLDER)
+    inputs.write(config.records.save_path.absolute() / INPUTS)
     algorithm, ranks = Algorithm(config.learning, config.seq_len), Ranks(default_device())
     lora, dtype = config.lora if config.uses_lora else None, config.serving.dtype_on(ranks.device.type)
     seed = secrets.randbits(48) if config.sampling.seed is None else config.sampling.seed

@@ -30,7 +30,7 @@ from tests.support.training import bridge_to, start_trainer, update
 ENGINES = ["transformers", "vllm"]
 KILLED_IN_MID_TRANSFER = """
 import itertools, os, sys, types
-from grpo_trainer.bridge.outbox import BucketPacker
+from grpo_trainer.bridge.trainer.broadcast import BucketPacker
 from tests.support.training import bridge_to, update
 with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2])), "broadcast") as bridge:
     packed, count = BucketPacker.pack, itertools.count()

@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -168,3 +169,16 @@ def test_a_file_may_put_flags_under_their_groups_name(tmp_path):
     for wrong in ("lr: 1\noptimization:\n  lr: 0.5", "lora:\n  lr: 0.5"):
         with raising("config_malformed"):
             read(wrong)
+
+
+def test_a_moved_run_finds_its_own_inputs_and_leaves_other_paths_alone(tmp_path):
+    for folder in ("moved/inputs", "users/inputs"):
+        (tmp_path / folder).mkdir(parents=True)
+        for name in ("data.jsonl", "reward.py"):
+            (tmp_path / folder / name).touch()
+    stored = {"model_name": "m", "data": f"{tmp_path}/users/inputs/data.jsonl"}
+    stored["reward"] = [f"{tmp_path}/gone/inputs/reward.py:f", f"{tmp_path}/gone/inputs/other.py:f"]
+    (tmp_path / "moved/config.yaml").write_text(yaml.safe_dump(stored))
+    found = parse(RunConfig, "grpo-run", ["--resume", "--save-path", f"{tmp_path}/moved"]).flag_values()
+    assert found["data"] == stored["data"]
+    assert found["reward"] == (f"{tmp_path}/moved/inputs/reward.py:f", stored["reward"][1])

@@ -64,7 +64,7 @@ def _watched(function, device, *arguments):
         sdpa_kernel(SDPBackend.MATH),  # The only one that both devices have.
     ):
         result = function(torch.device(device), *arguments)
-    assert not [each.getMessage() for each in warnings.buffer if not each.name.endswith(".symptoms")]
+    assert not [each.getMessage() for each in warnings.buffer if not each.name.endswith(".health")]
     return result
 
 

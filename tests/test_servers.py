@@ -200,7 +200,7 @@ def planned(*flags, gpus=8):
     config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *flags])
     layout = lay_out(config, list(map(str, range(gpus))))
     servers = [each for role, each in role_configs(config, layout).items() if role.startswith("serve")]
-    shares = {each.gpu_memory_utilization for each in servers}
+    shares = {each.serving.gpu_memory_utilization for each in servers}
     return [each.vllm_gpu for each in servers], role_variables(config, layout)["train"]["CUDA_VISIBLE_DEVICES"], shares
 
 

@@ -16,6 +16,8 @@ from grpo_trainer.errors import UserError
 FORMAT_VERSION = 1
 STORED_CONFIGS = {"grpo-run": "config.yaml", "grpo-train": "train_config.yaml"}
 """Where in the run directory each command saves its own."""
+INPUTS = "inputs"
+"""The folder of a run directory that holds what a script gave: its rows and its code."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NULLS = ("~", "null")
@@ -126,7 +128,7 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
             f"In {path}, '{name}' has no value", "give it one, or write null for its default", code="flag_without_value"
         )
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value if name == "vllm_args" else [flag(name), *map(os.path.expanduser, value)]
+        return value if name == "vllm_args" else [flag(name), *(_located(path, item) for item in value)]
     if not isinstance(value, str):
         raise UserError(
             f"In {path}, '{name}' holds nested settings", "write every flag at the top level", code="config_malformed"
@@ -137,7 +139,18 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type in (bool, OpenSwitch):
         raise UserError(f"In {path}, '{name}' is '{value}'", "write true or false", code="flag_invalid")
-    return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
+    return [f"{flag(name)}={_located(path, value)}"]
+
+
+def _located(config: Path, value: str) -> str:
+    """Expand ~ as a shell would. If a run has moved, find a script's inputs beside its config, where they are now."""
+    value = os.path.expanduser(value)
+    earlier_run, found, name = value.rpartition(f"/{INPUTS}/")
+    if found and config.name in STORED_CONFIGS.values() and os.path.isabs(value):
+        inputs = config.absolute().with_name(INPUTS)
+        if not Path(earlier_run, INPUTS).exists() and (inputs / name.partition(":")[0]).exists():
+            return str(inputs / name)
+    return value
 
 
 def _field_name(key: str) -> str:

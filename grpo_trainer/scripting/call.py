@@ -12,6 +12,7 @@ from typing import Any
 
 from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.checks import flag
+from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.flags import parse
 from grpo_trainer.config.mistakes import closest_flag
 from grpo_trainer.config.options import flat_fields
@@ -19,10 +20,10 @@ from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError, decode_error
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.report.records import decode_record
-from grpo_trainer.scripting.inputs import FOLDER, Inputs
+from grpo_trainer.scripting.inputs import Inputs
 
 CALLER_VARIABLE = "GRPO_CALLER_PID"
-_INPUTS = "\0"
+_INPUTS_PLACEHOLDER = "\0"
 """Stands for the folder of inputs, as no real argument can hold it."""
 Rows = Iterable[Mapping[str, Any]]
 Data = str | os.PathLike[str] | Rows | Mapping[str, Rows]
@@ -65,7 +66,7 @@ def train(
         _run_launcher(words)
         return Result(run_dir.path, run_dir.checkpoint(config.training_steps), [], [])
     with run_dir.claimed("run"):  # Another run's inputs must not be overwritten.
-        inputs.write(run_dir.path.absolute() / FOLDER)
+        inputs.write(run_dir.path.absolute() / INPUTS)
     _run_launcher(words)
     records = [decode_record(line, run_dir.metrics_path) for line in run_dir.metrics_path.read_bytes().splitlines()]
     steps = [each for each in records if each and "eval/accuracy" not in each]
@@ -84,8 +85,8 @@ def read_keywords(values: Mapping[str, Any]) -> tuple[RunConfig, list[str], Inpu
     _check_keywords(values)
     words = _words(values, inputs := Inputs())
     # Only now is the run directory known, as a config file may name it.
-    folder = parse(RunConfig, "grpo-run", words).records.save_path.absolute() / FOLDER
-    words = [word.replace(_INPUTS, str(folder)) for word in words]
+    folder = parse(RunConfig, "grpo-run", words).records.save_path.absolute() / INPUTS
+    words = [word.replace(_INPUTS_PLACEHOLDER, str(folder)) for word in words]
     return parse(RunConfig, "grpo-run", words), words, inputs
 
 
@@ -107,7 +108,7 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
         if isinstance(value, bool):
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
-            words.append(f"{flag(name)}={_INPUTS}/{inputs.add_rows(name, value)}")
+            words.append(f"{flag(name)}={_INPUTS_PLACEHOLDER}/{inputs.add_rows(name, value)}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:
@@ -116,7 +117,9 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
 
 
 def _word(stem: str, value: Any, inputs: Inputs) -> str:
-    return f"{_INPUTS}/{inputs.add_code(stem, value)}" if callable(value) else os.path.expanduser(str(value))
+    return (
+        f"{_INPUTS_PLACEHOLDER}/{inputs.add_code(stem, value)}" if callable(value) else os.path.expanduser(str(value))
+    )
 
 
 def _run_launcher(words: list[str]) -> None:

@@ -14,7 +14,6 @@ import msgspec
 
 from grpo_trainer.errors import UserError
 
-FOLDER = "inputs"
 _LOADER = """\
 # Written by grpo_trainer.train, for the code that the script gave it.
 from grpo_trainer.scripting.inputs import load_code as _load_code

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpo_trainer.base.model_files import require_model
 from grpo_trainer.base.processes import Child, stop
-from grpo_trainer.config.files import STORED_CONFIGS, save_config
+from grpo_trainer.config.files import INPUTS, STORED_CONFIGS, save_config
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.main import arrange
@@ -16,7 +16,6 @@ from grpo_trainer.launcher.role_configs import role_variables
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.roles import failure, kind, start_role
 from grpo_trainer.scripting.call import read_keywords
-from grpo_trainer.scripting.inputs import FOLDER
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def start_roles(model: str | os.PathLike[str], **flags: Any) -> Iterator[Roles]:
     directory = RunDirectory(config)
     children: dict[str, Child] = {}
     with directory.claimed("run") as checkpoint:
-        inputs.write(directory.path.absolute() / FOLDER)
+        inputs.write(directory.path.absolute() / INPUTS)
         config, layout, _, configs = arrange(config)
         save_config(config, directory.path / STORED_CONFIGS["grpo-run"])
         trainer, variables = configs.pop("train"), role_variables(config, layout)

@@ -16,10 +16,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
+from grpo_trainer.cli.fields import flags_of
+from grpo_trainer.cli.flags import parse
+
 from grpo_trainer.cli.commands import COMMANDS
-from grpo_trainer.config.fields import flags_of
 from grpo_trainer.config.files import plain_values
-from grpo_trainer.config.flags import parse
 from grpo_trainer.errors import UserError
 from tests.support.groups import ENV, TRAINER, posted
 from tests.support.models import save_random_model
