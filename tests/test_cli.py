@@ -67,7 +67,8 @@ def test_help_imports_nothing_heavy():
         ("--model m --no-singel-copy", "did you mean --no-single-copy?"),
         ("--model m --engine transformers --groupsz 4", "did you mean --group-size?"),
         ("--lr 1", "grpo-run needs --model;"),
-        ("--model m --lr fast", "--lr: could not convert string to float: 'fast';"),
+        ("--model m --lr fast", "Error parsing --lr: "),
+        ("--model m --temperature hot", "--temperature: could not convert string to float: 'hot';"),
         ("--model m --engine vlm", "'vlm' for argument '--engine'"),
         ("--model m --save-path", "Missing value for argument '--save-path'"),
         ("--model m --config", "--config has no value"),
@@ -83,7 +84,7 @@ def test_a_mistake_is_told_in_one_line(words, told, capsys):
 
 def test_vllms_flags_are_not_taken_for_mistakes():
     words = ("--max-loras", "4", "--max-num-seqs=8", "--no-enable-prefix-caching", "--ubatch-size", "1")
-    assert parse(RunConfig, "grpo-run", ["--model", "m", *words]).vllm_args == words
+    assert parse(RunConfig, "grpo-run", ["--model", "m", *words]).serving.vllm_args == words
 
 
 def test_a_mistyped_key_is_told_with_its_file_and_without_a_traceback(tmp_path):

@@ -33,16 +33,14 @@ def test_a_file_means_what_the_same_flags_mean(tmp_path, encoding):
 
 
 def test_resume_may_stand_alone(tmp_path):
-    assert run_config("--resume", "--model", "m").resume == run_config("--model", "m", "--resume").resume == "newest"
-    assert [from_file(tmp_path, f"model: m\nresume: {each}").resume for each in ("true", "no", "a/b")] == [
-        "newest",
-        None,
-        "a/b",
-    ]
+    assert run_config("--resume", "--model", "m") == run_config("--model", "m", "--resume")
+    assert run_config("--resume", "--model", "m").records.resume == "newest"
+    found = [from_file(tmp_path, f"model: m\nresume: {each}").records.resume for each in ("true", "no", "a/b")]
+    assert found == ["newest", None, "a/b"]
 
 
 def test_a_file_may_name_the_home_folder(tmp_path):
-    assert from_file(tmp_path, "model: a\nsave_path: ~/runs").save_path == Path.home() / "runs"
+    assert from_file(tmp_path, "model: a\nsave_path: ~/runs").records.save_path == Path.home() / "runs"
 
 
 def test_the_command_line_overrides_the_file(tmp_path):
@@ -52,7 +50,7 @@ def test_the_command_line_overrides_the_file(tmp_path):
 
 @given(
     st.builds(
-        RunConfig,
+        RunConfig.from_flags,
         model_name=st.text("ab/-_ :#=é0.", min_size=1),
         lr=st.floats(0, 1),
         single_copy=st.booleans(),

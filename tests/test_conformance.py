@@ -48,16 +48,16 @@ def test_the_server_ends_up_serving_the_checkpoint(server, kind, start, api, tmp
     assert_serves(server, next(tmp_path.glob("run/*step_3")))  # Also once the trainer has gone.
 
 
-def test_so_does_a_colocated_one(embedded_server, start, api, tmp_path):
+def test_a_colocated_server_ends_up_serving_the_checkpoint(embedded_server, start, api, tmp_path):
     train_and_check(embedded_server, "colocated", start, api, tmp_path / "run")
 
 
-def test_so_does_vllm_at_tensor_parallel_2(faulty_server, start, api, tmp_path):
+def test_vllm_at_tensor_parallel_2_ends_up_serving_the_checkpoint(faulty_server, start, api, tmp_path):
     train_and_check(faulty_server("vllm"), "broadcast", start, api, tmp_path / "run")
 
 
 @pytest.mark.parametrize("engine", ["transformers", "vllm"])
-def test_so_does_one_that_is_restarted(engine, unstarted_server, start, api, tmp_path):
+def test_a_restarted_server_ends_up_serving_the_checkpoint(engine, unstarted_server, start, api, tmp_path):
     server = unstarted_server(engine, "qwen2")
     metrics = train_and_check(server, "restart", start, api, tmp_path / "run", vllm_restart_interval=3, engine=engine)
     assert [each["weight_version"] for each in metrics] == [0, 0, 1]

@@ -31,7 +31,7 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
         config = parse(
             COMMANDS[name.removeprefix("grpo-")].config_type, name, words + ["--model=m"] * ("--resume" in words)
         )
-        assert page.name == "sglang.md" or not getattr(config, "vllm_args", ()), words
+        assert page.name == "sglang.md" or not config.flag_values().get("vllm_args"), words
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -1,8 +1,6 @@
-import functools
-
 import pytest
 
-from grpo_trainer.bridge.trainer import broadcast as outbox
+from grpo_trainer.bridge.trainer.broadcast import BucketPacker
 from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.config.roles import DoctorConfig
 from grpo_trainer.doctor.main import BRIDGES, main
@@ -39,8 +37,12 @@ def test_a_server_that_skips_one_tensor_fails_by_its_name(capsys, monkeypatch, t
 
 
 def test_a_skipped_tensor_fails_even_if_every_proof_of_the_bridge_is_blind(capsys, monkeypatch, tmp_path):
-    name, tensors = "model.layers.1.self_attn.o_proj.weight", outbox.distinct_tensors
-    first = functools.cache(lambda model: tensors(model)[name].clone())
-    monkeypatch.setattr(outbox, "distinct_tensors", lambda model: tensors(model) | {name: first(model)})
+    name, make = "model.layers.1.self_attn.o_proj.weight", BucketPacker.__init__
+
+    def with_a_frozen_tensor(packer, model):
+        make(packer, model)
+        packer.tensors = packer.tensors | {name: packer.tensors[name].detach().clone()}
+
+    monkeypatch.setattr(BucketPacker, "__init__", with_a_frozen_tensor)
     monkeypatch.setattr(Probe, "check", lambda *_: 0.0)
     assert "The server's log-probs differ from the checkpoint's" in failure(capsys, monkeypatch, tmp_path)

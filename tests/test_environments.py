@@ -78,6 +78,8 @@ def test_the_manuals_csv_and_reward_train_from_another_folder(start, model_folde
     table, code, command = (manual.split(f"```{kind}\n")[1].split("```")[0] for kind in ("csv", "python", "bash"))
     (tmp_path / "capitals.csv").write_text(table)
     (tmp_path / "reward.py").write_text(code)
+    exec(code, names := {})
+    assert names["reward"]("It is Lima.", "Lima") >= 1 > names["reward"]("", "Lima")  # 1 counts as correct.
     small = {"model": model_folder("llama"), "engine": "transformers", "epochs": 4, **SAMPLING, **SMALL_STEPS}
     start(*shlex.split(command.splitlines()[-1]), **small).succeeds()
     steps, _ = read_metrics(tmp_path / "run")
@@ -87,8 +89,8 @@ def test_the_manuals_csv_and_reward_train_from_another_folder(start, model_folde
 
 def test_a_reward_model_behind_the_service_is_learned_from(embedded_server, start, api, trained, tmp_path):
     service = start("grpo-reward", reward=f"model:{save_reward_model(tmp_path / 'judge')}").ready()
-    start_env(start, embedded_server, api.url, reward=service.url, group_size=8)
-    steps, _ = trained(training_steps=15, gradient_accumulation_steps=16, lr=2e-3)
+    start_env(start, embedded_server, api.url, reward=service.url, group_size=8, seed=0)
+    steps, _ = trained(training_steps=20, max_staleness=0, gradient_accumulation_steps=16, lr=2e-3)
     rewards = [each["reward/part/service"] for each in steps]
     print(f"reward {mean(rewards[:3]):.2f} -> {mean(rewards[-3:]):.2f}")
     assert min(rewards[-3:]) > max(rewards[:3]) and {each["reward/error_share"] for each in steps} == {0}
@@ -119,7 +121,7 @@ def test_dynamic_sampling_fills_each_batch_with_groups_that_teach(embedded_serve
     assert {each["reward/tied_share"] for each in steps} == {0} and sum(each["data/resampled"] for each in steps) >= 10
 
 
-def test_it_gives_up_at_its_limit_and_says_why(embedded_server, start, api, trained):
+def test_dynamic_sampling_gives_up_at_its_limit_and_says_why(embedded_server, start, api, trained):
     env = start_env(
         start, embedded_server, api.url, reward="exact", dynamic_sampling=True, max_resamples=2, max_new_tokens=30
     )

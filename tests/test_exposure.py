@@ -26,7 +26,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import distinct_tensors, load_model, meta_model
 from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.wire import limits
-from grpo_trainer.wire.atropos import PostedGroup, malformed, unfit_for
+from grpo_trainer.wire.atropos import PostedGroup, malformed, to_group, unfit_for
 from grpo_trainer.wire.weights import Manifest, SharedFile, WeightVersion
 from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, WEIGHT_REQUESTS, mutated, mutated_bytes
 from tests.support.groups import TRAINER, assert_conserved, posted, registration
@@ -84,7 +84,7 @@ def test_past_a_limit_of_the_api_the_refusal_names_it_and_memory_stays_capped(ap
     assert api.get("/status")["accepted"] == 0
 
 
-def test_so_it_is_with_the_limits_of_the_other_services(server, reward_service):
+def test_past_a_limit_of_another_service_the_refusal_names_it(server, reward_service):
     for role, path in ((server, "/generate"), (server, "/v1/completions"), (reward_service, "/score")):
         with closing(HTTPConnection("127.0.0.1", role.port, timeout=60)) as connection:  # The body is never sent.
             connection.request("POST", path, headers={"Content-Length": str(limits.BODY_BYTES + 1)})
@@ -125,14 +125,14 @@ def test_bad_requests_do_not_harm_the_api(api, count):
 
 
 @MANY
-def test_nor_the_reward_service(reward_service, count):
+def test_bad_requests_do_not_harm_the_reward_service(reward_service, count):
     batter(
         reward_service, [("POST", "/score", {"items": [{"prompt": "a", "completion": "#### 1", "answer": "1"}]})], count
     )
 
 
 @MANY
-def test_nor_a_server(server, count):
+def test_bad_requests_do_not_harm_a_server(server, count):
     """vLLM's own routes are not ours to mend."""
     ours = [each for each in SERVER_REQUESTS if server.engine != "vllm" or each[1] == "/generate"]
     batter(server, ours, count // 2)
@@ -153,10 +153,11 @@ def test_a_group_that_the_api_accepts_never_trips_the_trainer():
             continue
         if not (malformed(group) or unfit_for(run, group)):
             accepted += 1
-            msgspec.json.encode(rollout_metrics([group], WeightVersion("a", 0)))
-            for sample in samples_of(group, config_of(mask_truncated=True)):
-                numbers = torch.tensor([sample.temperature, sample.max_tokens, *sample.advantages])
-                assert numbers.isfinite().all() and len(sample.advantages) == len(sample.positions)
+            msgspec.json.encode(rollout_metrics([to_group(group, 1.0)], WeightVersion("a", 0)))
+            for sample in samples_of([group], config_of(mask_truncated=True, objective="dr_grpo"))[0]:
+                advantages = sample.arrays["advantages"].tolist()
+                numbers = torch.tensor([sample.temperature, *sample.arrays["weights"].tolist(), *advantages])
+                assert numbers.isfinite().all() and len(advantages) == len(sample.positions)
     assert accepted > 500
 
 

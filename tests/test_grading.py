@@ -100,7 +100,7 @@ async def test_errors_are_counted_apart_and_cannot_win_their_group():
     assert [cause in scores.failures[at].cause for at, cause in enumerate(causes, 1)] == [True] * 5
 
 
-async def test_nor_among_good_answers_or_under_a_negative_weight():
+async def test_a_grader_error_cannot_win_among_good_answers_or_under_a_negative_weight():
     for weight, totals in ((1, [1, 5, 0]), (-1, [-1, -5, -5])):
         async with rubric_of("moody", weights=(weight,), grader_workers=1) as rubric:
             assert (await rubric.score(items("1", "5", "other"), relative=True)).totals == totals

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.bridge.trainer.lora import LoraBridge
+from grpo_trainer.bridge.trainer import lora
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import Refused, UserError
@@ -48,9 +48,9 @@ def test_twenty_swaps_under_load_fail_nothing_keep_nothing_and_leave_the_base_al
 def test_an_adapter_that_matches_no_layer_is_not_acknowledged(server, monkeypatch):
     with bridge_to(server, "lora") as bridge:
         update(bridge)
-        adapter = LoraBridge._adapter
-        renamed = lambda self: {key.replace(".layers.1.", ".blocks.1."): each for key, each in adapter(self).items()}  # noqa: E731
-        monkeypatch.setattr(LoraBridge, "_adapter", renamed)
+        tensors = lora.served_tensors(bridge.model.module)
+        renamed = {key.replace(".layers.1.", ".blocks.1."): each for key, each in tensors.items()}
+        monkeypatch.setattr(lora, "served_tensors", lambda _: renamed)
         with pytest.raises(Refused, match=r"blocks\.1"):
             update(bridge)
     assert server.generate(PROMPT)[1]["weight_version"]["number"] == 1

@@ -86,7 +86,7 @@ def test_the_gradient_is_the_papers(name, given):
     assert_same_gradient(given, ours(given, objective=name), from_the_paper(name, given))
 
 
-def test_so_is_that_of_an_asymmetric_dual_clip(given):
+def test_the_gradient_of_an_asymmetric_dual_clip_is_the_papers(given):
     assert_same_gradient(
         given, ours(given, clip_eps=0.1, clip_eps_high=0.3, dual_clip=3), from_the_paper("dual", given)
     )
@@ -151,7 +151,7 @@ def by_trl(given, loss_type, epsilon=(0.2, 0.2), level="token", delta=None, beta
     ],
     ids=lambda each: "-".join(map(str, each.values())),
 )
-def test_it_agrees_with_trl(given, flags, theirs):
+def test_each_objective_agrees_with_trl(given, flags, theirs):
     if "cap" in theirs:
         given.sampler = given.old + given.noise(1.0)
     loss, expected = ours(given, **flags), by_trl(given, **theirs)

@@ -105,7 +105,7 @@ def test_a_model_that_cannot_be_packed_falls_back_and_says_so(family, changes, c
     assert "packing does not suit this model" in caplog.text
 
 
-def test_so_does_one_that_does_something_unknown_to_its_logits(caplog):
+def test_a_model_that_does_something_unknown_to_its_logits_falls_back_and_says_so(caplog):
     model = random_model("llama")
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 1.01))
     assert_equals_plain(Scorer(model), model)
@@ -241,7 +241,7 @@ def test_the_sparse_kernels_scores_are_the_plain_ones(family, monkeypatch):
 
 
 @pytest.mark.slow
-def test_so_are_the_compiled_kernels_which_alone_skips_tiles(monkeypatch):
+def test_the_compiled_sparse_kernel_skips_tiles_and_has_the_plain_scores(monkeypatch):
     assert_flex_forward_equals_plain("gemma3", monkeypatch, flex._kernel())
 
 

@@ -13,12 +13,13 @@ import msgspec
 import pytest
 import torch
 
+from grpo_trainer.bridge.trainer import lora
 from grpo_trainer.bridge.trainer import servers as link_module
-from grpo_trainer.bridge.trainer.probe import Probe, ScoreHistory
+from grpo_trainer.bridge.trainer.probe import ScoreHistory
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.wire.weights import Scoring
-from tests.support.learning import config_of
+from tests.support.learning import config_of, probe_of
 from tests.support.models import load
 from tests.support.training import begin_write, bridge_to, nudge, update
 
@@ -50,7 +51,7 @@ def shift(positions, by):
 
 def test_a_model_that_is_offloaded_before_its_first_check_is_scored_ahead(embedded_server):
     model = load(embedded_server.model)
-    probe = Probe(model)
+    probe = probe_of(model)
     probe.score_ahead()
     for parameter in model.parameters():
         parameter.data = torch.empty(0)
@@ -58,7 +59,7 @@ def test_a_model_that_is_offloaded_before_its_first_check_is_scored_ahead(embedd
 
 
 def test_one_breach_of_the_tolerance_is_asked_about_again_and_a_second_ends_the_run(embedded_server, monkeypatch):
-    probe, servers, errors = Probe(load(embedded_server.model)), servers_of(embedded_server), [1.0, 0.0, 1.0, 1.0]
+    probe, servers, errors = probe_of(load(embedded_server.model)), servers_of(embedded_server), [1.0, 0.0, 1.0, 1.0]
     alter_replies(monkeypatch, lambda reply: shift(reply.prompt_logprobs[1:2], lambda: errors.pop(0)))
     assert probe.check(servers) < 1e-4
     with pytest.raises(UserError, match=WRONG_WEIGHTS):
@@ -69,7 +70,7 @@ def test_one_breach_of_the_tolerance_is_asked_about_again_and_a_second_ends_the_
 @pytest.mark.parametrize("offloaded", [False, True])
 def test_a_vllm_server_that_scores_rightly_and_decodes_wrongly_is_caught(shared_server, monkeypatch, offloaded):
     server = shared_server("vllm", "llama")
-    probe, servers = Probe(load(server.model)), servers_of(server)
+    probe, servers = probe_of(load(server.model)), servers_of(server)
 
     def check():
         if offloaded:
@@ -132,8 +133,8 @@ def take_one_update_and_freeze(server, monkeypatch, dtype, size, jitter):
         link = bridge._servers.links[0]
         link.served = msgspec.structs.replace(link.served, dtype=dtype)  # The tolerance follows the server's dtype.
         gap = update(bridge, size).probe_gap
-        adapter = {name: each.clone() for name, each in bridge._adapter().items()}
-        monkeypatch.setattr(bridge, "_adapter", lambda: adapter)  # Its checksums pass, and the server serves the old.
+        adapter = {name: each.clone() for name, each in lora.served_tensors(bridge.model.module).items()}
+        monkeypatch.setattr(lora, "served_tensors", lambda _: adapter)  # The checksums pass, and the old one serves.
         for publish in range(1, 4):
             try:
                 gap = update(bridge, size).probe_gap
@@ -176,7 +177,7 @@ def test_a_jump_of_the_trainers_scores_alone_does_not_end_a_run_in_bfloat16(embe
     """An update too small to matter can flip a rounding on the trainer's side only, which moves scores this far."""
     model, servers = load(embedded_server.model), servers_of(embedded_server)
     servers.links[0].served = msgspec.structs.replace(servers.served, dtype="bfloat16")
-    probe = Probe(model)
+    probe = probe_of(model)
     probe.check(servers)
     torch.manual_seed(0)
     nudge(model.model.norm.weight, 0.15)

@@ -89,7 +89,7 @@ class TestTwoRanks:
             *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
         ],
     )
-    def test_they_give_the_one_process_gradient(self, ranks, model_folder, family, flags):
+    def test_two_ranks_give_the_one_process_gradient(self, ranks, model_folder, family, flags):
         folder = model_folder(family)
         sharded, groups = learner_for(ranks, folder, **flags), step_groups(load(folder))
         single = learner_for(Ranks(), folder, **flags)
@@ -102,13 +102,13 @@ class TestTwoRanks:
         with pytest.raises(UserError, match="is quantised"):
             load_base(ModelSpec(str(tmp_path)), ranks)
 
-    def test_also_on_the_plain_path(self, ranks, model_folder):
+    def test_the_gradient_is_the_same_without_packing_or_chunks(self, ranks, model_folder):
         sharded, groups = learner_for(ranks, folder := model_folder("llama")), step_groups(load(folder))
         sharded.model.ranks.run(take_no_shortcuts, sharded)
         single = learner_for(Ranks(), folder)
         assert_same_gradient(sharded, single, groups)
 
-    def test_also_when_a_rank_has_nothing_to_train_on(self, ranks, model_folder):
+    def test_the_gradient_is_the_same_when_a_rank_has_nothing_to_train_on(self, ranks, model_folder):
         folder = model_folder("qwen2")
         group = sampled_group(load(folder), random.Random(0), [0.0, 1.0], noise=0.1)
         group.overrides = [{"set_advantage_to_zero": True}]
@@ -234,9 +234,8 @@ def test_on_vllm_at_tensor_parallel_2_the_shards_are_the_workers_tensors(faulty_
         assert all("norm" in name or "embed" in name or "lm_head" in name for name in private) and shared
     assert_serves(server, tmp_path / "run/step_3")
     steps, _ = read_metrics(tmp_path / "run")
-    assert {each["sync/bytes"] for each in steps} == {0} and max(
-        each["policy/logprob_gap_max"] for each in steps
-    ) < 1e-3
+    assert {each["sync/bytes"] for each in steps} == {0}
+    assert max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
 
 
 @pytest.mark.slow

@@ -100,7 +100,7 @@ def save(learner, folder, step=1, **flags):
         (torch.float32, {"optimizer": "adafactor", "train_layer_indices": "1"}),
     ],
 )
-def test_so_they_do_with_every_optimizer_and_precision(model_folder, tmp_path, monkeypatch, dtype, flags):
+def test_a_resume_changes_nothing_with_any_optimizer_or_precision(model_folder, tmp_path, monkeypatch, dtype, flags):
     monkeypatch.setattr("grpo_trainer.trainer.checkpoint.FILE_BYTES", 500_000)
     flags |= {"model_name": model_folder("llama"), "lr": 1e-4}
     whole, resumed = (learner_of(load(model_folder("llama")).to(dtype), **flags) for _ in range(2))

@@ -99,7 +99,7 @@ def test_roles_start_in_any_order_and_say_what_they_wait_for(engine, order, star
 @pytest.mark.parametrize("server", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("sync_every", [1, 3])
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_it_never_stalls_although_steps_are_skipped(server, start, api, tmp_path, staleness, sync_every):
+def test_pacing_never_stalls_although_steps_are_skipped(server, start, api, tmp_path, staleness, sync_every):
     env = start_env(start, server, api.url, "TiedInSpells", grader_workers=1)
     start_trainer(start, server, api.url, training_steps=16, max_staleness=staleness, sync_every=sync_every).succeeds()
     env.succeeds()

@@ -13,10 +13,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from grpo_trainer.bridge.trainer import single_copy as manifest
-from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import Refused, UserError
-from tests.support.learning import config_of
+from tests.support.learning import config_of, probe_of
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import ROOT
 from tests.support.training import begin_write, bridge_to, nudge
@@ -138,7 +137,7 @@ def test_the_sentinels_catch_a_trainer_that_got_a_copy(server, monkeypatch):
 def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
     private = load(server.model)
     (servers := Servers(config_of(vllm_port=server.port), False)).lone_link().wait_for(server.model)
-    probe = Probe(private)
+    probe = probe_of(private)
     assert probe.check(servers) < 1e-4
     nudge(private.model.layers[0].mlp.down_proj.weight, 0.002)
     with pytest.raises(UserError, match="does not compute from the trainer's weights"):

@@ -21,6 +21,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loop import train_steps
+from grpo_trainer.wire.atropos import to_posted
 from tests.support.models import random_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, training
@@ -49,12 +50,12 @@ def test_the_calculator_is_exact(case):
         (each, "error") for each in ("__import__('os')", "9**9**9", "7//2", "()", "...", "1 2", "", "(" * 199, "(1)(2)")
     ],
 )
-def test_it_does_arithmetic_and_nothing_else(expression, value):
+def test_the_calculator_does_arithmetic_and_nothing_else(expression, value):
     assert calculate(expression).partition(":")[0] == value
 
 
 @given(st.text("0123456789+-*/(). ", max_size=220))
-def test_no_expression_makes_it_fail(expression):
+def test_no_expression_makes_the_calculator_fail(expression):
     assert calculate(expression)
 
 
@@ -144,7 +145,7 @@ async def played(server, name, count=4, max_token_len=-1, **flags):
         open_session() as session,
         open_runner(options, task, AsyncClient(session, "grpo-serve", server.url)) as sampler,
     ):
-        return await sampler.scored_group(task.train[0], count, 1, max_token_len)
+        return to_posted(await sampler.scored_group(task.train[0], count, 1, max_token_len))
 
 
 @pytest.mark.anyio

@@ -12,7 +12,7 @@ from tests.support.training import begin_write, bridge_to, nudge
 
 KILLED_IN_MID_WRITE = """
 import os, sys, types
-from tests.support.training import bridge_to, nudge
+from tests.support.training import begin_write, bridge_to, nudge
 with bridge_to(types.SimpleNamespace(model=sys.argv[1], port=int(sys.argv[2]))) as bridge:
     begin_write(bridge)
     nudge(next(bridge.model.module.parameters()))
@@ -48,7 +48,7 @@ def test_an_error_in_mid_write_closes_the_server_until_a_new_trainer_mends_it(se
     assert_torn_until_mended(server)
 
 
-def test_so_does_a_trainer_that_is_killed_in_mid_write(server, pytestconfig):
+def test_a_trainer_killed_in_mid_write_closes_the_server_until_a_new_one_mends_it(server, pytestconfig):
     command = [sys.executable, "-c", KILLED_IN_MID_WRITE, server.model, str(server.port)]
     assert subprocess.run(command, cwd=pytestconfig.rootpath).returncode == -9
     server.until(lambda: server.get("/v1/weights")["state"] == "torn")

@@ -154,7 +154,7 @@ def test_every_name_that_we_import_is_there(source):
     assert {name for name, there in found.items() if not there} <= {"CPUModelRunner"}  # Patched only where it exists.
 
 
-def test_so_is_every_method_and_attribute_with_its_signature(source):
+def test_every_method_and_attribute_that_we_use_is_there_with_its_signature(source):
     assert [
         (module, use) for module, uses in USED.items() for use in uses if not source.has(f"vllm.{module}", use)
     ] == []

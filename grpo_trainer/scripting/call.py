@@ -23,7 +23,7 @@ from grpo_trainer.runs.report.records import decode_record
 from grpo_trainer.scripting.inputs import Inputs
 
 CALLER_VARIABLE = "GRPO_CALLER_PID"
-_INPUTS_PLACEHOLDER = "\0"
+_PLACEHOLDER = "\0"
 """Stands for the folder of inputs, as no real argument can hold it."""
 Rows = Iterable[Mapping[str, Any]]
 Data = str | os.PathLike[str] | Rows | Mapping[str, Rows]
@@ -86,7 +86,7 @@ def read_keywords(values: Mapping[str, Any]) -> tuple[RunConfig, list[str], Inpu
     words = _words(values, inputs := Inputs())
     # Only now is the run directory known, as a config file may name it.
     folder = parse(RunConfig, "grpo-run", words).records.save_path.absolute() / INPUTS
-    words = [word.replace(_INPUTS_PLACEHOLDER, str(folder)) for word in words]
+    words = [word.replace(_PLACEHOLDER, str(folder)) for word in words]
     return parse(RunConfig, "grpo-run", words), words, inputs
 
 
@@ -108,7 +108,7 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
         if isinstance(value, bool):
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
-            words.append(f"{flag(name)}={_INPUTS_PLACEHOLDER}/{inputs.add_rows(name, value)}")
+            words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:
@@ -117,9 +117,7 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
 
 
 def _word(stem: str, value: Any, inputs: Inputs) -> str:
-    return (
-        f"{_INPUTS_PLACEHOLDER}/{inputs.add_code(stem, value)}" if callable(value) else os.path.expanduser(str(value))
-    )
+    return f"{_PLACEHOLDER}/{inputs.add_code(stem, value)}" if callable(value) else os.path.expanduser(str(value))
 
 
 def _run_launcher(words: list[str]) -> None:

@@ -19,19 +19,19 @@ CHANGES = {
 }
 
 
-def test_it_serves_the_checkpoint_after_broadcasts(any_server, start, api, tmp_path):
+def test_sglang_serves_the_checkpoint_after_broadcasts(any_server, start, api, tmp_path):
     metrics = train_and_check(any_server, "broadcast", start, api, tmp_path / "run")
     assert [each["weight_version"] for each in metrics] == [1, 2, 3]
     assert_serves(any_server, tmp_path / "run/step_3")  # Also once the trainer has gone.
 
 
-def test_it_serves_the_adapter(server, start, api, tmp_path):
+def test_sglang_serves_the_adapter(server, start, api, tmp_path):
     train_and_check(server, "lora", start, api, tmp_path / "run")
     assert_serves(server, tmp_path / "run/adapter_step_3")
     server.until(lambda: len(list(server.temporary.glob("grpo-adapters-*/*/*.safetensors"))) == 1)
 
 
-def test_it_serves_the_checkpoint_after_a_restart(unstarted_server, start, api, tmp_path):
+def test_sglang_serves_the_checkpoint_after_a_restart(unstarted_server, start, api, tmp_path):
     server = unstarted_server("sglang", "qwen2")
     metrics = train_and_check(server, "restart", start, api, tmp_path / "run", vllm_restart_interval=3, engine="sglang")
     assert [each["weight_version"] for each in metrics] == [0, 0, 1]

@@ -10,6 +10,7 @@ import torch
 
 from grpo_trainer.algorithms.algorithm import Algorithm
 from grpo_trainer.base.devices import dtype_name
+from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.model.model import Model
@@ -30,6 +31,10 @@ MAX_NEW_TOKENS = 20
 
 def config_of(**flags):
     return TrainConfig.from_flags(**{"model_name": "unused"} | flags)
+
+
+def probe_of(module):
+    return Probe(Model(ModelSpec(module.name_or_path, dtype_name(module.dtype)), Ranks(module.device), module))
 
 
 def learner_of(module, sums_on_device=False, **flags):

@@ -8,8 +8,9 @@ from tests.support.learning import samples_of
 
 def gradient_of(learner, groups, version):
     """The whole gradient, its norm, and the pass's figures."""
-    learner.model.version = version
+    published, learner.model.version = learner.model.version, version
     stats = learner.forward_backward(*samples_of(groups, learner._options, learner), 1)
+    learner.model.version = published
     return learner.model.ranks.run(_take_gradient, learner), stats.grad_norm, stats
 
 

@@ -7,7 +7,7 @@ from grpo_trainer.envs.task import load_task
 from tests.support.roles import ROOT
 
 
-def test_it_poses_the_built_in_prompts_and_pays_for_the_right_number(tmp_path, monkeypatch):
+def test_the_example_poses_the_built_in_prompts_and_pays_for_the_right_number(tmp_path, monkeypatch):
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text(
             json.dumps({"question": f"{split}?", "answer": "So.\n#### 1,200"}) + "\n"

@@ -38,3 +38,13 @@ def test_an_example_is_short_and_uses_public_names_only(path):
     assert {name.name for each in ours for name in each.names} <= set(import_module("grpo_trainer.loop").__all__)
     assert not [each.attr for each in nodes if isinstance(each, ast.Attribute) and each.attr.startswith("_")]
     assert len(path.read_text().splitlines()) <= 60
+
+
+def test_the_manuals_own_loss_falls(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = (ROOT / "docs/own-loop.md").read_text().split("```python\n")[-1].partition("```")[0]
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder("llama")), names := {})
+    printed = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()]
+    ids = names["ids"]
+    before, after = (-plain_logprobs(load(at), ids[:1], ids[1:]).mean() for at in (model_folder("llama"), "taught"))
+    assert printed[0] == pytest.approx(before.item(), rel=1e-5) and after < printed[-1] < printed[0]
