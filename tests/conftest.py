@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 from contextlib import closing
 from pathlib import Path
 
@@ -19,6 +20,8 @@ ENGINES = ["transformers", "vllm"]
 
 
 def pytest_configure(config):
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # So it is in a shell's background, and children inherit it.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     if not all("gpu" in Path(each.partition("::")[0]).parts for each in config.args):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The tolerances are a CPU's.
     if "PYTEST_XDIST_WORKER" in os.environ:  # Two tests run at once, and idle OpenMP threads spin.

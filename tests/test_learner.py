@@ -194,9 +194,10 @@ def test_an_entropy_bonus_raises_the_entropy():
         ({"finish_reasons": ["length"] * 2}, 6, "raise --max-new-tokens"),
         (
             {
-                "tokens": [[1, 2]] * 2,
-                "masks": [[-100, 2]] * 2,
-                "inference_logprobs": [[1.0, -5.7]] * 2,
+                "tokens": [[1, 2]] * 4,
+                "scores": [0, 1] * 2,
+                "masks": [[-100, 2]] * 4,
+                "inference_logprobs": [[1.0, -5.7]] * 4,
                 "weight_version": None,
             },
             6,

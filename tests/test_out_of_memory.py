@@ -50,7 +50,7 @@ def gradients_at_each_update(learner):
     [
         ("forward", {}),
         ("backward", {}),
-        ("backward", {"micro_batch_tokens": 95, "objective": "gspo", "offload_optimizer": True}),
+        ("backward", {"micro_batch_tokens": 80, "objective": "gspo", "offload_optimizer": True}),
         ("forward", {"kl_coef": 0.1, "gradient_checkpointing": True, "updates_per_batch": 2}),
     ],
 )

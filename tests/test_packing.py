@@ -29,7 +29,7 @@ UNUSUAL = {
 
 
 def sample(tokens, first=1, temperature=1.0):
-    return Sample(tokens, temperature, None, 1, list(range(first, len(tokens))), [], [])
+    return Sample(tokens, range(first, len(tokens)), temperature=temperature)
 
 
 def tree():

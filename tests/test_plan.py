@@ -50,7 +50,7 @@ def planned(shape, monkeypatch):
 
     def planned(size, gigabytes, flags="", gpus=1, used=0):
         gpu = Gpu(int(gigabytes * GB), int((gigabytes - used) * GB))
-        monkeypatch.setattr(memory, "survey", lambda _, names: Survey(shape(size), [gpu] * len(names)))
+        monkeypatch.setattr(memory, "survey", lambda _, names, __: Survey(shape(size), [gpu] * len(names)))
         return memory.plan_for(config := config_from(flags), lay_out(config, list(map(str, range(gpus)))))
 
     return planned
@@ -142,11 +142,12 @@ def test_a_given_flag_stands_and_reaches_the_roles_with_nothing_else_changed(pla
         assert found.plan.flags[name] == value
         layout = lay_out(found.config, ["0"])
         before, after = (role_configs(found.config, layout, plan) for plan in (None, found.plan))
-        assert after["serve"].gpu_memory_utilization == found.plan.share
-        assert after["serve"].enable_sleep_mode == after["train"].colocate == found.plan.colocate
-        changed = {each for each, own in vars(after["train"]).items() if own != getattr(before["train"], each)}
+        assert after["serve"].serving.gpu_memory_utilization == found.plan.share
+        assert after["serve"].serving.enable_sleep_mode == after["train"].bridge.colocate == found.plan.colocate
+        was, now = before["train"].flag_values(), after["train"].flag_values()
+        changed = {name for name, value in now.items() if value != was[name]}
         assert changed <= {"micro_batch_tokens", "gradient_checkpointing", "colocate", "vllm_port", "atropos_url"}
-        assert vars(after["train"]) | found.plan.trainer.flags == vars(after["train"])
+        assert now | found.plan.trainer.flags == now
 
 
 @pytest.mark.parametrize("flags", ["", "--no-gradient-checkpointing --no-single-copy", "--colocate"])
@@ -209,7 +210,7 @@ def test_the_host_and_the_disk_only_warn_and_count_every_rank(planned):
 def test_a_server_on_a_gpu_of_its_own_takes_most_of_it(planned):
     found = planned("1.5B", 80, "--num-servers 2", gpus=4)
     roles = role_configs(found.config, lay_out(found.config, list("0123")), found.plan)
-    assert [roles[each].gpu_memory_utilization for each in ("serve", "serve-2")] == [0.8, 0.8]
+    assert [roles[each].serving.gpu_memory_utilization for each in ("serve", "serve-2")] == [0.8, 0.8]
     assert (found.plan.placement.ranks, found.plan.shares_weights) == (2, False)
 
 
@@ -252,10 +253,11 @@ def test_roles_started_by_hand_fit_together(shape, size, gigabytes, server_flags
 def test_a_server_gets_a_share_and_a_dtype_that_its_gpu_has(shape, monkeypatch, flags, has_bfloat16, dtype):
     monkeypatch.setattr(serving, "survey", lambda *_: Survey(shape("0.5B"), [Gpu(16 * GB, 16 * GB, has_bfloat16)]))
     fitted = serving.fitted_to_gpu(config_from(flags, ServeConfig), "vllm")
-    assert fitted.dtype_on("cuda") == dtype and 0.1 < fitted.gpu_memory_utilization < 0.5
+    assert fitted.serving.dtype_on("cuda") == dtype and 0.1 < fitted.serving.gpu_memory_utilization < 0.5
     for more, share in {"--gpu-memory-utilization 0.7": 0.7, "--host 0.0.0.0": 0.8}.items():
         assert (
-            serving.fitted_to_gpu(config_from(f"{flags} {more}", ServeConfig), "vllm").gpu_memory_utilization == share
+            serving.fitted_to_gpu(config_from(f"{flags} {more}", ServeConfig), "vllm").serving.gpu_memory_utilization
+            == share
         )
 
 
@@ -267,7 +269,7 @@ def test_a_reward_model_keeps_off_the_planned_gpus(gpus, trainer, reward_model):
 
 
 def test_one_lora_rate_stands_unless_another_is_given():
-    assert [config_from(each).lr for each in ("", LORA, f"{LORA} --lr 1e-5")] == [1e-5, 3e-5, 1e-5]
+    assert [config_from(each).optimization.lr for each in ("", LORA, f"{LORA} --lr 1e-5")] == [1e-5, 3e-5, 1e-5]
 
 
 @pytest.mark.parametrize("flags", ["--json", "--gpu-memory-gb 24", "--plan --gpu-memory-gb 0"])

@@ -39,7 +39,9 @@ def assert_near_the_trace(folder, config, ranks, shares_weights, sums_on_device=
 def plan_of(found, shape):
     """What grpo-run would plan for the recipe's flags, on its card."""
     together = found.gpus == found.ranks
-    served = {name: getattr(found.serve or found.train, name) for name in ("tensor_parallel_size", "max_model_len")}
+    served = {
+        name: getattr((found.serve or found.train).serving, name) for name in ("tensor_parallel_size", "max_model_len")
+    }
     config = found.run or part(RunConfig, found.train, **served, atropos_url=None, vllm_port=None)
     return plan_run(config, shape, Placement(Gpu(size := found.card_gb * GB, size), "vllm", found.ranks, together))
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from grpo_trainer.config.derived import part
-from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.model.loading import meta_model
 from grpo_trainer.model.plan.facts import GB, Gpu
@@ -31,8 +30,10 @@ def plan_of(found, shape, card_gb):
     gpu, config = Gpu(card_gb * GB, card_gb * GB), found.run
     if config is None:
         server = found.serve or found.train
-        engine_flags = {name: getattr(server, name) for name in vars(EngineOptions())}
-        config = part(RunConfig, found.train, **engine_flags, atropos_url=None, colocate=bool(found.train.colocate))
+        engine_flags = vars(server.serving)
+        config = part(
+            RunConfig, found.train, **engine_flags, atropos_url=None, colocate=bool(found.train.bridge.colocate)
+        )
         if config.serving.gpu_memory_utilization is None:
             share, _ = share_by_hand(server, "vllm", shape, gpu)
             config = config.with_flags(gpu_memory_utilization=share)
@@ -50,7 +51,7 @@ def test_a_recipe_fits_the_card_that_it_names_and_states_the_plans_figures(path,
     assert plan.fits
     rank, disk = in_gb(plan.trainer.needed), in_gb(plan.disk_bytes)
     assert f"rank takes {rank} GB, and the checkpoints up to {disk} GB of disk" in header(path)
-    if found.train.offload_optimizer or found.train.colocate:
+    if found.train.optimization.offload_optimizer or found.train.bridge.colocate:
         assert f"{in_gb(plan.host_bytes)} GB of the host's memory" in header(path)
     [row] = re.findall(rf"(?m)^\| \[.*\]\(\.\./{path}\) .*", (ROOT / "docs/scaling.md").read_text())
     assert row.endswith(

@@ -50,7 +50,7 @@ def test_the_recipes_have_the_ranks_that_their_layouts_call_for():
 @pytest.mark.parametrize("path", RECIPES)
 def test_a_server_on_gpus_of_its_own_is_given_its_share_and_one_gpu_is_left_to_the_plan(path):
     found = recipe(path)
-    share = (found.serve or found.train).gpu_memory_utilization
+    share = (found.serve or found.train).serving.gpu_memory_utilization
     assert share is None if found.gpus == 1 else found.run or share == 0.85
     assert not (found.train.uses_lora and re.search(r"--lr|^lr:", (ROOT / path).read_text(), re.M))
 
@@ -62,16 +62,16 @@ def test_a_recipe_takes_a_users_data_reward_and_dtype(path, tmp_path):
     on_cluster = {"ENVIRONMENT": "dataset"} if path in ("scripts/slurm.sh", "scripts/skypilot.yaml") else {}
     calls = calls_of(path, folder=tmp_path, DATA=data, REWARD=reward, DTYPE="float16", EVAL_LIMIT=7, **on_cluster)
     source = config_of(calls, "grpo-data", "grpo-env")
-    assert (source.data, source.env or "dataset") == (data, "dataset")
-    assert config_of(calls, "grpo-reward", "grpo-env").reward == (reward,)
+    assert (source.dataset.data, source.env or "dataset") == (data, "dataset")
+    assert config_of(calls, "grpo-reward", "grpo-env").graders.reward == (reward,)
     assert config_of(calls, "grpo-env").eval_limit == 7
-    assert config_of(calls, "grpo-serve", "grpo-train").dtype == "float16"
+    assert config_of(calls, "grpo-serve", "grpo-train").serving.dtype == "float16"
     assert on_cluster or {each.folder for each in calls.values()} == {str(tmp_path)}
 
 
 def test_several_graders_are_listed_with_spaces_and_an_empty_limit_evaluates_everything():
     env = calls_of(LORA, REWARD="gsm8k last_number", EVAL_LIMIT="")["grpo-env"].config
-    assert (env.reward, env.eval_limit) == (("gsm8k", "last_number"), None)
+    assert (env.graders.reward, env.eval_limit) == (("gsm8k", "last_number"), None)
 
 
 def test_an_argument_goes_to_the_role_that_takes_it():
@@ -90,22 +90,36 @@ def test_an_argument_goes_to_the_role_that_takes_it():
     arguments += ["--replay_fraction", "0.5", "--model", "mine", "--", "--enforce-eager"]
     calls = calls_of(LORA, *arguments, ENVIRONMENT="gsm8k", REWARD="exact", SERVER_SHARE=0.3)
     api, env, serve, train = (calls[f"grpo-{role}"].config for role in ("api", "env", "serve", "train"))
-    assert (env.env, env.data, env.reward, env.eval_limit) == ("gsm8k", "my folder", ("gsm8k", "length"), 200)
-    assert (serve.dtype, serve.gpu_memory_utilization, serve.vllm_args) == ("float16", 0.3, ("--enforce-eager",))
-    assert (train.lr, train.dtype, api.replay_fraction) == (1e-4, "auto", 0.5)
-    assert (env.seed, train.seed, serve.model_name, train.model_name) == (-3, -3, "mine", "mine")
+    assert (env.env, env.dataset.data, env.graders.reward, env.eval_limit) == (
+        "gsm8k",
+        "my folder",
+        ("gsm8k", "length"),
+        200,
+    )
+    assert (serve.serving.dtype, serve.serving.gpu_memory_utilization, serve.serving.vllm_args) == (
+        "float16",
+        0.3,
+        ("--enforce-eager",),
+    )
+    assert (train.optimization.lr, train.serving.dtype, api.queue.replay_fraction) == (1e-4, "auto", 0.5)
+    assert (env.sampling.seed, train.flag_values()["seed"], serve.model_name, train.model_name) == (
+        -3,
+        -3,
+        "mine",
+        "mine",
+    )
 
 
 @pytest.mark.parametrize("path", ["scripts/quickstart.sh", "scripts/split_node.sh", "scripts/legacy.sh"])
 def test_an_argument_replaces_its_variable(path):
     calls = calls_of(path, "--env=dataset", "--data", "b.csv", "--dtype=float32", DATA="a.csv", ENVIRONMENT="gsm8k")
     env = config_of(calls, "grpo-env")
-    assert (env.env, env.data, config_of(calls, "grpo-train").dtype) == ("dataset", "b.csv", "float32")
+    assert (env.env, env.dataset.data, config_of(calls, "grpo-train").serving.dtype) == ("dataset", "b.csv", "float32")
 
 
 def test_the_recipes_know_the_roles_of_every_flag():
     def names(config_type):
-        return {name for each in flags_of(config_type) for name in each.names}
+        return {name for each in flags_of(config_type) if not each.hidden for name in each.names}
 
     taken = {role: names(COMMANDS[role].config_type) for role in ("api", "env", "serve", "train")}
     taken["train"] -= names(EngineOptions)  # Only a trainer that starts the server uses them.
@@ -155,7 +169,7 @@ def test_atroposs_flags_are_translated_and_those_without_effect_are_named(warnin
         2,
         True,
     )
-    assert config.data == "folder" and "secret" not in str(warnings)
+    assert config.dataset.data == "folder" and "secret" not in str(warnings)
     assert [each.split()[0] for each in warnings] == ["--openai.model_name", "--openai.api_key", "--env.total_steps"]
 
 

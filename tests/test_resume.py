@@ -20,8 +20,8 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
-from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loop import train_steps
+from grpo_trainer.trainer.sources import Source
 from grpo_trainer.wire.atropos import PostedGroup
 from grpo_trainer.wire.problems import DataPosition
 from tests.support.chaos import stopping_at_sigterm
@@ -111,7 +111,7 @@ def test_a_resume_changes_nothing_with_any_optimizer_or_precision(model_folder, 
     restore(resumed, read_checkpoint(tmp_path / "step_3", config_of(**flags)))
     for step in range(4, 7):
         learn(resumed, step, fixed_batch(step))
-    assert torch.equal(weights(resumed.model), weights(whole.model))
+    assert torch.equal(weights(resumed.model.module), weights(whole.model.module))
 
 
 @pytest.fixture
@@ -221,7 +221,7 @@ def test_flags_that_a_resume_leaves_out_are_those_of_its_run(tmp_path):
     again = parse(RunConfig, "grpo-run", ["--resume", "--save-path", str(tmp_path), "--lr", "0.5"])
     assert again == first.with_flags(resume="newest", lr=0.5)
     branch = parse(RunConfig, "grpo-run", ["--resume", str(tmp_path / "step_3"), "--save-path", str(tmp_path / "b")])
-    assert (branch.objective, branch.save_path) == ("dapo", tmp_path / "b")
+    assert (branch.learning.objective, branch.records.save_path) == ("dapo", tmp_path / "b")
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(saved, tmp_path):
@@ -242,15 +242,16 @@ def test_a_data_position_goes_on_with_exactly_what_was_not_trained_on(trained):
 def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
     embedded_server, start, api, tmp_path, monkeypatch
 ):
-    prompts, learn = {}, Learner.learn
+    prompts, next_batch = {}, Source.next_batch
 
-    def recording(self, step, groups, *arguments):
+    def recording(source, step):
+        groups = next_batch(source, step)
         if step == 8 and "crashed" not in prompts:
-            raise MemoryError
-        prompts[step] = [group.messages[0][0]["content"] for group in groups]
-        return learn(self, step, groups, *arguments)
+            raise ZeroDivisionError
+        prompts[step] = [group.episodes[0].messages[0]["content"] for group in groups]
+        return groups
 
-    monkeypatch.setattr(Learner, "learn", recording)
+    monkeypatch.setattr(Source, "next_batch", recording)
     env = start_env(start, embedded_server, api.url)
     flags = {
         "training_steps": 24,
@@ -259,7 +260,7 @@ def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
         "eval_interval": 7,
         "resume": "newest",
     }
-    with pytest.raises(MemoryError), training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
+    with pytest.raises(ZeroDivisionError), training(embedded_server, api.url, tmp_path / "run", **flags) as trainer:
         train_steps(trainer)
     prompts["crashed"] = []
     with open(tmp_path / "run/metrics.jsonl", "a") as metrics:

@@ -72,9 +72,13 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     """Those that an adapter may change: all but the output head."""
     head = model.get_output_embeddings()
-    return {
-        name: each for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D) and each is not head
-    }
+    return {name: each for name, each in model.named_modules() if _is_plain_linear(each) and each is not head}
+
+
+def _is_plain_linear(module: nn.Module) -> bool:
+    """Other subclasses of Linear, such as a router, may compute something else."""
+    from_bitsandbytes = isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes.")
+    return from_bitsandbytes or type(module) in (nn.Linear, Conv1D)
 
 
 def _unloadable(model_name: str, error: Exception) -> UserError:

@@ -40,7 +40,9 @@ def probe_of(module):
 def learner_of(module, sums_on_device=False, **flags):
     """For a model in memory. With weight_bridge_mode=lora_only it gets an adapter, unless it has one."""
     config = config_of(**flags)
-    spec = ModelSpec(config.model_name, dtype_name(module.dtype), config.lora if config.uses_lora else None)
+    spec = ModelSpec(
+        module.name_or_path or config.model_name, dtype_name(module.dtype), config.lora if config.uses_lora else None
+    )
     if hasattr(module, "active_peft_config"):
         model = Model(dataclasses.replace(spec, lora=None), Ranks(module.device), module.get_base_model())
         model.spec, model.module = spec, module

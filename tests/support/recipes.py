@@ -101,7 +101,9 @@ def recipe(path):
     else:
         run = calls["grpo-run"].config if calls else parse(RunConfig, "grpo-run", ["--config", str(ROOT / path)])
         train = part(TrainConfig, run, **vars(EngineOptions()), atropos_url="http://127.0.0.1:8000", vllm_port=9001)
-        serve = part(ServeConfig, run, enable_lora=run.uses_lora, max_lora_rank=run.lora_r if run.uses_lora else None)
+        serve = part(
+            ServeConfig, run, enable_lora=run.uses_lora, max_lora_rank=run.lora.lora_r if run.uses_lora else None
+        )
         ranks = len(lay_out(run, [str(each) for each in range(gpus)]).trainer)
     return Recipe(path, train.model_name, train, serve, run, ranks, gpus, card_gb)
 
