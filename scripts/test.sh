@@ -15,5 +15,6 @@ install() {
 }
 ensure_venv .venv install requirements.txt tests/requirements/*.txt pyproject.toml
 
-[ $# -gt 0 ] || set -- --numprocesses 2
+# The whole suite, or one folder of it, runs two tests at a time.
+if [ $# -eq 0 ] || { [ $# -eq 1 ] && [ -d "$1" ]; }; then set -- --numprocesses 2 "$@"; fi
 exec .venv/bin/python -m pytest "$@"

@@ -1,6 +1,6 @@
 """Every name of transformers that we need and that it does not export or document. No other file may use one.
 
-Any release may change these. tests/test_transformers_contract.py checks each on the installed version.
+Any release may change these. tests/unit/model/test_internals.py checks each on the installed version.
 """
 
 import functools

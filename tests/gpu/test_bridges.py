@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from grpo_trainer.doctor.main import BRIDGES
+from tests.e2e.test_doctor import verdicts
 from tests.gpu.memory import server_bytes
 from tests.support.models import save_random_model
 from tests.support.roles import read_metrics
 from tests.support.streams import assert_no_mixed_versions, update_under_load
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, update
-from tests.test_doctor import verdicts
 
 
 @pytest.mark.parametrize("kind", ["broadcast", "colocated"])

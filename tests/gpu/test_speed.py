@@ -11,8 +11,8 @@ from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.packing import packs_of
 from tests.support.learning import distance, gradient
 from tests.support.models import FAMILIES, plain_logprobs, random_model
-from tests.test_embedded import SYSTEM, group, largest_gap, passes_of, run, served, traffic
-from tests.test_packing import sample
+from tests.unit.engines.test_embedded import SYSTEM, group, largest_gap, passes_of, run, served, traffic
+from tests.unit.model.test_packing import sample
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -5,13 +5,13 @@ import re
 import pytest
 
 from grpo_trainer.errors import Refused, UserError
+from tests.e2e.test_conformance import PROMPT, assert_serves, train_and_check
+from tests.integration.test_sparse_sync import sparse_update
 from tests.sglang.test_serving import listening_addresses
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import read_metrics
 from tests.support.streams import assert_no_mixed_versions, update_under_load
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, update
-from tests.test_conformance import PROMPT, assert_serves, train_and_check
-from tests.test_sparse_sync import sparse_update
 
 CHANGES = {
     "mistral": {"sliding_window": None},  # SGLang ignores it.

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from grpo_trainer.doctor.tiny import EOS
-from tests import test_serving as shared
+from tests.integration import test_serving as shared
+from tests.integration.test_serving import PROMPT
 from tests.support.models import MAX_LEN, VOCAB_SIZE, load
 from tests.support.roles import running
-from tests.test_serving import PROMPT
 
 test_logprobs = shared.test_logprobs_are_those_of_plain_transformers_at_the_same_temperature
 test_no_hidden_defaults = shared.test_the_model_folders_sampling_defaults_are_ignored

@@ -5,12 +5,12 @@ import math
 import msgspec
 import numpy as np
 import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_trainer.wire.atropos import malformed, read_post, to_group, to_posted
 from grpo_trainer.wire.episodes import Episode, Group, Sample
 from grpo_trainer.wire.weights import WeightVersion
-from tests.support.stock_env import given
 
 
 @st.composite
