@@ -45,6 +45,8 @@ FIRST_PRIORITY = -(2**63)
 
 
 class VllmEngine:
+    """vLLM behind our engine interface."""
+
     info: ModelInfo
 
     def __init__(self) -> None:
@@ -174,6 +176,8 @@ def _oldest(labels: list[str]) -> WeightVersion | None:
 
 
 class EndpointPlugin:
+    """The plugin by which vLLM mounts our routes."""
+
     name = PLUGIN_NAME
     required_tasks = ("generate",)
 

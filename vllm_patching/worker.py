@@ -28,6 +28,8 @@ _COPY_INSTEAD = "use --weight-bridge-mode shared_vllm --use-shared-memory"
 
 
 class VllmModel:
+    """One vLLM worker's model, as the bridges need it."""
+
     def __init__(self, worker: Any) -> None:
         self.device = torch.device(worker.device)
         self.rank: int = worker.rank

@@ -30,6 +30,7 @@ def drop_unshareable_settings() -> None:
 
 
 def visible_gpus() -> list[str]:
+    """The GPUs that this process may use, as CUDA_VISIBLE_DEVICES would name them."""
     if (given := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [each for each in listed_gpus(given) if each != "-1"]
     with suppress(OSError, subprocess.SubprocessError):

@@ -60,6 +60,8 @@ def printable(text: str) -> str:
 
 
 class Tail:
+    """Reads the lines that are added to a file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._read_bytes = path.stat().st_size if path.exists() else 0

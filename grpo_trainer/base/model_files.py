@@ -83,6 +83,7 @@ def require_model(model: str) -> Path:
 
 
 def refuse_run_directory(folder: Path) -> None:
+    """Refuse a run directory that is given as a model, and point to a checkpoint in it."""
     if checkpoints := sorted(folder.glob("*step_*[0-9]"), key=lambda each: (len(each.name), each.name)):
         raise UserError(
             f"{folder} is a run's directory",

@@ -33,6 +33,7 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
 
 
 def load_function(given: str, flag: str, built_in: Iterable[str]) -> Callable[..., Any]:
+    """Load the function that FILE.py:FUNCTION names."""
     if not callable(function := load_name(given, flag, built_in)):
         raise UserError(f"{given} is no function", f"check {flag}", code="user_code_invalid")
     return function
@@ -48,6 +49,7 @@ def keyword_caller(function: Callable[..., Any], names: Sequence[str], label: st
 
 
 def wanted_arguments(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the offered arguments that a function takes by name."""
     parameters = inspect.signature(function).parameters
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in offered.items() if takes_all or name in parameters}

@@ -27,6 +27,8 @@ _TASK = "--data questions.csv --reward reward.py:reward"
 
 @dataclass(frozen=True)
 class Command:
+    """One of the grpo-* commands. Calling it parses the flags, and only then imports the role."""
+
     role: str
     config_type: type[Options]
     module: str

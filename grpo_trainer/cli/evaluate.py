@@ -61,6 +61,7 @@ def main(config: EvalConfig) -> None:
 
 
 def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:
+    """The accuracy with its interval, and pass@k, from each problem's number of correct samples."""
     accuracy = fmean(correct_counts) / samples
     tries = sorted({samples} | {2**power for power in range(samples.bit_length())})
     return {

@@ -9,10 +9,12 @@ from grpo_trainer.errors import UserError
 
 
 def flag(field: str) -> str:
+    """The flag that sets a field."""
     return "--" + field.replace("_", "-")
 
 
 def require(holds: bool, cause: str, remedy: str = "", *, code: str) -> None:
+    """Raise a UserError unless the condition holds."""
     if not holds:
         raise UserError(cause, remedy, code=code)
 

@@ -11,6 +11,8 @@ from grpo_trainer.config.options import Options
 
 
 class EngineEntry(NamedTuple):
+    """What is known of an engine before it is imported."""
+
     module: str
     """It has a `serve(config)`, and is imported only to serve."""
     title: str
@@ -70,6 +72,7 @@ class EngineOptions(Options):
 
 
 def choose_engine(config: EngineOptions) -> str:
+    """The engine that --engine names, or for auto the best one that is installed."""
     name = config.engine
     if name == "auto":
         name = "vllm" if find_spec("vllm") else "transformers"

@@ -40,6 +40,7 @@ class _TextLoader(yaml.BaseLoader):
 
 
 def save_config(config: Any, path: Path) -> None:
+    """Write every flag's value, in a file that --config reads."""
     text = yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False)
     try:  # A resume reads it, so a full disk must not leave half of it.
         (partial := path.with_name(f".{path.name}.partial")).write_text(text)
@@ -66,6 +67,7 @@ def stored_vllm_args(path: Path) -> tuple[str, ...]:
 
 
 def flags_from_file(path: Path, config_type: type[Options], left_out: tuple[str, ...] = ()) -> list[str]:
+    """The command line that a config file stands for."""
     values = {name: value for name, value in _flattened(path, config_type).items() if name not in left_out}
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):

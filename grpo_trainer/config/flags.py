@@ -28,6 +28,7 @@ _NOT_INHERITED = ("resume", "save_path", "epochs", "vllm_args")
 
 
 def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
+    """Make a config from a command line, its --config files, and the config of a run that it resumes."""
     files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
     files.add_argument("--config", type=Path, action="append", nargs="?", default=[])
     named, rest = files.parse_known_args(argv)
@@ -51,6 +52,7 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
 
 
 def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
+    """Make a config from flags alone."""
     refuse_mistyped(config_type, command, words)
     given = {word.partition("=")[0].replace("_", "-") for word in words}
     if missing := [each.names[0] for each in flags_of(config_type) if each.required and given.isdisjoint(each.names)]:

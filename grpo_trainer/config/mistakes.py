@@ -39,6 +39,7 @@ def refuse_mistyped(config_type: type[Options], command: str, words: Iterable[st
 
 
 def closest_flag(config_type: type[Options], name: str, may_be_vllms: bool = False) -> str | None:
+    """The flag that a mistyped name was most likely meant to be."""
     known, name = _names(config_type), name.lower().replace("_", "-")
     if _ELSEWHERE.get(name, "").partition(" ")[0] in known:
         return _ELSEWHERE[name]

@@ -17,6 +17,8 @@ REMEMBERED_REQUESTS = 2048
 
 
 class Stored(msgspec.Struct):
+    """The contents of cursor.json."""
+
     format_version: int
     fingerprint: str
     """Of the problems, without which an index means nothing."""
@@ -29,6 +31,8 @@ class Stored(msgspec.Struct):
 
 
 class Cursor:
+    """Hands out the indices of one order, each once, through any restart."""
+
     def __init__(self, folder: Path, fingerprint: str, given_seed: int | None) -> None:
         self._path = folder / FILE_NAME
         seed = secrets.randbits(48) if given_seed is None else given_seed

@@ -34,6 +34,7 @@ def known_columns(options: DataOptions) -> set[str]:
 
 
 def problems_of(rows: list[Row], options: DataOptions) -> list[tuple[Row, Problem]]:
+    """Find the prompt's and the answer's columns, and make a problem of each row."""
     prompt_column = _column(rows, options.prompt_column, PROMPT_COLUMNS, "--prompt-column")
     answer_column = _column(rows, options.answer_column, ANSWER_COLUMNS, "--answer-column")
     if prompt_column is None:

@@ -19,12 +19,15 @@ HEADER_WITHIN_ROWS = 30
 
 @dataclass(frozen=True)
 class Row:
+    """One record of a user's data, with where it stands."""
+
     place: str
     """For a message, such as "sums.csv, line 7"."""
     cells: dict[str, Any]
 
 
 def column_key(name: str) -> str:
+    """A column's name without its letter case, spaces or hyphens."""
     return "_".join(name.strip().lower().replace("-", " ").split())
 
 

@@ -23,6 +23,8 @@ _VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_
 
 @dataclass(frozen=True)
 class Finding:
+    """How one bridge fared."""
+
     bridge: str
     result: Literal["passed", "cannot run", "FAILED"]
     figures: Figures | None = None

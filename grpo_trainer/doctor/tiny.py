@@ -11,6 +11,7 @@ CHAT_TEMPLATE = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}{% if 
 
 
 def byte_tokenizer() -> PreTrainedTokenizerFast:
+    """A tokenizer with a token for each byte, which needs no download."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

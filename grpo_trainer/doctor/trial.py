@@ -30,6 +30,8 @@ REQUEST = {"prompt": " ".join([PROBE_TEXT] * 3), "n": 2, "max_tokens": 24, "igno
 
 @dataclass(frozen=True)
 class Figures:
+    """What a bridge's trial has measured."""
+
     gap: float
     """The mean difference between the server's log-probs and those of the saved checkpoint."""
     moved: float
@@ -47,6 +49,7 @@ class Figures:
 
 
 def run_trial(config: TrainConfig) -> Figures:
+    """Update a server through the config's bridge, and compare what it then serves with a saved checkpoint."""
     server = Client("grpo-serve", config.server_urls[0])
     with TemporaryDirectory(dir=config.records.save_path) as saved:
         with open_bridge(config) as bridge:

@@ -64,6 +64,7 @@ def refuse_streaming(request: dict[str, Any]) -> None:
 
 
 async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False) -> GenerateReply:
+    """Answer a request to /generate."""
     refuse_streaming(request)
     if "prompt" not in request:
         raise Refused(

@@ -23,6 +23,7 @@ def routes(engine: TokenizingEngine, updates: WeightUpdates, served_name: str) -
 
 
 async def serve_engine(engine: TokenizingEngine, config: ServeConfig) -> None:
+    """Serve an engine that has no HTTP app of its own, until a signal ends it."""
     updates = WeightUpdates(engine, partial(score_probe, engine))
 
     @web.middleware

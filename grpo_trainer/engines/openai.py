@@ -24,10 +24,14 @@ _UNSUPPORTED = ("echo", "suffix", "tools", "response_format", "structured_output
 
 
 class TokenizingEngine(Engine, Protocol):
+    """An engine whose tokenizer is at hand."""
+
     tokenizer: PreTrainedTokenizerBase
 
 
 class OpenAiRoutes:
+    """OpenAI's routes, for an engine that brings none."""
+
     def __init__(self, engine: TokenizingEngine, served_name: str) -> None:
         self._engine = engine
         self._name = served_name

@@ -10,6 +10,8 @@ HELD_OUT = 100
 
 
 class Arithmetic(Environment):
+    """Sums of two small numbers."""
+
     graders = ("last_number",)
 
     def __init__(self) -> None:

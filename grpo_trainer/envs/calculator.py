@@ -24,6 +24,8 @@ _BINARY = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul,
 
 
 class Calculator(MultiTurnEnvironment):
+    """Arithmetic that the model may hand to a calculator."""
+
     graders = ("gsm8k",)
     stop = ("</calc>",)
 

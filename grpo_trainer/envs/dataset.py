@@ -15,6 +15,8 @@ GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line o
 
 
 class Dataset(Environment):
+    """The problems of --data."""
+
     def __init__(self, options: TaskOptions) -> None:
         if options.dataset.data is None:
             raise UserError("--env dataset needs --data", "give it a file, a folder or a hub name", code="flag_missing")
@@ -34,6 +36,8 @@ class Dataset(Environment):
 
 
 class Gsm8k(Dataset):
+    """GSM8K, from the hub or from --data."""
+
     graders = ("gsm8k",)
     watched = ("last_number",)
     """Reported beside the reward, since much early gain is only format."""
@@ -48,6 +52,7 @@ class Gsm8k(Dataset):
 
 
 def require_answers(placed: list[tuple[str, Problem]], graders: set[str]) -> None:
+    """Refuse a problem whose reference answer its grader could not use."""
     for place, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
         if not problem.answer:
             raise UserError(

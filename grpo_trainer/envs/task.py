@@ -31,6 +31,8 @@ BUILT_IN: dict[str, Callable[..., Environment]] = {
 
 @dataclass(frozen=True)
 class Task:
+    """An environment with its problems and its graders."""
+
     name: str
     environment: Environment
     train: list[Problem]

@@ -10,6 +10,8 @@ BATCH_SIZE = 16
 
 
 class RewardModel:
+    """Scores chats with a model that has a classification head."""
+
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         on_gpu = torch.cuda.is_available()
         self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code, padding_side="right")

@@ -32,17 +32,23 @@ EXIT_SECONDS = 3.0
 
 
 class Grading(Protocol):
+    """Grades items, wherever the grader runs."""
+
     async def __call__(self, items: list[Item]) -> list[Grade]: ...
 
 
 @dataclass(frozen=True)
 class Part:
+    """One grader of a rubric, with its weight."""
+
     weight: float
     grade: Grading
 
 
 @dataclass(frozen=True)
 class Scores:
+    """A rubric's result for a list of items."""
+
     totals: list[float]
     parts: dict[str, list[float]]
     """Before their weights."""
@@ -50,6 +56,8 @@ class Scores:
 
 
 class Rubric:
+    """Adds up weighted graders, and keeps count of their failures."""
+
     def __init__(self, parts: dict[str, Part]) -> None:
         self._parts = parts
         self._in_a_row: Counter[str] = Counter()
@@ -149,6 +157,8 @@ def _broken(name: str, when: str, failure: Failure) -> Exception:
 
 
 class Pool:
+    """Grading processes. One that hangs or dies is replaced."""
+
     def __init__(self, specs: list[str], size: int, timeout_seconds: float, trust_remote_code: bool = False) -> None:
         self._trust_remote_code = trust_remote_code
         self._specs = specs

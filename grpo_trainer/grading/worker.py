@@ -28,6 +28,8 @@ _loop = asyncio.Runner()  # One for all calls, since a function may keep a clien
 
 @dataclass(frozen=True)
 class Grader:
+    """Any kind of grader, in one shape."""
+
     grade: Callable[[list[Item]], list[Grade]]
     batched: bool
     """Whether a group's items go together. Alone, an item that hangs takes no other with it."""

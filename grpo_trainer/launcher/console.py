@@ -17,6 +17,8 @@ from grpo_trainer.runs.report.records import decode_record
 
 
 class Console:
+    """What grpo-run shows of a run while it goes on."""
+
     def __init__(self, config: RunConfig, roles: Mapping[str, Any], run_dir: RunDirectory) -> None:
         self._config = config
         self._metrics_path = run_dir.metrics_path

@@ -21,6 +21,8 @@ ANSWER_WITHIN_SECONDS = 3.0
 
 @dataclass
 class Role:
+    """What the launcher knows of one role."""
+
     url: str | None
     state: RoleState = "running"
     restarts: int = 0
@@ -49,6 +51,8 @@ class Role:
 
 
 class Health:
+    """Keeps each role's condition, from its answers and its log."""
+
     def __init__(self, configs: Mapping[str, Any]) -> None:
         self.roles = {
             name: Role(f"http://{config.host}:{config.port}" if hasattr(config, "port") else None)

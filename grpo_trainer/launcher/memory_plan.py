@@ -25,6 +25,8 @@ LARGEST_GPU_GB = 2000
 
 @dataclass(frozen=True)
 class Planned:
+    """A run's memory plan, and the words that explain it."""
+
     config: RunConfig
     shape: ModelShape
     plan: Plan

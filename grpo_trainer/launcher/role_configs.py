@@ -95,6 +95,7 @@ def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
 
 
 def with_steps_for_epochs(config: RunConfig) -> RunConfig:
+    """Turn --epochs into a number of steps."""
     if config.epochs is None:
         return config
     answers = config.epochs * load_task(config).train_count * config.group_size

@@ -27,6 +27,8 @@ HEAD_START_SECONDS = 10.0
 
 
 class Supervisor:
+    """Starts a run's roles, restarts those that crash or hang, and stops them at the end."""
+
     def __init__(
         self, config: RunConfig, roles: dict[str, Any], variables: dict[str, dict[str, str]], run_dir: RunDirectory
     ) -> None:

@@ -17,6 +17,7 @@ KEPT_KERNELS = 64
 
 
 def use_cpu_linear(model: nn.Module) -> None:
+    """Give the model's float32 linear layers on a CPU the faster kernel."""
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

@@ -19,6 +19,7 @@ def main(config: MergeConfig) -> None:
 
 
 def merge(config: MergeConfig) -> None:
+    """Write the base with the adapter added into its weights."""
     named = _base_of(config)
     base = config.model_name or named
     require_model(base)

@@ -30,6 +30,8 @@ def _probing_socket(address: tuple[Any, ...]) -> socket.socket:
 
 
 class AsyncClient:
+    """Calls another role from an event loop."""
+
     def __init__(self, session: aiohttp.ClientSession, role: str, url: str) -> None:
         self._session = session
         self._url = url.rstrip("/")

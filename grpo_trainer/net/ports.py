@@ -14,6 +14,7 @@ _claims: list[socket.socket] = []
 
 
 def listen(host: str, port: int, flag: str = "--port", host_flag: str = "--host") -> socket.socket:
+    """Open a listening socket. An error names the flag that would mend it."""
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:

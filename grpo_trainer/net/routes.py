@@ -17,6 +17,8 @@ JSON = "application/json"
 
 @dataclass(frozen=True)
 class Route:
+    """One HTTP route, as data that aiohttp and vLLM's FastAPI can both mount."""
+
     method: str
     path: str
     handler: Callable[..., Awaitable[Any]]

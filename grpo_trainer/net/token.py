@@ -14,6 +14,7 @@ SHORTEST = 16
 
 
 def own_token() -> str | None:
+    """The token that this role was given, if any."""
     token, path = os.environ.get(VARIABLE), os.environ.get(FILE_VARIABLE)
     try:
         token = token or (path and Path(path).read_text("utf-8-sig", "replace"))
@@ -58,6 +59,7 @@ def without_token() -> dict[str, str]:
 
 
 def is_admitted(path: str, authorization: str, token: str | None) -> bool:
+    """True if a request may pass: it has the token, or none is asked of it."""
     if token is None or path == "/health":
         return True
     scheme, _, given = authorization.strip().partition(" ")

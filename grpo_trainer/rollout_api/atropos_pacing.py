@@ -22,6 +22,8 @@ HOLDS_TO_FLUSH = 2
 
 
 class AtroposPacing:
+    """Paces unmodified Atropos environments, which cannot reserve, through the status that they poll."""
+
     def __init__(self, queue: GroupQueue, producers: Producers, pacing: Pacing) -> None:
         self._queue = queue
         self._producers = producers

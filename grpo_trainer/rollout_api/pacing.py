@@ -34,6 +34,8 @@ def weight(producer: Producer) -> float:
 
 
 class Pacing:
+    """Decides which environment samples the next group, and which groups make a batch."""
+
     def __init__(self, queue: GroupQueue, producers: Producers) -> None:
         self._queue = queue
         self._producers = producers

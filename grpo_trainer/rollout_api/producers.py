@@ -21,6 +21,8 @@ PATIENCE_SECONDS = 300.0
 
 @dataclass(eq=False)
 class Producer:
+    """One registered environment."""
+
     env_id: int
     name: str
     settings: EnvRegistration
@@ -39,6 +41,8 @@ class Producer:
 
 
 class Producers:
+    """The registered environments."""
+
     def __init__(self, store: Store, clock: Callable[[], float] = time.monotonic) -> None:
         self._store = store
         self._clock = clock

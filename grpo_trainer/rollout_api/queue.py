@@ -40,6 +40,8 @@ class Entry(NamedTuple):
 
 
 class GroupQueue:
+    """Takes groups in, and hands out batches of them until they are acknowledged."""
+
     def __init__(self, store: Store, options: QueueOptions, seed: int | None = None) -> None:
         self._store = store
         self._options = options

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 class RolloutService:
+    """All of the rollout API's routes, over one state."""
+
     def __init__(self, store: Store, options: QueueOptions) -> None:
         self._state = State(store, options)
 
@@ -54,6 +56,8 @@ class RolloutService:
 
 
 class ForEnvironments:
+    """The handlers that environments call."""
+
     def __init__(self, state: State) -> None:
         self._state = state
 
@@ -162,6 +166,8 @@ class ForEnvironments:
 
 
 class ForTrainer:
+    """The handlers that the trainer calls."""
+
     def __init__(self, state: State) -> None:
         self._state = state
 

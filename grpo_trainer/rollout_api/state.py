@@ -23,6 +23,8 @@ Found = TypeVar("Found")
 
 
 class LongPolls:
+    """Wakes the requests that wait for something to change."""
+
     def __init__(self) -> None:
         self._changed = asyncio.Event()
 
@@ -41,6 +43,8 @@ class LongPolls:
 
 
 class PendingEvaluation:
+    """The evaluation that the trainer has asked for, with the results that have come."""
+
     def __init__(self, evaluation_id: str | None = None) -> None:
         self.id = evaluation_id
         self.results: dict[int, EvaluationResult] = {}
@@ -54,6 +58,8 @@ class PendingEvaluation:
 
 
 class State:
+    """What the rollout API's handlers share."""
+
     last_refusal: str | None
 
     def __init__(self, store: Store, options: QueueOptions) -> None:

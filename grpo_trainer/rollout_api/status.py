@@ -27,6 +27,8 @@ FRUITLESS_SECONDS = 5.0
 
 
 class ForAnyone:
+    """The handlers that need no registration."""
+
     def __init__(self, state: State) -> None:
         self._state = state
 
@@ -113,6 +115,7 @@ class _StatusCollector(Collector):
 
 
 def why_no_batch(queue: GroupQueue, producers: Producers, pacing: Pacing) -> str:
+    """Tell a waiting trainer what is missing."""
     needed, queued, alive = queue.fresh_per_batch(), queue.waiting_episodes(), producers.alive()
     reasons = [f"{queued} of {needed} sequences are queued"]
     if not alive:

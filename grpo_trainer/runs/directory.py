@@ -27,6 +27,8 @@ Metrics = dict[str, Any]
 
 
 class RunDirectory:
+    """A run's files: its records, its checkpoints, and the lock that keeps a second run out."""
+
     def __init__(self, config: TrainConfig | RunConfig) -> None:
         self._config = config
         self.path = config.records.save_path

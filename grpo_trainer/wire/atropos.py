@@ -131,6 +131,8 @@ def mean_absolute_advantage(posted: PostedGroup) -> float:
 
 
 class BatchReply(Struct):
+    """The answer to GET /batch."""
+
     batch: list[PostedGroup] | None
     waiting_for: str | None = None
 
@@ -148,6 +150,8 @@ class _PerToken(msgspec.Struct):
 
 
 class Post(NamedTuple):
+    """A posted group, with the text of its per-token fields as it came."""
+
     group: PostedGroup
     """To check, and to change, but for the per-token fields: `text` overrules those."""
     text: _PerToken = _PerToken()
@@ -316,6 +320,7 @@ def unfit_for(run: Registration, group: PostedGroup) -> str | None:
 
 
 def size_problem(batch_size: int, group_size: int) -> str | None:
+    """Why groups of this size could never fill a batch, if so."""
     if batch_size % group_size == 0:
         return None
     return (

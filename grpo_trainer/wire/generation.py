@@ -56,6 +56,8 @@ class Sampling(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Completion(Struct):
+    """What the model wrote for one choice of a request."""
+
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     text: str

@@ -40,6 +40,8 @@ class DataIndices(Struct):
 
 
 class DataPosition(Struct):
+    """Which of an environment's problems have been trained on."""
+
     env_name: str
     seed: int
     next_index: int = 0
@@ -68,6 +70,8 @@ def record_indices(positions: list[DataPosition], env_name: str, draws: DataIndi
 
 
 class DatasetInfo(Struct):
+    """What grpo-data says of its problems."""
+
     name: str
     env: str
     count: Annotated[int, Meta(ge=1)]

@@ -85,6 +85,8 @@ class Acknowledgement(Struct):
 
 
 class EnvRegistration(Struct):
+    """What an environment tells the rollout API of itself."""
+
     group_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_GROUP)]
     max_token_length: int = -1
     desired_name: str | None = None
@@ -96,6 +98,8 @@ class EnvRegistration(Struct):
 
 
 class EnvAdmission(Struct, omit_defaults=True):
+    """The answer to a registration. It has no `env_id` until there is a trainer."""
+
     status: str
     env_id: int | None = None
     wandb_name: str | None = None
@@ -139,6 +143,8 @@ class ReserveRequest(Struct):
 
 
 class Reservation(Struct):
+    """The work that the rollout API gives an environment."""
+
     group_ids: list[str]
     max_token_len: int
     attempt: str | None = None
@@ -157,6 +163,8 @@ class EvaluationRequest(Struct):
 
 
 class EvaluationResult(Struct):
+    """One environment's score on its held-out problems."""
+
     env_id: int
     evaluation_id: str
     correct: Annotated[int, Meta(ge=0)]

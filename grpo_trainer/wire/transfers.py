@@ -45,6 +45,8 @@ class OpenGroup(Claim):
 
 
 class Update(Claim):
+    """Announces a copy of the weights, with the checksums that the server must arrive at."""
+
     checksums: Checksums
 
 

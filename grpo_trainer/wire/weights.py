@@ -23,6 +23,8 @@ class WeightVersion(Struct, frozen=True):
 
 
 class ModelInfo(Struct, frozen=True):
+    """What a server serves."""
+
     engine: str
     model: str
     dtype: str
@@ -38,6 +40,8 @@ class ModelInfo(Struct, frozen=True):
 
 
 class ServerInfo(Struct):
+    """The answer to GET /v1/weights."""
+
     served: ModelInfo
     state: Literal["serving", "paused", "asleep", "torn"]
     weight_version: WeightVersion | None
@@ -53,6 +57,8 @@ class Claim(Struct):
 
 
 class Attach(Claim):
+    """A trainer's claim to a server."""
+
     closed: bool = False
     """Keep everyone else out until the trainer opens the server: it has yet to restore its weights."""
 
@@ -65,6 +71,8 @@ class Scoring(Struct):
 
 
 class WorkerInfo(Struct):
+    """Where one of a server's workers runs."""
+
     device: str
     """A GPU's UUID, or else cpu."""
     nccl_version: str | None

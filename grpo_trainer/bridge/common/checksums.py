@@ -28,6 +28,7 @@ def checksums(tensors: Mapping[str, Tensor]) -> Checksums:
 
 
 def added(of_shards: Sequence[Checksums]) -> Checksums:
+    """The checksums of whole tensors, from those of their shards."""
     parts = {name: [each[name] for each in of_shards if name in each] for name in of_shards[0]}
     return {
         name: (sum(size for size, _ in each), sum(value for _, value in each) % _MODULUS)
@@ -60,4 +61,5 @@ def sentinel_cells(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def read_sentinels(tensors: Mapping[str, Tensor]) -> Sentinels:
+    """The values of the cells that a trainer marks to prove that it shares each tensor."""
     return {name: sentinel_cells(tensor).tolist() for name, tensor in tensors.items()}

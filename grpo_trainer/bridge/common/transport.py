@@ -25,6 +25,8 @@ POLL_SECONDS = 0.0005
 
 @dataclass(frozen=True)
 class Deadline:
+    """How long a transfer may be waited for."""
+
     seconds: float
     check: Callable[[], None]
     """Raises when there is no more point in waiting."""
@@ -46,6 +48,8 @@ class Deadline:
 
 @dataclass(frozen=True)
 class Slot:
+    """One tensor's place in a bucket."""
+
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -61,6 +65,8 @@ class Slot:
 
 @dataclass
 class Bucket:
+    """Tensors that travel together, in one buffer."""
+
     slots: list[Slot] = field(default_factory=list)
 
     @property
@@ -82,6 +88,8 @@ def plan_buckets(group: OpenGroup) -> list[Bucket]:
 
 
 class Channel(Protocol):
+    """Carries buckets from the trainer to a server's workers."""
+
     def start(self, buffer: Tensor, deadline: Deadline) -> Callable[[], None]:
         """Begin to send the buffer, or to fill it. Returns a function that waits until that is done."""
 

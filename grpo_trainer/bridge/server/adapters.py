@@ -27,6 +27,8 @@ LINGER_SECONDS = 0.5
 
 @dataclass(eq=False)
 class Adapter:
+    """One version of the LoRA adapter, as the server has loaded it."""
+
     number: int
     folder: Path
     version: WeightVersion | None = None
@@ -35,6 +37,8 @@ class Adapter:
 
 
 class Adapters:
+    """A server's adapters: the current one, a staged one, and those that requests still use."""
+
     def __init__(self, workers: Workers) -> None:
         self._workers = workers
         self._numbers = itertools.count(1)

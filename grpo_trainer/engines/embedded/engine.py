@@ -29,6 +29,8 @@ MAX_ARRIVAL_GAPS = 10
 
 
 class EmbeddedEngine:
+    """The engine that runs a transformers model inside the server's process."""
+
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, info: ModelInfo) -> None:
         self.info = info
         self.tokenizer = tokenizer

@@ -21,6 +21,8 @@ LowRank = dict[nn.Module, tuple[Tensor, Tensor]]
 
 
 class EmbeddedModel:
+    """The embedded engine's model, as the bridges need it."""
+
     rank = 0
 
     def __init__(self, model: PreTrainedModel) -> None:

@@ -11,6 +11,8 @@ from grpo_trainer.wire.weights import WeightVersion
 
 @dataclass(eq=False)
 class Sequence:
+    """One completion while it is being sampled."""
+
     prompt: list[int]
     sampling: Sampling
     stop_ids: frozenset[int]

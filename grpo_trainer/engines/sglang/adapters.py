@@ -23,6 +23,8 @@ def lora_id(number: int) -> str:
 
 
 class WorkerAdapters:
+    """Loads and removes adapters in one SGLang worker."""
+
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
         self._runner = scheduler.tp_worker.model_runner

@@ -30,6 +30,8 @@ Json = dict[str, Any]
 
 
 class SglangEngine:
+    """SGLang behind our engine interface."""
+
     def __init__(self, manager: Any, model_name: str) -> None:
         self._manager = manager
         self.tokenizer = manager.tokenizer

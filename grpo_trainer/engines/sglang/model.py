@@ -16,6 +16,8 @@ from grpo_trainer.model.loading import MetaModel
 
 
 class SglangModel:
+    """One SGLang worker's model, as the bridges need it."""
+
     def __init__(self, scheduler: Any) -> None:
         self._runner = scheduler.tp_worker.model_runner
         self._config = self._runner.model_config

@@ -35,6 +35,8 @@ def sampling_params(sampling: Sampling, seed: int) -> dict[str, Any]:
 
 
 class TruncatingSampler(Sampler):
+    """SGLang's sampler, with the log-probs of the distribution that was really sampled."""
+
     def forward(
         self,
         output: Any,

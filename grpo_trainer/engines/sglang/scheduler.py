@@ -29,6 +29,8 @@ def run_scheduler(server_args: Any, *arguments: Any, **options: Any) -> None:
 
 
 class WorkingScheduler(scheduler.Scheduler):
+    """SGLang's scheduler, which also answers our calls to its worker."""
+
     @cached_property
     def _grpo_worker(self) -> Worker:
         return Worker(SglangModel(self))

@@ -61,6 +61,8 @@ class ModelShape:
 
 @dataclass(frozen=True)
 class Gpu:
+    """A GPU's memory in bytes, and whether it has bfloat16."""
+
     total: int
     free: int
     has_bfloat16: bool = True
@@ -68,6 +70,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Survey:
+    """What a plan needs to know of the model and of the machine."""
+
     shape: ModelShape
     gpus: list[Gpu]
 

@@ -32,6 +32,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory that a run takes, and the settings that were chosen for it."""
+
     placement: Placement
     fits: bool
     """Whether it fits the GPU. The host and the disk do not count."""

@@ -16,6 +16,8 @@ SMALLEST_ALLOCATOR_SHARE = 0.05
 
 @dataclass(frozen=True)
 class TrainerPlan:
+    """The settings that were chosen for one rank, and the memory that it then takes."""
+
     micro_batch_tokens: int
     gradient_checkpointing: bool
     sums_on_device: bool

@@ -39,6 +39,8 @@ _TIMES = {"time/wait": "waiting for groups", "time/train": "training", "time/syn
 
 @dataclass(frozen=True)
 class Plot:
+    """Which metrics one chart draws."""
+
     title: str
     note: str
     key: str
@@ -80,6 +82,8 @@ _PLOTS = (
 
 @dataclass(frozen=True)
 class Chart:
+    """A drawn plot."""
+
     title: str
     note: str
     svg: str | None

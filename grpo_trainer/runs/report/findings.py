@@ -14,6 +14,7 @@ MOST_LOG_LINES = 20
 
 
 def findings(run: Run) -> list[str]:
+    """The warnings that a run's records call for."""
     recent = run.steps[-RECENT_STEPS:]
     means = {
         rule: fmean(values)

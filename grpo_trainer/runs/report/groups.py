@@ -20,12 +20,16 @@ Message = tuple[str, str]
 
 @dataclass(frozen=True)
 class Answer:
+    """One episode of a shown group."""
+
     reward: float
     messages: list[Message]
 
 
 @dataclass(frozen=True)
 class ShownGroup:
+    """A group that the report shows."""
+
     step: int
     prompt: list[Message]
     answers: list[Answer]

@@ -20,6 +20,8 @@ _LARGEST_FIGURE = 1e100  # Past it, sums and axes overflow.
 
 @dataclass
 class Run:
+    """What could be read of a run directory."""
+
     path: Path
     name: str
     settings: dict[str, Any] = field(default_factory=dict)
