@@ -30,6 +30,8 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     config, _, inputs = read_keywords({"model_name": model} | flags)
     if (config.trainer_procs or 1) > 1:
         raise UserError("make_learner() has one rank", "leave out trainer_procs", code="flags_conflict")
+    if config.records.resume:
+        raise UserError("make_learner() cannot resume", "give it the checkpoint as its model", code="flags_conflict")
     inputs.write(config.records.save_path.absolute() / INPUTS)
     algorithm, ranks = Algorithm(config.learning, config.seq_len), Ranks(default_device())
     lora, dtype = config.lora if config.uses_lora else None, config.serving.dtype_on(ranks.device.type)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -12,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpo_trainer.algorithms import advantages
 from grpo_trainer.algorithms.objectives import OBJECTIVES, Clip, Objective, importance_weights, kl_estimate
-from grpo_trainer.base.user_code import keyword_caller, load_function
+from grpo_trainer.base.user_code import keyword_caller, load_function, wanted_arguments
 from grpo_trainer.config.training import AlgorithmOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample
@@ -22,7 +23,10 @@ OBJECTIVE_ARGUMENTS = ("logprobs", "old_logprobs", "advantages", "mask", "clip")
 
 @dataclass(frozen=True)
 class Tokens:
-    """The trained tokens of a micro-batch's samples, one after another. Every tensor has the shape [token]."""
+    """The trained tokens of a micro-batch's samples, one after another. Every tensor has the shape [token].
+
+    Packing reorders the samples, and may split a group over several micro-batches.
+    """
 
     lengths: list[int]
     """How many of them each sample has."""
@@ -35,7 +39,8 @@ class Tokens:
 class Loss(ABC):
     """What a learner minimises. Subclass it for a loss that is no policy gradient."""
 
-    needs_entropy_gradient = False
+    needs_entropy_gradient = True
+    """A loss that has no entropy term may set this False, which saves some work."""
 
     @abstractmethod
     def __call__(self, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
@@ -132,6 +137,9 @@ class Algorithm:
         self._options, self._seq_len, name = options, seq_len, options.advantage
         function = advantages.ADVANTAGES.get(name) or load_function(name, "--advantage", advantages.ADVANTAGES)
         self._advantage = keyword_caller(function, advantages.ARGUMENTS, name)
+        if options.advantage_scale and not wanted_arguments(function, {"scaled": True}):
+            cause = f"--advantage-scale would have no effect on {name}"
+            raise UserError(cause, "leave it out, or give the function the argument 'scaled'", code="flags_conflict")
 
     def prepare(self, groups: list[Group], learner: Annotator) -> list[Sample]:
         """Annotate the groups' samples, and return those to train on, with their advantages and weights.
@@ -148,7 +156,7 @@ class Algorithm:
         for (_, episode), weight in zip(trained, self._weights(trained), strict=True):
             ends = np.cumsum([len(sample.positions) for sample in episode.samples])
             for sample, values in zip(episode.samples, np.split(by_episode[episode], ends[:-1]), strict=True):
-                if len(sample.positions):  # Advantages that the environment has sent stand.
+                if len(sample.positions):  # Per-token advantages from the environment override the computed ones.
                     samples.append(
                         sample.with_arrays(advantages=sample.arrays.get("advantages", values), weights=weight)
                     )
@@ -165,14 +173,18 @@ class Algorithm:
         found = {episode: np.ones(episode.trained_tokens) for episode in group.episodes}
         if graded := [episode for episode in group.episodes if not episode.supervised]:
             rewards = [episode.reward for episode in graded]
+            if not np.isfinite(rewards).all():
+                raise UserError(f"A group has the rewards {rewards}", "give finite ones", code="reward_invalid")
             result = self._advantage(rewards, graded, groups, self.loss.objective.scaled_advantages)
             try:
+                if isinstance(result, Mapping | Set):  # Its keys, in any order, would be taken for the advantages.
+                    raise TypeError
                 for episode, values in zip(graded, result, strict=True):
                     found[episode][:] = np.asarray_chkfinite(values, np.float64)
             except (TypeError, ValueError):
                 raise UserError(
                     f"{self._options.advantage} returned {result!r:.80} for {len(graded)} episodes",
-                    "return a finite number for each episode, or one for each of its trained tokens",
+                    "return a list with a finite number for each episode, or with one for each of its trained tokens",
                     code="advantage_invalid",
                 ) from None
         return found
@@ -181,7 +193,7 @@ class Algorithm:
         return episode.trained_tokens > 0 and not (self._options.mask_truncated and episode.is_cut_off)
 
     def _weights(self, trained: list[tuple[Group, Episode]]) -> list[float]:
-        """What each episode's token losses are multiplied by. They are the whole step's, so cuts do not matter."""
+        """Each episode's weight for a token. It is normalised over the whole step, and not over a micro-batch."""
         aggregation, lengths = self.loss.objective.aggregation, [episode.trained_tokens for _, episode in trained]
         if aggregation == "token":
             return [1 / max(sum(lengths), 1)] * len(trained)

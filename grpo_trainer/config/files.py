@@ -90,13 +90,16 @@ def _flattened(path: Path, config_type: type[Options]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in _read(path).items():
         group = groups.get(key) if isinstance(value, dict) else None
+        if isinstance(value, dict) and not group:
+            remedy = f"write them at the top level, or under one of {', '.join(groups)}"
+            raise UserError(f"In {path}, '{key}' holds nested settings", remedy, code="config_malformed")
         for inner, each in value.items() if group else [(key, value)]:
             if (name := _field_name(str(inner))) in values:
                 raise UserError(f"In {path}, '{inner}' is set twice", "remove one", code="config_malformed")
             if group and name not in group.flag_values():
                 raise UserError(
                     f"In {path}, '{key}' has no setting '{inner}'",
-                    "write every flag at the top level",
+                    f"it has {', '.join(group.flag_values())}",
                     code="config_malformed",
                 )
             values[name] = each
@@ -133,7 +136,9 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         return value if name == "vllm_args" else [flag(name), *(_located(path, item) for item in value)]
     if not isinstance(value, str):
         raise UserError(
-            f"In {path}, '{name}' holds nested settings", "write every flag at the top level", code="config_malformed"
+            f"In {path}, '{name}' holds nested settings",
+            "give it a plain value",
+            code="config_malformed",
         )
     if name == "resume" and value.lower() in _BOOLEANS:
         return [flag(name)] if _BOOLEANS[value.lower()] else []

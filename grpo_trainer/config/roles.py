@@ -199,7 +199,7 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
             )
         require(
             self.episodes_per_step % self.group_size == 0,
-            f"--group-size {self.group_size} does not divide the {self.episodes_per_step} sequences of a step",
+            f"--group-size {self.group_size} does not divide the {self.episodes_per_step} episodes of a step",
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it",
             code="group_size_unfit",
         )

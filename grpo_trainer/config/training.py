@@ -282,7 +282,7 @@ class TrainingOptions(Options):
         in_range(self, "trainer_procs", low=1, high=1024)
         require(
             self.episodes_per_step <= limits.SEQUENCES_A_STEP,
-            f"A step holds at most {limits.SEQUENCES_A_STEP} sequences",
+            f"A step holds at most {limits.SEQUENCES_A_STEP} episodes",
             "lower --gradient-accumulation-steps",
             code="over_limit",
         )

@@ -1,7 +1,7 @@
 """The trainer's ranks. Rank 0 leads: it alone runs the loop and calls other roles, and it orders what all ranks run.
 
-    learner = ranks.create(Learner, model, options)    # Each rank makes its own.
-    ranks.run(learner.step, samples)                   # Each rank calls its own.
+    learner = ranks.create(Learner, model, ...)    # Each rank makes its own.
+    ranks.run(learner._apply, lr)                  # Each rank calls its own.
 
 On one rank these are plain calls, so the trainer has one code path. docs/architecture.md has the rules.
 """
@@ -21,6 +21,8 @@ from grpo_trainer.base.signals import signals_deferred
 from grpo_trainer.errors import PeerFailure, UserError
 
 Result = TypeVar("Result")
+_SHARED = 1
+"""The place of the shared value among those that the ranks have created."""
 
 
 class Ranks:
@@ -37,7 +39,8 @@ class Ranks:
         """True once a rank has left a collective by itself, after which no other collective can follow."""
         self.explain: Callable[[], UserError | None] = lambda: None
         """Finds the error of a follower that has ended."""
-        self._created: list[Any] = [self]
+        self._created: list[Any] = [self, object()]
+        self._shared = b""
 
     def run(self, function: Callable[..., Result], *arguments: Any) -> Result:
         """Have every rank call the function, and return the leader's result. Only the leader's main thread may ask."""
@@ -52,10 +55,12 @@ class Ranks:
         return function(*arguments) if self.size == 1 else self._order(self._call_and_keep, (function, *arguments))
 
     def share(self, value: Result) -> Result:
-        """Give every follower a lasting copy of the leader's value, unless it has one. Code travels by value."""
-        if self.size > 1 and all(value is not known for known in self._created):
-            self.run(self._keep_copy, cloudpickle.dumps(value))
-            self._created[-1] = value
+        """Give every follower a copy of the value as it is now, in place of the last one. Code travels by value."""
+        if self.size > 1:
+            pickled = cloudpickle.dumps(value)
+            if pickled != self._shared:
+                self.run(self._keep_copy, pickled)
+            self._created[_SHARED], self._shared = value, pickled
         return value
 
     def all_gather(self, value: Result) -> list[Result]:
@@ -117,7 +122,8 @@ class Ranks:
         return self._created[-1]
 
     def _keep_copy(self, pickled: bytes) -> None:
-        self._created.append(pickle.loads(pickled) if self.rank else None)
+        if self.rank:
+            self._created[_SHARED] = pickle.loads(pickled)
 
 
 def _broadcast(message: bytes) -> bytes:

@@ -34,6 +34,8 @@ IDLE_TIMEOUT = timedelta(days=20)
 NCCL_TIMEOUT_SECONDS = 600.0
 """Every long wait is on gloo, so a rank that NCCL has waited this long for is dead."""
 LAST_WORDS_SECONDS = 15.0
+EXIT_SECONDS = 10.0
+"""A follower's sockets close before it ends, and torch may take seconds to shut down."""
 _INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 _M_MMAP_THRESHOLD = -3
 
@@ -145,9 +147,13 @@ def _start_followers(ranks: Ranks, size: int, logs: Path, stack: ExitStack) -> N
         followers[f"train-rank-{rank}"] = Child(command, logs / f"train-rank-{rank}.log", variables, ours=True)
 
     def explain() -> UserError | None:
-        time.sleep(1)  # Its sockets close just before it ends.
-        ended = ((role, code, child) for role, child in followers.items() if (code := child.exit_code()))
-        return next((failure(*each) for each in ended), None)
+        deadline = time.monotonic() + EXIT_SECONDS
+        while time.monotonic() < deadline:
+            for role, child in followers.items():
+                if code := child.exit_code():
+                    return failure(role, code, child)
+            time.sleep(0.05)
+        return None
 
     ranks.explain = explain
     stack.callback((leaving := threading.Event()).set)

@@ -32,7 +32,7 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
             print(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}")
             _show(group)
             tied += group.tied
-    print(f"{tied} of {PROMPTS} groups are tied, and would teach nothing.")
+    print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
 
 
 def _show(group: Group) -> None:

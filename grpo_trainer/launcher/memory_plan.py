@@ -30,10 +30,12 @@ class Planned:
     config: RunConfig
     shape: ModelShape
     plan: Plan
+    gpu_count: int = 1
 
     def lines(self) -> list[str]:
         plan, gpu, trainer = self.plan, self.plan.placement.gpu, self.plan.trainer
-        where = f"a GPU of {gpu.total / GB:.1f} GB, with {gpu.free / GB:.1f} free" if gpu else "the CPU"
+        gpus = f"each of {self.gpu_count} GPUs" if self.gpu_count > 1 else "a GPU"
+        where = f"{gpus} of {gpu.total / GB:.1f} GB, with {gpu.free / GB:.1f} free" if gpu else "the CPU"
         turns = ", which the server and the trainer have in turns (--colocate)" if plan.colocate else ""
         share = f", a share of {plan.share:g}" if plan.share else ""
         shared = ", shared with the trainer," if plan.shares_weights else ""
@@ -90,7 +92,8 @@ def plan_for(config: RunConfig, layout: Layout) -> Planned:
         gpu = Gpu(size := int(config.gpu_memory_gb * GB), size)
     elif found.gpus:
         gpu = min(found.gpus, key=lambda each: each.free)
-    return Planned(config, found.shape, plan_run(config, found.shape, placement_of(config, layout, gpu)))
+    plan = plan_run(config, found.shape, placement_of(config, layout, gpu))
+    return Planned(config, found.shape, plan, len(layout.gpus))
 
 
 def placement_of(config: RunConfig, layout: Layout, gpu: Gpu | None) -> Placement:

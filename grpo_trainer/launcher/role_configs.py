@@ -87,6 +87,7 @@ def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
     """An extra environment samples as the run does, unless its file says otherwise. Its task is all its own."""
     inherited = [field.name for field in dataclasses.fields(SamplingOptions)] + ["group_size"]
     usual = [f"{flag(name)}={value}" for name in inherited if (value := config.flag_values()[name]) is not None]
+    usual += ["--trust-remote-code"] * config.trust_remote_code
     envs = {"env": part(EnvConfig, config, **peers)}
     for number, path in enumerate(config.extra_envs, 2):
         words = usual + flags_from_file(path, EnvConfig)

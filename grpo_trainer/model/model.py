@@ -39,6 +39,8 @@ class Model:
         self.module = base
         self.version: WeightVersion | None = None
         """On the leader: the published version that these weights are. None once they have been changed."""
+        self.writable = True
+        """On the leader: False while a bridge has the model, except inside `bridge.updating()`."""
         if spec.lora:
             from grpo_trainer.model.lora import adapter_config, with_adapter  # peft takes a second to import.
 

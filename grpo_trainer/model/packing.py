@@ -40,6 +40,7 @@ class Pack:
     positions: Ints = field(default_factory=_no_ints)
     """Of each token, within its own sequence."""
     ends: Ints = field(default_factory=_no_ints)
+    """For each token, one past the last place in the row that attends to it."""
     predictors: Ints = field(default_factory=_no_ints)
     """For each trained token of each sample, where the token before it lies."""
 

@@ -184,7 +184,7 @@ class ForTrainer:
             log.warning("restart %s: Atropos environments keep the last run's batch size and length", ", ".join(names))
         state.atropos_pacing.version_changed(earlier)
         state.evaluation, state.last_refusal = PendingEvaluation(), None
-        log.info("a trainer registered, with %d sequences a step", run.batch_size)
+        log.info("a trainer registered, with %d episodes a step", run.batch_size)
         state.polls.notify()
         return {"uuid": uuid.uuid4().int}
 

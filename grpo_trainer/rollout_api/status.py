@@ -117,7 +117,7 @@ class _StatusCollector(Collector):
 def why_no_batch(queue: GroupQueue, producers: Producers, pacing: Pacing) -> str:
     """Tell a waiting trainer what is missing."""
     needed, queued, alive = queue.fresh_per_batch(), queue.waiting_episodes(), producers.alive()
-    reasons = [f"{queued} of {needed} sequences are queued"]
+    reasons = [f"{queued} of {needed} episodes are queued"]
     if not alive:
         reasons.append("there is no live environment; start one")
 

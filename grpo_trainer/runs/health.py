@@ -84,7 +84,7 @@ class HealthMonitor:
         values = record | {"not_finite": record["train/skipped"] == "not_finite"}
         if record["reward/tied_share"] == 1 and not idle:
             values["reward/tied_share"] = None
-        broken = [rule for rule in (*RULES, _NOT_FINITE) if rule.is_broken_by(values[rule.metric])]
+        broken = [rule for rule in (*RULES, _NOT_FINITE) if rule.is_broken_by(values.get(rule.metric))]
         self._streaks = Counter({rule: self._streaks[rule] + 1 for rule in broken})
         for rule in (each for each in broken if self._streaks[each] >= each.steps):
             when = f"for {rule.steps} steps, " if rule.steps > 1 else ""

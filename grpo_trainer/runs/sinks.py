@@ -20,7 +20,10 @@ class Sink(Protocol):
     """A reader of a run's records."""
 
     def record(self, metrics: Metrics, groups: list[Group]) -> None:
-        """Take a line of metrics.jsonl, with its step's groups. An evaluation has none. Not all values are numbers."""
+        """Take a step's or an evaluation's metrics, with the step's groups. Not all values are numbers.
+
+        A resume goes back to its checkpoint, so a step may come a second time.
+        """
 
     def close(self) -> None:
         """Finish, however the run has ended."""

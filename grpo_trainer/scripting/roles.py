@@ -1,5 +1,6 @@
 """Starts every role but the trainer, for a script that is the trainer itself."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from grpo_trainer.launcher.role_configs import role_variables
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.roles import failure, kind, start_role
 from grpo_trainer.scripting.call import read_keywords
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ def start_roles(model: str | os.PathLike[str], **flags: Any) -> Iterator[Roles]:
     if config.plan or config.dry_run or config.trainer_gpus:
         cause = "start_roles() takes no plan, dry_run or trainer_gpus"
         raise UserError(cause, "the trainer takes the GPUs that vllm_gpu leaves", code="flags_conflict")
+    if config.bridge.steps_per_publish > 1 or config.learning.updates_per_batch > 1:
+        log.warning("your loop has to carry out --sync-every and --updates-per-batch itself, as docs/own-loop.md says")
     require_model(config.model_name)
     directory = RunDirectory(config)
     children: dict[str, Child] = {}

@@ -47,6 +47,8 @@ class Learner:
         self.optimizer = Optimizer(parameters, options.optimization, model.ranks, embeddings, sums_on_device)
         self.updates = 0
         """How many optimizer steps have been begun."""
+        self.last_update: tuple[int | None, PassStats] | None = None
+        """The step and the stats of the last optimizer step, if it was finished."""
         self._scales_loss = module.dtype == torch.float16
         self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
         self._policy = Scorer(module)
@@ -80,10 +82,16 @@ class Learner:
     def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
         """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
 
-        A sample that has no `old_logprobs` gets those of this pass, for any further update on the same samples.
+        It writes this pass's log-probs into each sample that has no `old_logprobs`, for any further update on it.
         """
-        began = time.monotonic()
+        began, samples = time.monotonic(), list(samples)
+        if not isinstance(loss, Loss):
+            raise UserError(f"{loss!r:.60} is no Loss", "subclass grpo_trainer.loop.Loss", code="loss_invalid")
+        lr = learning_rate(self._options.optimization, step, self._options.training_steps)
+        for sample in samples:
+            sample.require_trainable()
         stats, logprobs = self._ranks.run(self._gradient, samples, self._ranks.share(loss), step, self.model.version)
+        stats.lr = lr
         for index, values in logprobs.items():
             samples[index].arrays.setdefault("old_logprobs", values)
         stats.seconds, self._annotating_seconds = time.monotonic() - began + self._annotating_seconds, 0.0
@@ -91,11 +99,15 @@ class Learner:
 
     def optimizer_step(self) -> None:
         """Apply the last gradient, unless its stats say `skipped`. Call it inside `bridge.updating()`."""
+        if not self.model.writable:
+            cause = "optimizer_step() would change the weights without the servers' knowledge"
+            raise UserError(cause, "call it inside 'with bridge.updating():'", code="update_outside_bridge")
         if stats := self._pending:
-            self.updates += 1
+            self.updates, self.last_update = self.updates + 1, None
             began = time.monotonic()
             self._ranks.run(self._apply, stats.lr)
             stats.optimizer_seconds = time.monotonic() - began
+            self.last_update = self._step, stats
 
     def save(self, folder: str | Path) -> None:
         """Write the model, or under LoRA the adapter, with its tokenizer."""
@@ -134,7 +146,7 @@ class Learner:
                 break
             scale /= 4
 
-        stats.lr, stats.idle = learning_rate(options, step, self._options.training_steps), loss.why_idle(samples)
+        stats.idle = loss.why_idle(samples)
         stats.loss_scale = self.loss_scale if self._scales_loss else None
         if stats.grad_norm == 0 and stats.idle:
             stats.skipped = stats.idle
@@ -153,10 +165,11 @@ class Learner:
         self.optimizer.zero_grad()
         indices = {sample: index for index, sample in enumerate(samples)}
         learned = [sample for sample in samples if loss.needs_gradient(sample)]
-        # A sample that needs no gradient still shows the gap, if it is on-policy.
+        # An on-policy sample that needs no gradient still gets a forward pass, to measure the log-prob gap.
         measured = [
             sample for sample in samples if not loss.needs_gradient(sample) and version and sample.version == version
         ]
+        names = _common_arrays(samples)
         own = PassStats()
         scored: dict[int, Floats] = {}
         for some, needs_gradient in ((learned, True), (measured, False)):
@@ -168,12 +181,11 @@ class Learner:
                             (logprobs.sum() * 0).backward()
                         continue
                     by_sample = _by_sample(pack, logprobs)
-                    tokens = _tokens_of(pack, logprobs, entropy, by_sample)
+                    tokens = _tokens_of(pack, logprobs, entropy, by_sample, names)
                     own.add(_measure(pack, tokens, version))
                     if needs_gradient:
-                        value, metrics = loss(tokens)
+                        value, sums = _apply_loss(loss, tokens)
                         (value * scale).backward()
-                        sums = {name: float(values.detach().sum()) for name, values in metrics.items()}
                         own.add(PassStats(loss=value.item(), loss_tokens=len(logprobs), metric_sums=sums))
                 scored |= {indices[sample]: values for sample, values in by_sample.items()}
 
@@ -231,15 +243,34 @@ def _by_sample(pack: Pack, values: Tensor) -> dict[Sample, Floats]:
     return dict(zip(pack.samples, np.split(np.array(values.tolist()), ends[:-1]), strict=True))
 
 
-def _tokens_of(pack: Pack, logprobs: Tensor, entropy: Tensor, own: dict[Sample, Floats]) -> Tokens:
-    """What the loss sees: the pass's results, and each array that all of the pack's samples have."""
+def _apply_loss(loss: Loss, tokens: Tokens) -> tuple[Tensor, dict[str, float]]:
+    """A micro-batch's loss, and the sum of each metric over its tokens. A lone number stands for every token."""
+    match loss(tokens):
+        case Tensor(ndim=0) as value, dict(metrics):
+            tensors = {name: torch.as_tensor(values).detach() for name, values in metrics.items()}
+            if all(values.shape in ((), tokens.logprobs.shape) for values in tensors.values()):
+                return value, {name: float(values.expand_as(tokens.logprobs).sum()) for name, values in tensors.items()}
+    raise UserError(
+        f"{type(loss).__name__} returned the wrong shapes",
+        "return the loss as one number in a tensor, and a dict of metrics with a value for each token",
+        code="loss_invalid",
+    )
+
+
+def _common_arrays(samples: list[Sample]) -> set[str]:
+    """The arrays that the loss may use. They are the whole step's, so they do not depend on the micro-batches."""
+    everywhere = set.intersection(*(set(sample.arrays) for sample in samples)) if samples else set()
+    return everywhere | {"old_logprobs", "sampler_logprobs"}
+
+
+def _tokens_of(pack: Pack, logprobs: Tensor, entropy: Tensor, own: dict[Sample, Floats], names: set[str]) -> Tokens:
+    """What the loss sees: the pass's results, and the samples' arrays of these names."""
     by_sample = [
         {"old_logprobs": own[sample], "sampler_logprobs": np.full(len(sample.positions), np.nan)} | sample.arrays
         for sample in pack.samples
     ]
     arrays = {
-        name: logprobs.detach().new_tensor(np.concatenate([arrays[name] for arrays in by_sample]))
-        for name in set.intersection(*map(set, by_sample))
+        name: logprobs.detach().new_tensor(np.concatenate([arrays[name] for arrays in by_sample])) for name in names
     }
     return Tokens([len(sample.positions) for sample in pack.samples], logprobs, entropy, arrays)
 

@@ -1,6 +1,5 @@
 """The built-in training loop. It uses only what a user's own loop can use; examples/own_loop.py is its short form."""
 
-from grpo_trainer.base.signals import signals_deferred
 from grpo_trainer.trainer.training import Training
 from grpo_trainer.wire.episodes import Group
 
@@ -29,7 +28,7 @@ def train_step(training: Training, step: int, groups: list[Group], publishes: bo
     config, _, algorithm, learner, bridge, run = training
     samples = algorithm.prepare(groups, learner)
     passes = [learner.forward_backward(samples, algorithm.loss, step)]
-    with signals_deferred():  # From the first update until the step is on record, nothing could be saved.
+    with run.uninterrupted():  # The weights are ahead of the record here, so Ctrl-C waits for the record.
         while not passes[-1].skipped:
             with bridge.updating(publish=False):
                 learner.optimizer_step()

@@ -12,6 +12,7 @@ from grpo_trainer.config.training import OptimizerOptions
 from grpo_trainer.distributed.fsdp import is_sharded, local
 from grpo_trainer.distributed.offload import Staging
 from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.errors import UserError
 
 ROUNDED_AT_ONCE = 2**22
 """Rounding needs about 28 bytes an element for a moment."""
@@ -192,8 +193,13 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype) -> Tensor:
 
 def learning_rate(options: OptimizerOptions, step: int, total_steps: int) -> float:
     """The schedule's rate. Steps count from 1, and neither the first nor the last has a rate of zero."""
+    if step < 1 or (step > total_steps and options.lr_schedule != "constant"):
+        cause = f"Step {step} is outside the schedule's {total_steps} steps"
+        raise UserError(cause, "count from 1, and give training_steps the last step", code="step_out_of_range")
     if step <= options.warmup_steps:
         return options.peak_lr * step / options.warmup_steps
+    if options.lr_schedule == "constant":
+        return options.peak_lr
     done = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)
-    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return options.peak_lr * shares[options.lr_schedule]

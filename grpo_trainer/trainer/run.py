@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.base.signals import signals_deferred
@@ -50,6 +50,7 @@ class Run:
 
     def record(self, step: int, groups: list[Group], *passes: PassStats, metrics: Metrics | None = None) -> Metrics:
         """Put a finished step on record, with the stats of each of its passes and any further `metrics`."""
+        self._source.unrecorded.pop(step, None)
         self._progress.advance(step, groups, self._source.dropped_groups)
         began, self._step_began = self._step_began, time.monotonic()
         record = {
@@ -59,7 +60,7 @@ class Run:
             "time/wait": self._source.waited_seconds - self._waited_seconds,
             "time/step": self._step_began - began,
             "queue/dropped": self._source.dropped_groups,
-            **(metrics or {}),
+            **{name: each.tolist() if hasattr(each, "tolist") else each for name, each in (metrics or {}).items()},
         }
         self._health.examine(record, groups, passes[0].idle == "tied", passes[0].tokens_without_logprob > 0)
         record = self._write(record, groups)
@@ -107,6 +108,10 @@ class Run:
         self.save()
         self._source.finish()
 
+    def uninterrupted(self) -> AbstractContextManager[None]:
+        """Delay a signal to stop until the block's end, so that a step of several updates is finished."""
+        return signals_deferred()
+
     @contextmanager
     def saving_at_a_stop(self) -> Iterator[None]:
         """Save the last finished step if a signal, the loss of a peer or running out of memory ends the block."""
@@ -118,14 +123,24 @@ class Run:
             sound = ranks.broken or not isinstance(error, UserError) or isinstance(error, PeerFailure | OutOfMemory)
             # Without the other ranks, only an adapter is still whole, since each rank holds all of it.
             with signals_deferred(), ranks.alone() if ranks.broken else nullcontext():
-                if sound and self._learner.updates == self._updates and self._bridge.holds_weights():
-                    self.save()
+                if sound and self._bridge.holds_weights():
+                    self._save_the_last_update()
             raise
 
     def close(self) -> None:
         """Let the sinks finish."""
         for sink in self.sinks:
             sink.close()
+
+    def _save_the_last_update(self) -> None:
+        """A stop may come between a step's update and its record, which a checkpoint needs."""
+        step, stats = self._learner.last_update or (None, None)
+        if self._learner.updates != self._updates and stats and step in self._source.unrecorded:
+            self.record(step, self._source.unrecorded[step], stats)
+        if self._learner.updates == self._updates:
+            self.save()
+        else:
+            log.warning("no checkpoint was written at this stop, as the weights are not those of a step on record")
 
     def _note_what_is_on_record(self) -> None:
         self._version, self._updates = self._bridge.version, self._learner.updates

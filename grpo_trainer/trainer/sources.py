@@ -34,12 +34,18 @@ class Source(ABC):
         """How many groups had been sampled in vain at the last batch, since the run began."""
         self.waited_seconds = 0.0
         """How long `next_batch` has taken in all."""
+        self.unrecorded: dict[int, list[Group]] = {}
+        """The batches that have been handed out, by step, until the run puts them on record."""
 
     def next_batch(self, step: int) -> list[Group]:
         """Wait for a step's groups. Every one is fit to train on."""
         asked = time.monotonic()
+        # A loop that records nothing must not keep every batch.
+        recent = range(step - self._config.bridge.steps_per_publish, step)
+        self.unrecorded = {earlier: groups for earlier, groups in self.unrecorded.items() if earlier in recent}
         groups = [to_group(posted, self._config.temperature) for posted in self._fetch(step)]
         self.waited_seconds += time.monotonic() - asked
+        self.unrecorded[step] = groups
         return groups
 
     @abstractmethod
@@ -93,6 +99,7 @@ class QueueSource(Source):
 
     def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
         self._attempt, self._call = version.attempt, self._api.call_patiently
+        self._acknowledged = progress.step
         before = self._dropped_by_api()
         self._call("POST", "/register", self._registration(progress, version, vocab_size))
         after = self._dropped_by_api()
@@ -103,6 +110,7 @@ class QueueSource(Source):
     def acknowledge(self, step: int, version: WeightVersion) -> None:
         self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
         self._call("POST", "/publish", version)
+        self._acknowledged = step
 
     def evaluate(self) -> list[wire.EvaluationResult]:
         request, waiting = wire.EvaluationRequest(uuid.uuid4().hex), Waiting(self._api.patience)
@@ -120,7 +128,9 @@ class QueueSource(Source):
         request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(self._api.patience, QUIET_SECONDS)
         while not (reply := self._call("GET", "/batch", request, BatchReply)).batch:
             self.check()
-            waiting.say(reply.waiting_for, news=True)
+            forgotten = step > self._acknowledged + self._config.bridge.steps_per_publish
+            hint = f"; the loop has not called acknowledge() since step {self._acknowledged}" if forgotten else ""
+            waiting.say(f"{reply.waiting_for}{hint}", news=True)
         self.dropped_groups = self._dropped_by_api() - self._dropped_before
         return reply.batch
 

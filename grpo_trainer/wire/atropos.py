@@ -285,9 +285,11 @@ def malformed(group: PostedGroup) -> str | None:
     if group.episode_ids is not None:
         if len(group.episode_ids) != size:
             return f"episode_ids has {len(group.episode_ids)} items for {size} sequences; send one for each."
+        parts = (group.reward_parts or {}).values()
         for first, *others in group.episode_rows:
-            if any(group.scores[row] != group.scores[first] for row in others):
-                return f"scores differ within episode {group.episode_ids[first]!r:.40}; give its sequences one score."
+            for field, values in (("scores", group.scores), *(("reward_parts", part) for part in parts)):
+                if any(values[row] != values[first] for row in others):
+                    return f"{field} differ within episode {group.episode_ids[first]!r:.40}; give its sequences one."
     for row, tokens in enumerate(group.tokens):
         if not tokens or min(tokens) < 0:
             return f"tokens[{row}] is empty or holds a negative id; send the prompt's and the answer's ids."
@@ -324,7 +326,7 @@ def size_problem(batch_size: int, group_size: int) -> str | None:
     if batch_size % group_size == 0:
         return None
     return (
-        f"A group size of {group_size} does not divide the trainer's {batch_size} sequences a step; change "
+        f"A group size of {group_size} does not divide the trainer's {batch_size} episodes a step; change "
         "--group-size, or make --batch-size x --gradient-accumulation-steps a multiple of it."
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from grpo_trainer.errors import UserError
 from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -36,6 +37,16 @@ class Sample:
         for name, values in self.arrays.items():
             if values.shape != self.positions.shape:
                 raise ValueError(f"{name} has the shape {values.shape}, for {len(self.positions)} trained tokens")
+
+    def require_trainable(self) -> None:
+        """Refuse positions that would train on the wrong tokens, or on none."""
+        at = self.positions
+        if not (at.ndim == 1 and len(at) and at[0] > 0 and at[-1] < len(self.tokens) and (np.diff(at) > 0).all()):
+            raise UserError(
+                f"A sample of {len(self.tokens)} tokens has the positions {at.tolist()!r:.60}",
+                "give at least one, in rising order, from 1 to the last token's: nothing predicts the first token",
+                code="sample_invalid",
+            )
 
     def with_arrays(self, **arrays: ArrayLike) -> "Sample":
         """A copy with more arrays. A number stands for that value at every trained token."""

@@ -149,7 +149,7 @@ def test_a_server_that_holds_another_model_is_named(server, start, api, model_fo
 def test_a_group_size_that_does_not_divide_the_batch_is_explained_to_both_sides(embedded_server, start, api):
     env = start_env(start, embedded_server, api.url, group_size=3)
     trainer = start_trainer(start, embedded_server, api.url)
-    assert "group size of 3 does not divide the trainer's 8 sequences a step; change --group-size" in env.refusal()
+    assert "group size of 3 does not divide the trainer's 8 episodes a step; change --group-size" in env.refusal()
     trainer.until_it_says("group size of 3 does not divide")
 
 

@@ -2,11 +2,14 @@
 
 import copy
 import random
+import signal
 
+import numpy as np
 import pytest
 import torch
 
 from grpo_trainer.trainer.loop import train_steps
+from tests.support.errors import raising
 from tests.support.learning import (
     learn,
     learner_of,
@@ -76,3 +79,29 @@ def test_in_bfloat16_shared_weights_move_as_far_as_float32_ones(start, tmp_path)
         share = float(change @ expected.sign() / expected.abs().sum())  # The mean displacement, the right way.
         print(f"{precision}: {share:.3f} of the float32 run")
         assert share == pytest.approx(1, abs=0.1)
+
+
+def test_a_stop_inside_an_own_loops_update_saves_that_step(embedded_server, start, api, tmp_path):
+    start_env(start, embedded_server, api.url)
+    with training(embedded_server, api.url, tmp_path / "run") as (_, source, algorithm, learner, bridge, run):
+        with pytest.raises(KeyboardInterrupt), run.saving_at_a_stop():
+            samples = algorithm.prepare(source.next_batch(1), learner)
+            learner.forward_backward(samples, algorithm.loss, 1)
+            with bridge.updating():
+                signal.raise_signal(signal.SIGINT)
+                learner.optimizer_step()
+        assert torch.equal(weights(load(tmp_path / "run/step_1")), weights(learner.model.module))
+    assert not torch.equal(weights(load(tmp_path / "run/step_1")), weights(load(embedded_server.model)))
+    assert [each["step"] for each in read_metrics(tmp_path / "run")[0]] == [1]
+
+
+def test_an_own_loop_cannot_update_behind_the_bridge_and_may_record_numpy(embedded_server, start, api, tmp_path):
+    start_env(start, embedded_server, api.url)
+    with training(embedded_server, api.url, tmp_path / "run") as (_, source, algorithm, learner, _, run):
+        stats = learner.forward_backward(algorithm.prepare(groups := source.next_batch(1), learner), algorithm.loss, 1)
+        with raising("update_outside_bridge"):
+            learner.optimizer_step()
+        assert torch.equal(weights(learner.model.module), weights(load(embedded_server.model)))
+        run.record(1, groups, stats, metrics={"own/numpy": np.float32(0.5), "own/torch": torch.tensor(2)})
+    [record], _ = read_metrics(tmp_path / "run")
+    assert (record["own/numpy"], record["own/torch"]) == (0.5, 2)

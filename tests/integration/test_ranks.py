@@ -181,6 +181,17 @@ class TestTwoRanks:
         assert found[0].grad_norm == pytest.approx(found[1].grad_norm, rel=1e-4)
         assert found[0].loss_metrics == pytest.approx({"own/logprob": -found[1].loss / 8}, rel=1e-4)
 
+    def test_a_change_to_the_loss_reaches_every_rank(self, ranks, model_folder):
+        class Scaled(Loss):
+            def __call__(self, tokens):
+                return -self.coefficient * tokens.logprobs.sum(), {}
+
+        learner, loss, norms = learner_for(ranks, model_folder("llama")), Scaled(), []
+        for loss.coefficient in (1.0, 1.0, 3.0, 0.0):
+            samples = [Sample([first, 5, 6, 7], [2, 3]) for first in range(4)]
+            norms.append(learner.forward_backward(samples, loss, 1).grad_norm)
+        assert norms[0] > 0 and norms == pytest.approx([norms[0], norms[0], 3 * norms[0], 0], rel=1e-4)
+
     def test_a_module_that_the_ranks_did_not_create_is_refused_as_an_argument(self, ranks):
         with pytest.raises(TypeError, match=r"Ranks\.create"):
             ranks.run(weights_of, torch.nn.Linear(1, 1))

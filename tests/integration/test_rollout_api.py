@@ -89,7 +89,7 @@ def test_a_waiting_trainer_is_told_why(api):
     assert "no live environment" in api.get("/batch")["waiting_for"]
     api.post("/publish", version | {"number": 1})
     api.post("/scored_data_list", [posted(weight_version=version), posted()])
-    assert "2 of 4 sequences" in api.get("/batch")["waiting_for"]
+    assert "2 of 4 episodes" in api.get("/batch")["waiting_for"]
     assert "1 stale" in api.get("/batch")["waiting_for"]
 
 

@@ -179,3 +179,11 @@ def test_vllm_outlives_seeded_prompts_that_it_computes_in_parts(shared_server):
     prompts = [[first] * 450 for first in range(24)]  # Together they are over the budget of one forward pass.
     choices, _ = server.complete(prompts, seed=1, max_tokens=2, ignore_eos=True)
     assert max(gap(load(server.model), prompt, *each) for prompt, each in zip(prompts, choices, strict=True)) < 1e-4
+
+
+def test_a_server_says_that_its_bridge_waits_and_then_that_it_is_ready(server):
+    ready = f"{'Uvicorn running' if server.engine == 'vllm' else 'listening'} on {server.url}"
+    server.until_it_says(ready)
+    before_any_trainer = server.output.partition(" attached")[0]
+    assert "worker 0: the weight-updater thread is up" in before_any_trainer
+    assert "the weight bridge is ready" in before_any_trainer.partition(ready)[0]

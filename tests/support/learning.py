@@ -2,7 +2,7 @@
 
 import dataclasses
 import random
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -69,6 +69,9 @@ class NoServer:
         self.before_write()
         self.model.version = None
         yield
+
+    def uninterrupted(self):
+        return nullcontext()
 
     def record(self, step, groups, *passes):
         self.metrics = rollout_metrics(groups, VERSION) | pass_metrics(passes)

@@ -63,6 +63,7 @@ class WeightState:
 
     @property
     def name(self) -> Literal["serving", "paused", "asleep", "torn"]:
+        """The state, as GET /v1/weights reports it."""
         tended = self.writer is not None and self.writer == self.owner and self.owned
         if not tended and (self.writer is not None or not self.whole):
             return "torn"
@@ -70,9 +71,11 @@ class WeightState:
 
     @property
     def owned(self) -> bool:
+        """True if a trainer is attached, and has been heard from lately."""
         return self.owner is not None and time.monotonic() - self._heard < TRAINER_SILENCE_SECONDS
 
     def claim(self, attempt: str) -> None:
+        """Let a trainer attach, unless a live one is attached."""
         if self.owner != attempt and self.owned:
             raise Refused(
                 409,
@@ -84,6 +87,7 @@ class WeightState:
         self.owner, self.owner_shares, self._heard = attempt, False, time.monotonic()
 
     def heard_from(self, attempt: str | None) -> None:
+        """Note a sign of life from the attached trainer, and refuse any other."""
         if attempt != self.owner:
             raise Refused(
                 409,
@@ -94,12 +98,15 @@ class WeightState:
         self._heard = time.monotonic()
 
     def begin_pause(self, writer: str | None) -> None:
+        """From now until the publish, the weights may be half written."""
         self.writer, self.pristine = writer, False
 
     def fall_asleep(self, keeps_weights: bool) -> None:
+        """The engine has given up its memory."""
         self.asleep, self.whole = "weights and cache", self.whole and keeps_weights
 
     def publish(self, version: WeightVersion) -> None:
+        """The weights are this version, and fit to serve."""
         self.version, self.writer, self.asleep = version, None, None
 
 
@@ -124,6 +131,7 @@ class WeightUpdates:
         self._own_paths = {route.path for route in self.routes()}
 
     def routes(self) -> list[Route]:
+        """The routes, for any engine's app to mount."""
         claims = (self.open, self.heartbeat, self.export, self.pause, self.sentinels, self.detach)
         return [
             Route("GET", WEIGHTS_PATH, self.info),
@@ -167,9 +175,11 @@ class WeightUpdates:
             task.cancel()
 
     async def info(self) -> ServerInfo:
+        """What is served, in which state and version."""
         return ServerInfo(self._engine.info, self._state.name, self._state.version, self._state.owned)
 
     async def attach(self, claim: Attach) -> Attached:
+        """Give the server to a trainer, and drop whatever the last one left unfinished."""
         if os.environ.get("VLLM_ENABLE_SHARED_WEIGHTS") == "0":
             raise UserError(
                 "The server was started with VLLM_ENABLE_SHARED_WEIGHTS=0",
@@ -187,6 +197,7 @@ class WeightUpdates:
             return Attached(self._state.pristine, await self._engine.workers.call(Worker.describe))
 
     async def open(self, claim: Claim) -> None:
+        """Let rollouts in, once a resuming or late trainer has proved its weights."""
         self._state.heard_from(claim.attempt)
         self._state.closed = False
 
@@ -197,21 +208,26 @@ class WeightUpdates:
         return await self._score_probe(request)
 
     async def heartbeat(self, claim: Claim) -> None:
+        """Keep the trainer attached."""
         self._state.heard_from(claim.attempt)
 
     async def detach(self, claim: Claim) -> None:
+        """Free the server for the next trainer."""
         self._state.heard_from(claim.attempt)
         self._state.owner = None
         log.info("trainer %s detached", claim.attempt)
         await self._engine.workers.call(Worker.leave)
 
     async def pause(self, claim: Claim) -> None:
+        """Stop the forward passes, and forget the cached prefixes."""
         async with self._switching:
             self._state.heard_from(claim.attempt)
             await self._pause(claim.attempt)
-            self._state.whole |= self._state.owner_shares  # It writes, and proves, out of the server's sight.
+            # A single-copy trainer writes to the shared memory itself, so the server has no checksums to wait for.
+            self._state.whole |= self._state.owner_shares
 
     async def publish(self, version: WeightVersion) -> None:
+        """Serve the written weights, or the staged adapter, as this version. It ends a pause."""
         async with self._switching:
             state = self._state
             state.heard_from(version.attempt)
@@ -235,12 +251,14 @@ class WeightUpdates:
             state.publish(version)
 
     async def export(self, claim: Claim) -> list[Manifest]:
+        """For single-copy: where each worker's tensors lie in shared memory."""
         self._state.heard_from(claim.attempt)
         manifests = await self._engine.workers.call(Worker.export)
         self._state.owner_shares = True
         return manifests
 
     async def sentinels(self, claim: Claim) -> list[Sentinels]:
+        """Read back the cells that the trainer has marked in each tensor."""
         self._state.heard_from(claim.attempt)
         return await self._engine.workers.call(Worker.sentinels)
 
@@ -257,6 +275,7 @@ class WeightUpdates:
         self._state.whole |= self._state.pristine
 
     async def open_group(self, group: OpenGroup) -> None:
+        """Have the workers join the trainer's group for broadcasts."""
         async with self._switching:
             self._state.heard_from(group.attempt)
             require_fit(group, await self._engine.workers.call(Worker.describe))
@@ -266,6 +285,7 @@ class WeightUpdates:
             self._state.owner_shares = False
 
     async def update(self, update: Update) -> None:
+        """Pause, receive a broadcast, and compare its checksums with the trainer's."""
         async with self._switching:
             await self._begin_copy(update)
             if wrong := mismatches(update.checksums, await self._engine.workers.run_job(Worker.receive)):
@@ -292,10 +312,12 @@ class WeightUpdates:
             return [f"the checksum of {listed(wrong)} is not the trainer's"] if wrong else []
 
     async def part(self, part: FilePart) -> None:
+        """Receive one piece of an uploaded file: an adapter, or a sparse delta."""
         self._state.heard_from(part.attempt)
         await asyncio.to_thread(self._engine.adapters.receive, part)
 
     async def adapter(self, request: StageAdapter) -> None:
+        """Load the uploaded adapter beside the current one, and prove it. The next publish switches to it."""
         async with self._switching:
             self._state.heard_from(request.attempt)
             if self._engine.info.max_lora_rank == 0:
@@ -310,6 +332,7 @@ class WeightUpdates:
             await self._engine.adapters.stage(request)
 
     async def sleep(self, request: Sleep) -> None:
+        """For colocation: pause, and give the GPU's memory to the trainer."""
         async with self._switching:
             state = self._state
             if state.owned and state.owner_shares:
@@ -340,6 +363,7 @@ class WeightUpdates:
                 state.asleep = None
 
     async def is_sleeping(self) -> dict[str, bool]:
+        """Answer as vLLM's route of this name does."""
         return {"is_sleeping": self._state.asleep is not None}
 
     async def _begin_copy(self, update: Update) -> None:

@@ -36,7 +36,7 @@ class Bridge(ABC):
     """False if the servers can switch to the new weights while they go on generating."""
 
     def __init__(self, servers: Servers, model: Model) -> None:
-        self.model = model
+        self.model, model.writable = model, False
         self.version = WeightVersion(servers.attempt, 0)
         """The last version that was published."""
         self._servers = servers
@@ -60,8 +60,11 @@ class Bridge(ABC):
         with signals_deferred():
             if self.writes_in_place:
                 self._pause()
-            self.model.version = None
-            yield
+            self.model.version, self.model.writable = None, True
+            try:
+                yield
+            finally:
+                self.model.writable = False
             if publish:
                 self.publish()
 

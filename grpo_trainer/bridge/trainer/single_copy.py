@@ -73,6 +73,7 @@ class SingleCopyBridge(Bridge):
         self._attachment = storage.attachment
 
     def open(self) -> None:
+        """Publish the shared weights as version 0."""
         super().open()
         release_freed_memory()
 
@@ -137,9 +138,11 @@ class Attachment:
             self._mirrored = {name: offsets[name] for name in shapes if name not in even}
 
     def verify(self) -> None:
+        """Refuse shared tensors that differ from the model's files."""
         self._stored.verify()
 
     def load(self, also_the_servers: bool) -> None:
+        """Read the model's files into the rank's own tensors, and if asked into those that it shares."""
         if also_the_servers:
             self._stored.restore()
         own = {name: part for name, part in shards_of(self.module).items() if name in self._mirrored}
@@ -169,6 +172,7 @@ class Attachment:
         return read_sentinels(tensors)
 
     def unmark(self) -> None:
+        """Put back the values that `mark` has replaced."""
         for cell, original in self._originals:
             cell.copy_(original)
         synchronize(self._device)

@@ -1,7 +1,7 @@
 """How many bytes each part of a run takes, from the model's shape alone.
 
-The trainer's figures are held against a trace of its own code (tests/integration/test_plan_trace.py). The server's working memory
-and the CUDA context are allowances, which have not been measured on a GPU.
+The trainer's figures are held against a trace of its own code (tests/integration/test_plan_trace.py). The server's
+working memory and the CUDA context are allowances, which have not been measured on a GPU.
 """
 
 import math

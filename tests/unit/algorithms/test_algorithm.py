@@ -61,7 +61,11 @@ def test_an_episode_of_three_samples_counts_once_in_its_batch(store):
 
 @pytest.mark.parametrize(
     ("change", "named"),
-    [({"episode_ids": [0, 1]}, "has 2 items for 5"), ({"episode_ids": [0, 0, 1, 1, 2]}, "differ within episode 0")],
+    [
+        ({"episode_ids": [0, 1]}, "has 2 items for 5"),
+        ({"episode_ids": [0, 0, 1, 1, 2]}, "differ within episode 0"),
+        ({"reward_parts": {"a": [1, 2, 3, 4, 5]}}, "reward_parts differ"),
+    ],
 )
 def test_episode_ids_that_do_not_fit_are_refused(change, named):
     assert named in malformed(PostedGroup(**POSTED | change))
@@ -84,12 +88,26 @@ def test_an_advantage_may_differ_by_token_across_an_episodes_samples(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "result", ["None", "[1, 2]", "[1, 2, float('nan')]", "[[1, 2], 0, 0]", "['a', 0, 0]", "[None] * 3"]
+    "result",
+    [
+        "None",
+        "[1, 2]",
+        "[1, 2, float('nan')]",
+        "[[1, 2], 0, 0]",
+        "['a', 0, 0]",
+        "[None] * 3",
+        "dict(enumerate(rewards))",
+    ],
 )
 def test_advantages_that_do_not_fit_the_group_are_refused(tmp_path, result):
     (tmp_path / "mine.py").write_text(f"def f(rewards): return {result}")
     with raising("advantage_invalid"):
         advantages_by(f"{tmp_path}/mine.py:f")
+
+
+def test_a_scale_that_the_advantage_would_ignore_is_refused():
+    with raising("flags_conflict", naming="--advantage-scale"):
+        samples_of([], config_of(advantage=f"{ROOT}/examples/custom_advantage.py:by_rank", advantage_scale="std"))
 
 
 def test_an_objective_reports_its_own_metrics(tmp_path):

@@ -23,7 +23,11 @@ def planned(*flags, gpus=8):
     layout = lay_out(config, list(map(str, range(gpus))))
     servers = [each for role, each in role_configs(config, layout).items() if role.startswith("serve")]
     shares = {each.serving.gpu_memory_utilization for each in servers}
-    return [each.vllm_gpu for each in servers], role_variables(config, layout)["train"]["CUDA_VISIBLE_DEVICES"], shares
+    return (
+        [each.serving.vllm_gpu for each in servers],
+        role_variables(config, layout)["train"]["CUDA_VISIBLE_DEVICES"],
+        shares,
+    )
 
 
 @pytest.mark.parametrize(
@@ -55,3 +59,11 @@ def test_the_gpus_are_split_between_the_servers_and_the_trainer(flags, gpus, exp
 def test_a_layout_that_cannot_work_is_refused(flags, named):
     with pytest.raises(UserError, match=named):
         planned(*flags.split())
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_an_extra_environment_trusts_a_models_code_as_the_run_does(tmp_path, trusted):
+    (extra := tmp_path / "extra.yaml").write_text("env: arithmetic")
+    config = RunConfig.from_flags(model_name="m", extra_envs=(extra,), trust_remote_code=trusted)
+    roles = role_configs(config, lay_out(config, []))
+    assert roles["env-2"].trust_remote_code == roles["env"].trust_remote_code == trusted

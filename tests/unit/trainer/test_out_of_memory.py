@@ -48,13 +48,13 @@ def gradients_at_each_update(learner):
     [
         ("forward", {}),
         ("backward", {}),
-        ("backward", {"micro_batch_tokens": 80, "objective": "gspo", "offload_optimizer": True}),
+        ("backward", {"micro_batch_tokens": 95, "objective": "gspo", "offload_optimizer": True}),
         ("forward", {"kl_coef": 0.1, "gradient_checkpointing": True, "updates_per_batch": 2}),
     ],
 )
 def test_a_step_that_runs_out_of_memory_has_the_same_gradient(model_folder, caplog, where, flags):
     models = load(model_folder("qwen2")), load(model_folder("qwen2"))
-    batches = [step_groups(models[0], seed=step) for step in range(4)]
+    batches = [step_groups(models[0], seed=step) + step_groups(models[0], seed=9 + step) for step in range(4)]
     learners = [learner_of(each, model_name=model_folder("qwen2"), lr=1e-4, **flags) for each in models]
     expected, found = map(gradients_at_each_update, learners)
     metrics = []

@@ -6,7 +6,8 @@ from importlib import import_module
 
 import pytest
 
-from grpo_trainer.loop import Episode, Group, Sample, make_learner
+from grpo_trainer.loop import Episode, Group, Loss, Sample, make_learner
+from tests.support.errors import raising
 from tests.support.models import load, plain_logprobs
 from tests.support.roles import ROOT
 
@@ -48,3 +49,52 @@ def test_the_manuals_own_loss_falls(model_folder, tmp_path, monkeypatch, capsys)
     ids = names["ids"]
     before, after = (-plain_logprobs(load(at), ids[:1], ids[1:]).mean() for at in (model_folder("llama"), "taught"))
     assert printed[0] == pytest.approx(before.item(), rel=1e-5) and after < printed[-1] < printed[0]
+
+
+@pytest.mark.parametrize("positions", [[0, 1, 2], [], [3, 2], [2, 2], [4, 5], [-1]])
+def test_positions_that_would_train_on_the_wrong_tokens_are_refused(model_folder, positions):
+    learner, algorithm = make_learner(model_folder("llama"))
+    with raising("sample_invalid"):
+        learner.forward_backward([Sample(GOOD, positions).with_arrays(advantages=1, weights=1)], algorithm.loss, 1)
+
+
+def loss_of(function):
+    return type("Own", (Loss,), {"__call__": lambda _, tokens: function(tokens)})()
+
+
+def test_a_metric_that_is_one_number_counts_for_each_token_and_entropy_has_a_gradient(model_folder):
+    learner, _ = make_learner(model_folder("llama"), micro_batch_tokens=4)
+    loss = loss_of(lambda tokens: (tokens.entropy.sum(), {"mean": tokens.logprobs.mean()}))
+    stats = learner.forward_backward(iter([Sample(GOOD, [2, 3, 4]), Sample(BAD, [4])]), loss, 1)
+    model = load(model_folder("llama"))
+    total = plain_logprobs(model, GOOD[:2], GOOD[2:]).sum() + plain_logprobs(model, BAD[:4], BAD[4:]).sum()
+    assert stats.loss_metrics == pytest.approx({"mean": total.item() / 4}, rel=1e-5) and stats.grad_norm > 0
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda tokens: (tokens.logprobs.sum(), {}),
+        loss_of(lambda tokens: tokens.logprobs.sum()),
+        loss_of(lambda tokens: (tokens.logprobs, {})),
+        loss_of(lambda tokens: (tokens.logprobs.sum(), {"by_sample": tokens.logprobs[:1]})),
+    ],
+)
+def test_a_loss_of_the_wrong_form_is_refused(model_folder, loss):
+    with raising("loss_invalid"):
+        make_learner(model_folder("llama"))[0].forward_backward([Sample(GOOD, [3, 4])], loss, 1)
+
+
+@pytest.mark.parametrize(("schedule", "step"), [("constant", 0), ("linear", 11), ("cosine", 11)])
+def test_a_step_outside_the_schedule_is_refused(model_folder, schedule, step):
+    learner, algorithm = make_learner(model_folder("llama"), lr_schedule=schedule, training_steps=10)
+    with raising("step_out_of_range"):
+        learner.forward_backward([], algorithm.loss, step)
+
+
+def test_a_reward_that_is_not_finite_and_a_resume_are_refused(model_folder):
+    learner, algorithm = make_learner(model_folder("llama"))
+    with raising("reward_invalid"):
+        algorithm.prepare([Group([Episode([Sample(GOOD, [4])], each) for each in (0, float("nan"))])], learner)
+    with raising("flags_conflict"):
+        make_learner(model_folder("llama"), resume="somewhere")

@@ -1,4 +1,4 @@
-"""What we ask of vLLM, what we refuse for it, and what a server says when it starts."""
+"""What we ask of vLLM, and what we refuse for it."""
 
 import asyncio
 import os
@@ -48,14 +48,6 @@ def test_a_cuda_build_that_sees_no_gpu_names_the_driver_and_has_dropped_expandab
     with pytest.raises(UserError, match=r"driver \(CUDA 13 needs 580"):
         serve(ServeConfig.from_flags(model_name=model_folder("llama"), engine="vllm", port=free_ports(1)[0]))
     assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
-
-
-def test_a_server_says_that_its_bridge_waits_and_then_that_it_is_ready(server):
-    ready = f"{'Uvicorn running' if server.engine == 'vllm' else 'listening'} on {server.url}"
-    server.until_it_says(ready)
-    before_any_trainer = server.output.partition(" attached")[0]
-    assert "worker 0: the weight-updater thread is up" in before_any_trainer
-    assert "the weight bridge is ready" in before_any_trainer.partition(ready)[0]
 
 
 @pytest.fixture
