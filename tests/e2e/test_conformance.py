@@ -7,6 +7,7 @@ import pytest
 
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.trainer.loop import train_steps
+from tests.support.errors import raising
 from tests.support.models import FAMILIES, gap, load
 from tests.support.roles import read_metrics
 from tests.support.training import bridge_to, start_env, training, update
@@ -101,7 +102,7 @@ def test_a_model_that_vllm_has_quantised_is_refused_by_name_and_pointed_to_lora(
     config = SimpleNamespace(model_config=SimpleNamespace(model="small", quantization="awq"))
     model = VllmModel(SimpleNamespace(device="cpu", rank=0, vllm_config=config, get_model=lambda: None))
     for method in (model.shareable, model.shapes):
-        with pytest.raises(UserError, match=r"'small' are quantised \(awq\).*lora_only with --no-single-copy"):
+        with raising("model_quantised", naming=r"'small' are quantised \(awq\).*lora_only with --no-single-copy"):
             method()
 
 

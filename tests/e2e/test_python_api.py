@@ -21,6 +21,7 @@ from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.envs import Environment, Problem
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.scripting.inputs import Inputs
+from tests.support.errors import raising
 from tests.support.models import load
 from tests.support.roles import ROOT, read_metrics, running
 
@@ -61,7 +62,7 @@ def test_the_example_in_the_docs_trains_and_leaves_nothing_behind(script, tmp_pa
 
 def test_a_closure_runs_in_the_worker_and_its_error_is_raised_here(model_folder, tmp_path, capsys):
     table, before = {}, set(psutil.Process().children(recursive=True))
-    with pytest.raises(UserError, match="grpo-env exited with code 2"):
+    with raising("role_failed", naming="grpo-env exited with code 2"):
         grpo_trainer.train(
             model_folder("llama"),
             datasets.Dataset.from_list(ROWS),
@@ -103,7 +104,7 @@ def test_a_cached_function_of_the_script_is_explained(tmp_path):
         "inputs = Inputs(); inputs.add_code('reward', reward); inputs.write(pathlib.Path.cwd())"
     )
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    with pytest.raises(UserError, match=r"does not load in another process .*; move it"):
+    with raising("code_not_portable"):
         load_name(f"{tmp_path}/reward.py:reward", "", ())
 
 

@@ -14,6 +14,7 @@ from grpo_trainer.model.plan.trainer import fit_trainer
 from grpo_trainer.wire.atropos import MASKED, PostedGroup
 from tests.gpu.memory import capped, peak_bytes
 from tests.gpu.test_training import first_moments
+from tests.support.errors import raising
 from tests.support.learning import config_of, distance, learn, learner_of, weights
 from tests.support.models import random_model
 
@@ -56,7 +57,7 @@ def test_a_sequence_that_cannot_fit_ends_in_advice_and_leaves_the_weights(device
     learner = wide_learner(device)
     learn(learner, 1, unrelated_sequences(2, 8))
     before = weights(learner.model.module)
-    with capped(device, 200 * MB), pytest.raises(OutOfMemory, match=r"a single sequence.*--seq-len"):
+    with capped(device, 200 * MB), raising("out_of_memory", OutOfMemory, naming=r"a single sequence.*--seq-len"):
         learn(learner, 2, unrelated_sequences(2, 2048))
     assert torch.equal(weights(learner.model.module), before)
 

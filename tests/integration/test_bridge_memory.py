@@ -21,6 +21,7 @@ from grpo_trainer.errors import Unsupported
 from grpo_trainer.net.ports import LOOPBACK, listen
 from grpo_trainer.wire.transfers import OpenGroup
 from grpo_trainer.wire.weights import CudaAllocation
+from tests.support.errors import raising
 from tests.support.models import gap
 from tests.support.streams import PROMPT
 from tests.support.training import bridge_to, update
@@ -53,7 +54,11 @@ def assert_served(server, bridge):
 
 @pytest.mark.parametrize("use", [export_without_cuda_ipc, open_without_cuda_ipc])
 def test_a_failure_of_cuda_ipc_is_a_refusal_that_names_other_bridges(use):
-    with pytest.raises(Unsupported, match=r"CUDA IPC does not work here \(CUDA error: invalid resource handle\); use"):
+    with raising(
+        "cuda_ipc_unavailable",
+        Unsupported,
+        naming=r"CUDA IPC does not work here \(CUDA error: invalid resource handle\); use",
+    ):
         use(None)
 
 

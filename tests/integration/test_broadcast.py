@@ -12,6 +12,7 @@ import torch
 from grpo_trainer.bridge.common.transport import Collective
 from grpo_trainer.bridge.trainer import broadcast as sender
 from grpo_trainer.errors import Refused, UserError
+from tests.support.errors import raising
 from tests.support.models import gap, load
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
 from tests.support.training import bridge_to, start_trainer, update
@@ -92,7 +93,9 @@ def test_a_first_broadcast_that_blocks_its_caller_ends_at_the_deadline(embedded_
     monkeypatch.setattr(sender, "EXPLANATION_SECONDS", 0)
     try:
         with (
-            pytest.raises((Refused, UserError), match=r"waited 1 s for (the group's connections|a bucket)"),
+            raising(
+                "transfer_failed", (Refused, UserError), naming=r"waited 1 s for (the group's connections|a bucket)"
+            ),
             bridge_to(embedded_server, "broadcast", sync_timeout=1),
         ):
             pass

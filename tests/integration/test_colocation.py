@@ -1,12 +1,12 @@
 """A server that sleeps while the trainer steps."""
 
 import psutil
-import pytest
 import torch
 
 from grpo_trainer.bridge.trainer import placement
 from grpo_trainer.bridge.trainer.servers import ServerLink
 from grpo_trainer.errors import Refused
+from tests.support.errors import raising
 from tests.support.models import gap, load, save_random_model
 from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_until_mended, update_under_load
 from tests.support.training import bridge_to, update
@@ -70,7 +70,7 @@ def test_sleep_is_refused_while_the_weights_are_shared(server):
 
 def test_vllm_on_a_cpu_says_that_it_cannot_sleep_and_goes_on_serving(shared_server):
     server = shared_server("vllm", "llama")
-    with pytest.raises(Refused, match="vLLM cannot sleep on a CPU"), bridge_to(server, "colocated"):
+    with raising("cannot_sleep", Refused), bridge_to(server, "colocated"):
         pass
     server.generate(PROMPT)
 

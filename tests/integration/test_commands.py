@@ -9,7 +9,7 @@ import tomllib
 import pytest
 
 import grpo_trainer
-from grpo_trainer.errors import UserError
+from tests.support.errors import raising
 from tests.support.roles import ROOT
 from tests.support.shapes import save_config_of
 
@@ -112,5 +112,5 @@ def test_train_takes_the_plans_flags_too(tmp_path, capsys):
     flags = {"plan": True, "gpu_memory_gb": 16, "save_path": tmp_path / "run"}
     assert grpo_trainer.train(save_config_of("Qwen2.5-0.5B", tmp_path), **flags).steps == []
     assert "it fits" in capsys.readouterr().out and not (tmp_path / "run").exists()
-    with pytest.raises(UserError, match="does not fit"):
+    with raising("does_not_fit"):
         grpo_trainer.train(save_config_of("Qwen2.5-7B", tmp_path), **flags)

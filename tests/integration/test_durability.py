@@ -19,6 +19,7 @@ from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.rollout_api.queue import GroupQueue
 from grpo_trainer.rollout_api.store import Store
+from tests.support.errors import raising
 from tests.support.groups import ENV, TRAINER, assert_conserved, group, posted, registration, take
 from tests.support.posts import add
 from tests.support.roles import ROOT
@@ -93,7 +94,7 @@ def test_a_full_disk_refuses_the_post_and_loses_nothing(store):
     add(queue, [group(12, group_id="kept")])
     store.value(f"PRAGMA max_page_count = {store.value('PRAGMA page_count')}")
     large = group(12, group_id="large", images="x" * 100_000)
-    with pytest.raises(Refused, match="disk is full") as refusal:
+    with raising("write_failed", Refused) as refusal:
         add(queue, [large])
     assert (refusal.value.status, queue.ledger.accepted) == (503, 1)
 

@@ -28,6 +28,7 @@ from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.atropos import PostedGroup, malformed, to_group, unfit_for
 from grpo_trainer.wire.weights import Manifest, SharedFile, WeightVersion
+from tests.support.errors import raising
 from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, WEIGHT_REQUESTS, mutated, mutated_bytes
 from tests.support.groups import TRAINER, assert_conserved, posted, registration
 from tests.support.learning import config_of, samples_of
@@ -223,7 +224,7 @@ def test_a_handle_opens_only_memory_that_a_role_made(tmp_path):
         file.write(b"secret")
         file.flush()
         for name in ("", "grpo-weights-secret"):
-            with pytest.raises(UserError, match="cannot reach each other's memory"):
+            with raising("memory_unreachable"):
                 open_block(SharedFile(os.getpid(), file.fileno(), name, 6))
 
 
@@ -252,7 +253,7 @@ def test_no_route_and_no_model_file_is_unpickled(server, model_folder, tmp_path)
     folder = shutil.copytree(model_folder("llama"), tmp_path / "model")
     (folder / "model.safetensors").unlink()
     torch.save(Marks(tmp_path / "ran"), folder / "pytorch_model.bin")
-    with pytest.raises(UserError, match="would run code"):
+    with raising("pickled_weights"):
         load_model(str(folder), torch.float32)
     assert not (tmp_path / "ran").exists()
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.rubric import open_rubric
+from tests.support.errors import raising
 from tests.support.models import save_reward_model
 from tests.support.roles import ROOT, running
 
@@ -163,7 +164,7 @@ async def test_a_reward_model_gives_in_batches_what_it_gives_alone(tmp_path):
 async def test_a_language_model_is_not_taken_for_a_reward_model(model_folder):
     from grpo_trainer.grading.reward_model import RewardModel
 
-    with pytest.raises(UserError, match="no reward model"):
+    with raising("not_a_reward_model"):
         RewardModel(model_folder("qwen2"))
 
 

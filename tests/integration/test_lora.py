@@ -11,6 +11,7 @@ from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.model.merge import main as merge
+from tests.support.errors import raising
 from tests.support.models import gap, load, save_random_model
 from tests.support.streams import PROMPT, assert_no_mixed_versions, update_under_load
 from tests.support.training import bridge_to, update
@@ -51,7 +52,7 @@ def test_an_adapter_that_matches_no_layer_is_not_acknowledged(server, monkeypatc
         tensors = lora.served_tensors(bridge.model.module)
         renamed = {key.replace(".layers.1.", ".blocks.1."): each for key, each in tensors.items()}
         monkeypatch.setattr(lora, "served_tensors", lambda _: renamed)
-        with pytest.raises(Refused, match=r"blocks\.1"):
+        with raising("checksum_differs", Refused, naming=r"blocks\.1"):
             update(bridge)
     assert server.generate(PROMPT)[1]["weight_version"]["number"] == 1
 
@@ -118,6 +119,6 @@ def test_a_merged_adapter_is_a_plain_model_that_computes_what_was_served(adapter
 @pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"hidden_size": 64}])
 def test_an_adapter_is_not_merged_into_another_base(adapter, tmp_path, other):
     base = save_random_model(tmp_path / "other", "llama", **other)
-    with pytest.raises(UserError, match="give its own base as --model"):
+    with raising("adapter_base_differs", naming="give its own base as --model"):
         merge(MergeConfig(adapter=adapter, output=tmp_path / "merged", model_name=base))
     assert not (tmp_path / "merged").exists()

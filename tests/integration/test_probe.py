@@ -19,11 +19,10 @@ from grpo_trainer.bridge.trainer.probe import ScoreHistory
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import PeerFailure, UserError
 from grpo_trainer.wire.weights import Scoring
+from tests.support.errors import raising
 from tests.support.learning import config_of, probe_of
 from tests.support.models import load
 from tests.support.training import begin_write, bridge_to, nudge, update
-
-WRONG_WEIGHTS = "does not compute from the trainer's weights"
 
 
 def servers_of(server):
@@ -62,7 +61,7 @@ def test_one_breach_of_the_tolerance_is_asked_about_again_and_a_second_ends_the_
     probe, servers, errors = probe_of(load(embedded_server.model)), servers_of(embedded_server), [1.0, 0.0, 1.0, 1.0]
     alter_replies(monkeypatch, lambda reply: shift(reply.prompt_logprobs[1:2], lambda: errors.pop(0)))
     assert probe.check(servers) < 1e-4
-    with pytest.raises(UserError, match=WRONG_WEIGHTS):
+    with raising("probe_failed"):
         probe.check(servers)
     assert errors == []
 
@@ -81,7 +80,7 @@ def test_a_vllm_server_that_scores_rightly_and_decodes_wrongly_is_caught(shared_
     alter_replies(monkeypatch, lambda reply: shift([at for [at] in reply.logprobs[0][1:]], lambda: 0.01))
     if offloaded:  # The tokens of the second asking can be scored only at the next check.
         check()
-    with pytest.raises(UserError, match=r"differ from the trainer's by 0\.01 "):
+    with raising("probe_failed", naming=r"differ from the trainer's by 0\.01 "):
         check()
 
 
@@ -118,7 +117,7 @@ def test_the_probe_waits_for_as_long_as_heartbeats_are_answered(embedded_server,
         assert len(link.score(Scoring([1, 2, 3])).prompt_logprobs) == 3
         embedded_server.process.send_signal(signal.SIGSTOP)
         try:
-            with pytest.raises(PeerFailure, match="neither the probe nor heartbeats"):
+            with raising("peer_silent", PeerFailure):
                 pool.submit(link.score, Scoring([1, 2, 3])).result(60)
         finally:
             embedded_server.process.send_signal(signal.SIGCONT)

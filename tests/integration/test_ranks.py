@@ -16,7 +16,7 @@ from grpo_trainer.algorithms.algorithm import Loss
 from grpo_trainer.bridge.common.shared_memory import offset_of_shard
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.distributed.startup import start_ranks
-from grpo_trainer.errors import PeerFailure, UserError
+from grpo_trainer.errors import PeerFailure
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import packs_of, share_of
 from grpo_trainer.model.spec import ModelSpec
@@ -26,6 +26,7 @@ from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.wire.episodes import Sample
 from tests.e2e.test_conformance import assert_serves, train_and_check
+from tests.support.errors import raising
 from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups
 from tests.support.models import FAMILIES, load
 from tests.support.ranks import addresses_of, fill_adapter, gradient_of, take_no_shortcuts, weights_of
@@ -99,7 +100,7 @@ class TestTwoRanks:
     def test_quantised_files_are_refused(self, ranks, model_folder, tmp_path):
         config = json.loads(Path(model_folder("llama"), "config.json").read_text())
         (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "fp8"}}))
-        with pytest.raises(UserError, match="is quantised"):
+        with raising("model_quantised"):
             load_base(ModelSpec(str(tmp_path)), ranks)
 
     def test_the_gradient_is_the_same_without_packing_or_chunks(self, ranks, model_folder):

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from grpo_trainer.bridge.trainer import single_copy as manifest
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.errors import Refused, UserError
+from tests.support.errors import raising
 from tests.support.learning import config_of, probe_of
 from tests.support.models import gap, load, save_random_model
 from tests.support.roles import ROOT
@@ -123,14 +124,14 @@ def test_a_wrong_manifest_fails_by_name_and_leaves_the_server_serving(server, mo
 def test_swapped_tensors_of_one_shape_fail_by_name(server, monkeypatch):
     key, value = f"{LAYER}.self_attn.k_proj.weight", f"{LAYER}.self_attn.v_proj.weight"
     tamper(monkeypatch, lambda tensors: tensors.update({key: tensors[value], value: tensors[key]}))
-    with pytest.raises(UserError, match=r"did not see a write to .*[kv]_proj"), bridge_to(server):
+    with raising("sentinel_unseen", naming=r"did not see a write to .*[kv]_proj"), bridge_to(server):
         pass
 
 
 def test_the_sentinels_catch_a_trainer_that_got_a_copy(server, monkeypatch):
     open_block = manifest.open_block
     monkeypatch.setattr(manifest, "open_block", lambda block: open_block(block).clone())
-    with pytest.raises(UserError, match="did not see a write"), bridge_to(server):
+    with raising("sentinel_unseen"), bridge_to(server):
         pass
 
 
@@ -140,7 +141,7 @@ def test_the_probe_catches_a_server_that_computes_from_other_weights(server):
     probe = probe_of(private)
     assert probe.check(servers) < 1e-4
     nudge(private.model.layers[0].mlp.down_proj.weight, 0.002)
-    with pytest.raises(UserError, match="does not compute from the trainer's weights"):
+    with raising("probe_failed"):
         probe.check(servers)
 
 
@@ -151,7 +152,7 @@ def test_a_folder_that_changed_under_the_server_is_noticed(start, model_folder, 
     tensors[f"{LAYER}.self_attn.v_proj.bias"][3] += 1e-3
     (folder / "model.safetensors").unlink()
     save_file(tensors, folder / "model.safetensors")
-    with pytest.raises(UserError, match=f"{LAYER}.self_attn.v_proj.bias differs"), bridge_to(server):
+    with raising("weights_differ", naming=f"{LAYER}.self_attn.v_proj.bias differs"), bridge_to(server):
         pass
 
 
@@ -170,7 +171,7 @@ def test_a_new_trainer_starts_from_the_model_and_not_from_the_last_trainers_work
 
 def test_a_second_trainer_cannot_take_a_server_from_a_live_one(embedded_server):
     with bridge_to(embedded_server) as first:
-        with pytest.raises(Refused, match="Another trainer is attached"), bridge_to(embedded_server):
+        with raising("server_taken", Refused), bridge_to(embedded_server):
             pass
         begin_write(first)
         first.publish()
@@ -180,5 +181,5 @@ def test_a_second_trainer_cannot_take_a_server_from_a_live_one(embedded_server):
 def test_a_server_can_be_told_not_to_share(start, model_folder):
     closed = {"VLLM_ENABLE_SHARED_WEIGHTS": "0"}
     server = start("grpo-serve", model=model_folder("llama"), engine="transformers", env=closed).ready()
-    with pytest.raises(Refused, match="VLLM_ENABLE_SHARED_WEIGHTS=0"), bridge_to(server):
+    with raising("sharing_disabled", Refused, naming="VLLM_ENABLE_SHARED_WEIGHTS=0"), bridge_to(server):
         pass

@@ -19,10 +19,10 @@ from huggingface_hub import constants, hf_hub_download, hf_hub_url
 from grpo_trainer.base.model_files import find_file, fingerprint, require_model, weight_files
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.doctor.tiny import byte_tokenizer
-from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import load_model, meta_model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.model.storage import save_model
+from tests.support.errors import raising
 from tests.support.models import random_model
 
 NAME, COMMIT = "someone/small", "1" * 40
@@ -119,7 +119,7 @@ def test_a_fingerprint_is_of_samples_from_every_shard_in_order_wherever_they_lie
 def test_an_outage_is_not_taken_for_a_missing_file(hub, folder, failing, status):
     name = hub.shards[1] if failing == "a shard" else failing
     hub.statuses[name] = status
-    with pytest.raises(UserError, match=rf"its {name} cannot be fetched .*\(status {status}\); try again"):
+    with raising("hub_unreachable", naming=rf"its {name} cannot be fetched .*\(status {status}\); try again"):
         fingerprint(NAME)
     hub.statuses.clear()
     assert fingerprint(NAME) == fingerprint(str(folder))
@@ -127,10 +127,10 @@ def test_an_outage_is_not_taken_for_a_missing_file(hub, folder, failing, status)
 
 def test_a_hub_out_of_reach_is_told_from_a_wrong_name(hub):
     hub.statuses["config.json"] = 404
-    with pytest.raises(UserError, match="check the spelling"):
+    with raising("model_not_found"):
         require_model("someone/smal")
     unplug(hub)
-    with pytest.raises(UserError, match="try again when the hub can be reached"):
+    with raising("hub_unreachable"):
         require_model(NAME)
 
 
@@ -139,7 +139,7 @@ def test_a_shard_that_the_index_lists_must_be_there(hub, folder, tmp_path):
     (copy / hub.shards[1]).unlink()
     del hub.files[hub.shards[1]]
     for model in (NAME, str(copy)):
-        with pytest.raises(UserError, match=f"lacks {hub.shards[1]}, which its {INDEX} lists"):
+        with raising("model_incomplete", naming=f"lacks {hub.shards[1]}, which its {INDEX} lists"):
             weight_files(model)
 
 
@@ -183,5 +183,5 @@ def test_a_cached_model_without_safetensors_goes_by_its_name_without_the_hub(hub
     unplug(hub)
     assert fingerprint(NAME) == NAME
     paths[1].unlink()
-    with pytest.raises(UserError, match="cannot be fetched"):
+    with raising("hub_unreachable"):
         fingerprint(NAME)

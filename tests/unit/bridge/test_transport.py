@@ -13,10 +13,10 @@ from grpo_trainer.base.devices import nccl_cumem
 from grpo_trainer.bridge.common.checksums import checksums, mismatches
 from grpo_trainer.bridge.common.transport import plan_buckets
 from grpo_trainer.bridge.server.receiver import require_fit
-from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import MetaModel, distinct_tensors
 from grpo_trainer.wire.transfers import OpenGroup
 from grpo_trainer.wire.weights import WorkerInfo
+from tests.support.errors import raising
 from tests.support.models import FAMILIES, load
 
 
@@ -59,5 +59,5 @@ def test_a_trainer_and_a_server_that_disagree_on_nccl_cumem_are_refused_before_a
     monkeypatch.setenv("NCCL_CUMEM_ENABLE", "1")
     require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])
     monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
-    with pytest.raises(UserError, match="Only the server has NCCL_CUMEM_ENABLE=0"):
+    with raising("nccl_differs", naming="Only the server has NCCL_CUMEM_ENABLE=0"):
         require_fit(group, [WorkerInfo("GPU-0", None, nccl_cumem(gpu))])

@@ -124,16 +124,16 @@ def test_other_flags_go_to_vllm_and_nowhere_else():
         ("--max-num-seqs", "4", "--enforce-eager"),
         "vllm",
     )
-    with pytest.raises(UserError, match="takes none of vLLM's"):
+    with raising("flag_unknown", naming="takes none of vLLM's"):
         choose_engine(config.with_flags(engine="transformers").serving)
-    with pytest.raises(UserError, match="does not take '--max-num-seqs'"):
+    with raising("flag_unknown", naming="does not take '--max-num-seqs'"):
         parse(EnvConfig, "grpo-env", ["--max-num-seqs", "4"])
 
 
 def test_an_untested_vllm_is_named():
     assert [check_version(each) for each in ("0.32.1+cpu", "0.33.0", "0.34.2", "0.35.0")] == [None] * 4
     assert "has not been tested" in check_version("0.36.0")
-    with pytest.raises(UserError, match=r"vLLM 0\.9\.2 is older than 0\.32"):
+    with raising("engine_too_old", naming=r"vLLM 0\.9\.2 is older than 0\.32"):
         check_version("0.9.2")
 
 

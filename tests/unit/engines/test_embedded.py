@@ -22,6 +22,7 @@ from grpo_trainer.errors import Refused
 from grpo_trainer.model.internals import cache_keyword
 from grpo_trainer.wire.generation import Sampling
 from grpo_trainer.wire.weights import ModelInfo
+from tests.support.errors import raising
 from tests.support.models import FAMILIES, MAX_LEN, VOCAB_SIZE, gap, random_model
 
 SYSTEM = list(range(20, 45))
@@ -250,7 +251,7 @@ async def test_a_probe_does_not_queue_behind_waiting_answers(monkeypatch):
 async def test_a_probe_of_broken_weights_is_refused_with_the_cause():
     engine = engine_on(model := random_model("qwen2"))
     model.model.norm.weight.fill_(torch.nan)
-    with pytest.raises(Refused, match="not finite"):
+    with raising("engine_failed", Refused, naming="not finite"):
         await engine.generate(SYSTEM, Sampling(max_tokens=1, prompt_logprobs=0))
 
 

@@ -13,11 +13,11 @@ from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.engines.embedded.server import load_engine
-from grpo_trainer.errors import UserError
 from grpo_trainer.model.capabilities import require_trainable
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.generation import Sampling
+from tests.support.errors import raising
 from tests.support.models import gap, load, save_random_model
 from tests.support.ranks import fill_adapter
 
@@ -46,7 +46,7 @@ def fp8(tmp_path):
 @pytest.mark.parametrize("method", ["fbgemm_fp8", "mxfp4", "modelopt"])  # transformers does not know the last.
 def test_a_quantiser_that_cannot_train_is_refused_from_the_config_alone(model_folder, tmp_path, method):
     (tmp_path / "config.json").write_text((Path(model_folder("qwen2")) / "config.json").read_text())
-    with pytest.raises(UserError, match=rf"is quantised \({method}\).*{SAFE_ROUTE}"):
+    with raising("model_quantised", naming=rf"is quantised \({method}\).*{SAFE_ROUTE}"):
         load_base(ModelSpec(declare(tmp_path, {"quant_method": method})), Ranks())
 
 
@@ -54,7 +54,7 @@ def test_fp8_is_refused_on_a_cpu_too_unless_transformers_has_a_backward_pass_for
     if AutoHfQuantizer.from_config(FineGrainedFP8Config()).is_trainable:
         require_trainable(fp8)
     else:
-        with pytest.raises(UserError, match=rf"is quantised \(fp8\).*{SAFE_ROUTE}"):
+        with raising("model_quantised", naming=rf"is quantised \(fp8\).*{SAFE_ROUTE}"):
             load_base(ModelSpec(fp8), Ranks())
 
 
@@ -76,7 +76,7 @@ def test_a_4_bit_base_trains_an_adapter_and_nothing_else(model_folder, tmp_path)
     quantised = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     AutoModelForCausalLM.from_pretrained(model_folder("qwen2"), quantization_config=quantised).save_pretrained(tmp_path)
     base = load_base(ModelSpec(str(tmp_path)), Ranks())
-    with pytest.raises(UserError, match=r"would never change.*lora_only"):
+    with raising("model_quantised", naming=r"would never change.*lora_only"):
         Model(ModelSpec(str(tmp_path)), Ranks(), base).trained_parameters()
     adapted = Model(ModelSpec(str(tmp_path), lora=LoraOptions(lora_target_modules=("v_proj",))), Ranks(), base)
     model, trained = adapted.module, adapted.trained_parameters()

@@ -2,14 +2,13 @@
 
 import copy
 
-import pytest
 import torch
 
-from grpo_trainer.errors import UserError
 from grpo_trainer.model.lora import adapter_config
 from grpo_trainer.runs.checkpoints import Checkpoint, Progress
 from grpo_trainer.trainer import checkpoint
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
+from tests.support.errors import raising
 from tests.support.learning import config_of, distance, learn, learner_of, step_groups
 from tests.support.models import load, random_model
 
@@ -22,7 +21,7 @@ def test_layers_on_which_the_server_ignores_an_adapter_are_left_out_or_refused()
         each.rpartition(".")[2] for each in adapter_config(config_of(**LORA).lora, model, {"v_proj"}).target_modules
     }
     assert kinds == {"q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
-    with pytest.raises(UserError, match="would ignore an adapter on v_proj"):
+    with raising("adapter_target_ignored", naming="would ignore an adapter on v_proj"):
         adapter_config(config_of(**LORA, lora_target_modules=("q_proj,v_proj",)).lora, model, {"v_proj"})
 
 

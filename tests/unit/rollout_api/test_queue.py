@@ -21,6 +21,7 @@ from grpo_trainer.rollout_api.queue import GroupQueue, oldest_exact_fill
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
+from tests.support.errors import raising
 from tests.support.groups import BATCH, decoded, group, registration, take
 from tests.support.posts import add
 
@@ -268,7 +269,7 @@ def test_a_full_queue_refuses_a_post_whole_and_takes_it_later(store):
     queue.register(registration())
     add(queue, [group(6), group(6)])
     late = [group(6), group(6)]
-    with pytest.raises(Refused, match="queue is full") as refusal:
+    with raising("queue_full", Refused) as refusal:
         add(queue, late)
     assert (refusal.value.status, queue.ledger.accepted) == (503, 2)
     take(queue)

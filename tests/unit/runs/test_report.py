@@ -17,6 +17,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.runs.report.findings import findings
 from grpo_trainer.runs.report.main import main, write_report
 from grpo_trainer.runs.report.records import read_run
+from tests.support.errors import raising
 from tests.support.roles import require
 
 SOUND_STEP = {
@@ -179,7 +180,7 @@ def test_a_fall_is_told_from_noise(tmp_path):
 def test_a_newer_format_is_refused(tmp_path, name):
     run = make_run(tmp_path / "run", steps=1)
     (run / name).write_text('{"format_version": 2, "at": 1}\n')
-    with pytest.raises(UserError, match=f"{name} has format_version 2, and this release reads 1; upgrade"):
+    with raising("format_too_new", naming=f"{name} has format_version 2, and this release reads 1; upgrade"):
         main(ReportConfig(runs=(run,)))
 
 

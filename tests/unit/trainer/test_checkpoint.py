@@ -20,6 +20,7 @@ from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
 from grpo_trainer.wire.atropos import PostedGroup
 from grpo_trainer.wire.problems import DataPosition
+from tests.support.errors import raising
 from tests.support.learning import config_of, learn, learner_of, step_groups, weights
 from tests.support.models import load, save_random_model
 
@@ -89,7 +90,7 @@ def test_a_write_that_fails_in_mid_save_leaves_the_last_checkpoint_whole(saved, 
     learn(learner, 2, fixed_batch(2))
     resource.setrlimit(resource.RLIMIT_FSIZE, (room_bytes, limits[1]))
     try:
-        with pytest.raises(UserError, match=r"Cannot write .*step_2 .*File too large"):
+        with raising("write_failed", naming=r"Cannot write .*step_2 .*File too large"):
             save(learner, tmp_path / "step_2", 2, **flags)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -124,7 +125,7 @@ def test_a_resume_that_would_mean_something_else_is_refused(saved, change, named
 def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
     path = tmp_path / "step_1" / name
     path.write_bytes(cut := path.read_bytes()[:-9])
-    with pytest.raises(UserError, match=name):
+    with raising("cannot_resume", naming=name):
         starting_point(**saved[1])
     assert path.read_bytes() == cut
 
@@ -132,7 +133,7 @@ def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
 def test_the_base_is_known_by_its_weights_and_not_by_its_folder(saved, tmp_path):
     name = Path(saved[1]["model_name"]).name
     assert starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / "moved", "llama")})
-    with pytest.raises(UserError, match="its run began from other weights"):
+    with raising("cannot_resume", naming="its run began from other weights"):
         starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / name, "llama", seed=1)})
 
 
@@ -147,7 +148,7 @@ def test_a_branch_is_a_run_of_its_own_and_finds_its_origin_again(saved, tmp_path
     )
     save(saved[0], tmp_path / "branch/step_4", 4, **saved[1])
     assert starting_point(**flags).progress.step == 4
-    with pytest.raises(UserError, match="raise --training-steps"):
+    with raising("cannot_resume", naming="raise --training-steps"):
         starting_point(**flags | {"save_path": tmp_path / "idle", "training_steps": 1})
 
 
@@ -179,7 +180,7 @@ def test_flags_that_a_resume_leaves_out_are_those_of_its_run(tmp_path):
 
 def test_a_checkpoint_of_a_later_format_is_refused(saved, tmp_path):
     (tmp_path / "step_1/grpo_trainer.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match="it has format 2"):
+    with raising("cannot_resume", naming="it has format 2"):
         starting_point(**saved[1])
 
 

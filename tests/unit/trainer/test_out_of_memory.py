@@ -8,6 +8,7 @@ import torch
 
 from grpo_trainer.distributed.out_of_memory import is_out_of_memory
 from grpo_trainer.errors import OutOfMemory
+from tests.support.errors import raising
 from tests.support.learning import VERSION, distance, learn, learner_of, step_groups, weights
 from tests.support.models import load, random_model
 
@@ -106,7 +107,7 @@ def test_a_sequence_that_cannot_fit_ends_with_advice_and_the_weights_untouched()
     learner = learner_of(model := random_model("llama"), offload_optimizer=True)
     groups, before = step_groups(model), weights(model)
     limit_passes(model, 10, "backward")
-    with pytest.raises(OutOfMemory, match=r"on a single sequence.*--gradient-checkpointing") as raised:
+    with raising("out_of_memory", OutOfMemory, naming=r"on a single sequence.*--gradient-checkpointing") as raised:
         learn(learner, 1, groups)
     assert "--offload-optimizer" not in str(raised.value) and torch.equal(before, weights(model))
 

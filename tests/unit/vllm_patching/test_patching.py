@@ -15,11 +15,12 @@ from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.embedded.server import load_engine
 from grpo_trainer.engines.main import main as serve
-from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.errors import Unsupported
 from grpo_trainer.model.loading import distinct_tensors
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.wire.transfers import Sleep, StageAdapter, adapter_key
 from grpo_trainer.wire.weights import Attach
+from tests.support.errors import raising
 from tests.support.models import random_model
 from vllm_patching import launch
 from vllm_patching.experts import expert_views
@@ -37,7 +38,7 @@ def test_on_a_gpu_vllm_is_always_given_a_share():
 
 def test_adapters_in_float32_on_a_gpu_are_refused_before_vllm_starts():
     assert "--enable-lora" in flags_on_a_gpu(enable_lora=True)
-    with pytest.raises(Unsupported, match="only in 16 bits"):
+    with raising("adapters_unsupported", Unsupported, naming="only in 16 bits"):
         flags_on_a_gpu(enable_lora=True, dtype="float32")
 
 
@@ -45,7 +46,7 @@ def test_a_cuda_build_that_sees_no_gpu_names_the_driver_and_has_dropped_expandab
     monkeypatch.setattr(launch, "installed_version", lambda: "0.35.0")
     monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    with pytest.raises(UserError, match=r"driver \(CUDA 13 needs 580"):
+    with raising("no_gpu", naming=r"driver \(CUDA 13 needs 580"):
         serve(ServeConfig.from_flags(model_name=model_folder("llama"), engine="vllm", port=free_ports(1)[0]))
     assert "PYTORCH_CUDA_ALLOC_CONF" not in os.environ
 
@@ -65,7 +66,7 @@ def test_an_adapter_on_a_layer_that_the_engine_would_ignore_is_refused(engine):
         await updates.attach(Attach("a"))
         await updates.adapter(StageAdapter("a", {key: (1, 1)}, {}))
 
-    with pytest.raises(Unsupported, match="without an adapter on kv_b_proj"):
+    with raising("adapter_target_ignored", Unsupported, naming="without an adapter on kv_b_proj"):
         asyncio.run(stage())
 
 
