@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +134,7 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
             f"In {path}, '{name}' has no value", "give it one, or write null for its default", code="flag_without_value"
         )
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value if name == "vllm_args" else [flag(name), *(_located(path, item) for item in value)]
+        return value if name == "vllm_args" else [flag(name), *map(os.path.expanduser, value)]
     if not isinstance(value, str):
         raise UserError(
             f"In {path}, '{name}' holds nested settings",
@@ -146,18 +147,17 @@ def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type in (bool, OpenSwitch):
         raise UserError(f"In {path}, '{name}' is '{value}'", "write true or false", code="flag_invalid")
-    return [f"{flag(name)}={_located(path, value)}"]
+    return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
 
 
-def _located(config: Path, value: str) -> str:
-    """Expand ~ as a shell would. If a run has moved, find a script's inputs beside its config, where they are now."""
-    value = os.path.expanduser(value)
-    earlier_run, found, name = value.rpartition(f"/{INPUTS}/")
-    if found and config.name in STORED_CONFIGS.values() and os.path.isabs(value):
-        inputs = config.absolute().with_name(INPUTS)
-        if not Path(earlier_run, INPUTS).exists() and (inputs / name.partition(":")[0]).exists():
-            return str(inputs / name)
-    return value
+def with_moved_inputs(word: str, run_dir: Path) -> str:
+    """If a stored flag names a script's inputs where the run once was, name them where the run is now."""
+    if found := re.fullmatch(rf"(--[\w-]+=|)(/.*/{INPUTS})/(.+)", word):
+        flag_name, earlier, name = found.groups()
+        inputs = run_dir.absolute() / INPUTS
+        if not Path(earlier).exists() and (inputs / name.partition(":")[0]).exists():
+            return f"{flag_name}{inputs / name}"
+    return word
 
 
 def _field_name(key: str) -> str:

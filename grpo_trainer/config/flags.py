@@ -15,7 +15,7 @@ import tyro
 from tyro.conf import OmitArgPrefixes
 
 from grpo_trainer.config.fields import flags_of, passes_flags_on
-from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args
+from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args, with_moved_inputs
 from grpo_trainer.config.mistakes import closest_flag, refuse_mistyped
 from grpo_trainer.config.options import Options
 from grpo_trainer.config.training import NEWEST, RecordOptions
@@ -46,7 +46,8 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     if any(map(is_resolved, named.config)) or not (earlier := _config_of_resumed_run(command, words)):
         return parse_words(config_type, command, words)
     # A flag that was left out must not go back to its default, which would train on another task, or prune checkpoints.
-    config: Any = parse_words(config_type, command, flags_from_file(earlier, config_type, _NOT_INHERITED) + words)
+    stored = [with_moved_inputs(word, earlier.parent) for word in flags_from_file(earlier, config_type, _NOT_INHERITED)]
+    config: Any = parse_words(config_type, command, stored + words)
     log.info("flags that are not given are as in %s", earlier)
     return config if config.serving.vllm_args else config.with_flags(vllm_args=stored_vllm_args(earlier))
 
