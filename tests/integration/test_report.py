@@ -1,28 +1,72 @@
 """A run's report in a real browser."""
 
+import shutil
 import subprocess
 import sys
 
+import pytest
+from playwright.sync_api import sync_playwright
+
+from grpo_trainer.config.report import ReportConfig
+from grpo_trainer.runs.report.main import main, write_report
+from tests.support.roles import require
 from tests.unit.runs.test_report import make_run
 
 SCRIPT = "</div></details><script>document.title = 'ran'</script><img src='http://127.0.0.1:9/x'>"
-SOUND_STEP = {
-    "reward/tied_share": 0.2,
-    "completion/length_mean": 12.5,
-    "completion/length_max": 16,
-    "completion/cut_off_share": 0.1,
-    "policy/entropy": 1.2,
-    "policy/kl": None,
-    "policy/logprob_gap_mean": 1e-6,
-    "policy/logprob_gap_max": 3e-5,
-    "train/grad_norm": 0.8,
-    "train/skipped": None,
-    "queue/dropped": 0,
-    "time/step": 10.0,
-    "time/wait": 6.0,
-    "time/train": 2.5,
-    "time/sync": 1.0,
-}
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a file. It must load nothing else, and leave the console empty."""
+    path = shutil.which("chromium")
+    require(path, "chromium on PATH")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+        def visit(file):
+            page, events = browser.new_page(), []
+            page.on("console", lambda message: events.append(message.text))
+            page.on("pageerror", lambda error: events.append(str(error)))
+            page.on("request", lambda request: events.append(request.url))
+            page.goto(file.as_uri())
+            assert events == [file.as_uri()]
+            return page
+
+        yield visit
+        browser.close()
+
+
+def test_runs_are_compared_whatever_state_they_are_in(tmp_path, visit, monkeypatch):
+    secret = {"vllm_args": ("--api-key", "hunter2"), "reward": ("http://127.0.0.1:8002",)}
+    whole = make_run(tmp_path / "a/run", lr=0.5, **secret)
+    crashed = make_run(tmp_path / "b/run", steps=3, training_steps=20, **secret)
+    for name in ("metrics.jsonl", "samples.jsonl"):
+        with open(crashed / name, "ab") as file:
+            file.write(b'{"step": 4, "reward/me\xc3')
+    starting = make_run(tmp_path / "c/run", steps=0, training_steps=20, **secret)
+    for path in tmp_path.glob("*/run/config.yaml"):  # No role stores a password, but a person may.
+        path.write_text(path.read_text().replace("http://", "http://me:hunter2@"))
+    monkeypatch.chdir(tmp_path)
+    main(ReportConfig(runs=(whole, crashed / "metrics.jsonl", starting, whole)))
+
+    page = visit(tmp_path / "report.html")
+    rows = [each.locator("th, td").all_inner_texts() for each in page.locator("#summary tr").all()[1:]]
+    assert [(each[0], each[1], each[-1][:12]) for each in rows] == [
+        ("a/run", "20 of 20", "finished"),
+        ("b/run", "3 of 20", "still going,"),
+        ("c/run", "0 of 20", "no steps yet"),
+    ]
+    assert page.locator("figure").first.locator(".legend span").all_inner_texts() == ["a/run", "b/run"]
+    assert page.locator(".settings").first.locator("code, td").all_inner_texts() == ["--lr", "0.5", "1e-05", "1e-05"]
+    assert page.locator(".group[open] summary b").all_inner_texts() == ["Step 20", "Step 3"]
+    assert page.inner_text(".calm") == "No warnings." and "hunter2" not in page.content()
+
+
+def test_a_run_that_died_at_its_start_shows_why(tmp_path, visit):
+    (logs := make_run(tmp_path / "run", steps=0) / "logs").mkdir()
+    (logs / "env-2.log").write_text("grpo-env: error: There is no file reward.py.\n")
+    write_report(tmp_path / "run")
+    assert "env-2 ended with an error: There is no file" in visit(tmp_path / "run/report.html").inner_text(".warnings")
 
 
 def test_a_run_is_drawn_and_what_a_model_wrote_stays_text(tmp_path, visit):

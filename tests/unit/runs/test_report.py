@@ -1,14 +1,12 @@
-"""grpo-report, on run directories in every state, and in a real browser."""
+"""grpo-report, on run directories in every state."""
 
 import json
 import logging
 import math
 import random
-import shutil
 import sys
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from grpo_trainer.config.files import save_config
 from grpo_trainer.config.report import ReportConfig
@@ -18,7 +16,6 @@ from grpo_trainer.runs.report.findings import findings
 from grpo_trainer.runs.report.main import main, write_report
 from grpo_trainer.runs.report.records import read_run
 from tests.support.errors import raising
-from tests.support.roles import require
 
 SOUND_STEP = {
     "reward/tied_share": 0.2,
@@ -61,60 +58,6 @@ def make_run(folder, steps=20, figures=lambda step: {}, accuracies=(0.25, 0.75),
         group = {"scores": list(range(len(chats))), "messages": chats}
         append(folder / "samples.jsonl", [{"step": step} | group for step in numbers[:: max(steps // 20, 1)]])
     return folder
-
-
-@pytest.fixture(scope="module")
-def visit():
-    """Opens a file. It must load nothing else, and leave the console empty."""
-    path = shutil.which("chromium")
-    require(path, "chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
-
-        def visit(file):
-            page, events = browser.new_page(), []
-            page.on("console", lambda message: events.append(message.text))
-            page.on("pageerror", lambda error: events.append(str(error)))
-            page.on("request", lambda request: events.append(request.url))
-            page.goto(file.as_uri())
-            assert events == [file.as_uri()]
-            return page
-
-        yield visit
-        browser.close()
-
-
-def test_runs_are_compared_whatever_state_they_are_in(tmp_path, visit, monkeypatch):
-    secret = {"vllm_args": ("--api-key", "hunter2"), "reward": ("http://127.0.0.1:8002",)}
-    whole = make_run(tmp_path / "a/run", lr=0.5, **secret)
-    crashed = make_run(tmp_path / "b/run", steps=3, training_steps=20, **secret)
-    for name in ("metrics.jsonl", "samples.jsonl"):
-        with open(crashed / name, "ab") as file:
-            file.write(b'{"step": 4, "reward/me\xc3')
-    starting = make_run(tmp_path / "c/run", steps=0, training_steps=20, **secret)
-    for path in tmp_path.glob("*/run/config.yaml"):  # No role stores a password, but a person may.
-        path.write_text(path.read_text().replace("http://", "http://me:hunter2@"))
-    monkeypatch.chdir(tmp_path)
-    main(ReportConfig(runs=(whole, crashed / "metrics.jsonl", starting, whole)))
-
-    page = visit(tmp_path / "report.html")
-    rows = [each.locator("th, td").all_inner_texts() for each in page.locator("#summary tr").all()[1:]]
-    assert [(each[0], each[1], each[-1][:12]) for each in rows] == [
-        ("a/run", "20 of 20", "finished"),
-        ("b/run", "3 of 20", "still going,"),
-        ("c/run", "0 of 20", "no steps yet"),
-    ]
-    assert page.locator("figure").first.locator(".legend span").all_inner_texts() == ["a/run", "b/run"]
-    assert page.locator(".settings").first.locator("code, td").all_inner_texts() == ["--lr", "0.5", "1e-05", "1e-05"]
-    assert page.locator(".group[open] summary b").all_inner_texts() == ["Step 20", "Step 3"]
-    assert page.inner_text(".calm") == "No warnings." and "hunter2" not in page.content()
-
-
-def test_a_run_that_died_at_its_start_shows_why(tmp_path, visit):
-    (logs := make_run(tmp_path / "run", steps=0) / "logs").mkdir()
-    (logs / "env-2.log").write_text("grpo-env: error: There is no file reward.py.\n")
-    write_report(tmp_path / "run")
-    assert "env-2 ended with an error: There is no file" in visit(tmp_path / "run/report.html").inner_text(".warnings")
 
 
 def test_damage_is_left_out_and_named(tmp_path):
