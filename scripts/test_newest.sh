@@ -77,7 +77,7 @@ trainer)
     ;;
 oldest)
     tests=(newest/test_versions unit/model/test_{internals,packing} unit/trainer/test_gradients)
-    options=(-k "not vllm")
+    options=(-k "not vllm" -p no:huggingface_hub) # The common layer names a plugin that this older hub lacks.
     ;;
 esac
 

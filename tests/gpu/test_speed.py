@@ -64,7 +64,7 @@ def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(device, fami
         with scorer.scoring(pack) as (logprobs, _):
             logprobs.sum().backward()
         ours = gradient(model).float()
-        expected = torch.cat([plain_logprobs(model, prompt, each.tokens[length:]) for each in pack.samples])
+        expected = torch.cat([plain_logprobs(model, prompt, each.tokens[length:].tolist()) for each in pack.samples])
         expected.sum().backward()
         assert (logprobs.cpu() - expected).abs().mean() < tolerance
         assert distance(ours, gradient(model).float()) < tolerance
