@@ -51,8 +51,8 @@ def test_a_whole_run_trains_with_packing_on(start, model_folder, tmp_path, bridg
     launcher.succeeds()
 
     assert "does not suit" not in launcher.output
-    tokens_of_passes = [int(each) for each in (tmp_path / "passes").read_text().split()]
-    assert max(tokens_of_passes) > SAMPLING["max_new_tokens"], "No pass held more than one completion."
+    samples_of_passes = [int(each) for each in (tmp_path / "passes").read_text().split()]
+    assert max(samples_of_passes) > 1, "No pass held more than one completion."
 
     steps, _ = read_metrics(tmp_path / "run")
     assert [step["weight_version"] for step in steps] == [1, 2, 3]

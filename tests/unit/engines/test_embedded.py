@@ -334,8 +334,8 @@ def test_at_the_budget_rows_are_traded_for_columns_and_no_graph_is_lost(traces, 
 
 
 def test_no_graph_is_tried_with_the_eager_kernel():
-    assert can_be_captured(served(random_model("gemma2"))[1])
-    assert not can_be_captured(served(random_model("gemma2", **UNUSUAL["gemma2"]))[1])
+    assert can_be_captured(served(random_model("qwen2"))[1])
+    assert not can_be_captured(served(random_model("qwen2", attn_implementation="eager"))[1])
 
 
 def test_rows_with_an_adapter_are_not_replayed(traces):
