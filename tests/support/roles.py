@@ -66,7 +66,8 @@ class Role:
     def refusal(self):
         """Its one-sentence error."""
         assert self.wait() in (2, 75), self.output
-        assert "Traceback" not in self.output
+        # vLLM 0.35 logs a traceback of its own for an optional module that is missing.
+        assert "Traceback" not in self.output.replace("but failed to import\nTraceback", "")
         [line] = [line for line in self.output.splitlines() if ": error: " in line]
         return line
 
