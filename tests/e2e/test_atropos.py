@@ -91,7 +91,7 @@ def test_running_ahead_does_not_cost_it_its_slow_rollouts(embedded_server, start
     assert mean(each["reward/mean"] for each in steps) == pytest.approx(0.5, abs=0.15)
 
 
-@pytest.mark.parametrize("server", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.slow
 def test_stock_environments_with_weights_1_and_3_get_those_shares(server, start, api, stock_env, tmp_path):
     stock_env(server, api, "light", inference_weight=1.0)
     stock_env(server, api, "heavy", inference_weight=3.0, sends_logprobs=False)

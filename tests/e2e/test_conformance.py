@@ -53,11 +53,12 @@ def test_a_colocated_server_ends_up_serving_the_checkpoint(embedded_server, star
     train_and_check(embedded_server, "colocated", start, api, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_vllm_at_tensor_parallel_2_ends_up_serving_the_checkpoint(faulty_server, start, api, tmp_path):
     train_and_check(faulty_server("vllm"), "broadcast", start, api, tmp_path / "run")
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_restarted_server_ends_up_serving_the_checkpoint(engine, unstarted_server, start, api, tmp_path):
     server = unstarted_server(engine, "qwen2")
     metrics = train_and_check(server, "restart", start, api, tmp_path / "run", vllm_restart_interval=3, engine=engine)

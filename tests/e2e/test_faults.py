@@ -97,7 +97,7 @@ def shared_memory_of(processes):
     return {each.path for process in processes for each in process.memory_maps() if each.path.startswith("/dev/shm/")}
 
 
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
+@pytest.mark.parametrize("engine", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"])
 def test_a_run_listens_only_on_loopback_and_leaves_nothing_when_it_is_killed(start, usual, tmp_path, engine):
     command = [
         "--resume",

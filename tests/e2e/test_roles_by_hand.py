@@ -63,7 +63,7 @@ def test_with_a_plain_client_the_server_ends_up_serving_the_checkpoint(any_serve
     ("engine", "order"),
     [
         ("transformers", "env train api serve"),
-        ("transformers", "api serve train env"),
+        pytest.param("transformers", "api serve train env", marks=pytest.mark.slow),
         pytest.param("vllm", "train env serve api", marks=pytest.mark.slow),
     ],
 )
@@ -120,6 +120,7 @@ def test_pacing_never_stalls_although_steps_are_skipped(server, start, api, tmp_
     assert gap(load(tmp_path / "run/step_16"), LONG_PROMPT, ids, logprobs) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_room_of_a_dead_environment_goes_to_the_next(embedded_server, start, api, tmp_path):
     trainer = start_trainer(start, embedded_server, api.url, training_steps=2, max_staleness=0, checkpoint_interval=1)
     trainer.until(lambda: api.get("/info")["batch_size"] == 8)

@@ -159,7 +159,7 @@ def test_a_busy_port_is_reported_and_its_holder_left_alone(run, start, model_fol
 
 
 def test_a_group_size_that_does_not_divide_the_batch_is_refused_before_anything_starts(run, tmp_path):
-    assert "--group-size 3 does not divide the 8 sequences of a step; change it" in run(group_size=3).refusal()
+    assert "--group-size 3 does not divide the 8 episodes of a step; change it" in run(group_size=3).refusal()
     assert not (tmp_path / "run").exists()
 
 

@@ -41,7 +41,7 @@ def test_the_manuals_csv_and_reward_train_from_another_folder(start, model_folde
 def test_a_reward_model_behind_the_service_is_learned_from(embedded_server, start, api, trained, tmp_path):
     service = start("grpo-reward", reward=f"model:{save_reward_model(tmp_path / 'judge')}").ready()
     start_env(start, embedded_server, api.url, reward=service.url, group_size=8, seed=0)
-    steps, _ = trained(training_steps=20, max_staleness=0, gradient_accumulation_steps=16, lr=2e-3)
+    steps, _ = trained(training_steps=20, gradient_accumulation_steps=16, lr=2e-3)
     rewards = [each["reward/part/service"] for each in steps]
     print(f"reward {mean(rewards[:3]):.2f} -> {mean(rewards[-3:]):.2f}")
     assert min(rewards[-3:]) > max(rewards[:3]) and {each["reward/error_share"] for each in steps} == {0}
