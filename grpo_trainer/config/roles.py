@@ -21,6 +21,7 @@ from grpo_trainer.config.network import (
     ServerOptions,
 )
 from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
+from grpo_trainer.config.prompts import PromptFormat, TemplateOptions
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
 from grpo_trainer.config.training import BridgeOptions, TrainingOptions
 from grpo_trainer.errors import UserError
@@ -39,6 +40,7 @@ class ServeConfig(ListenOptions, ModelOptions):
     awaits_trainer: Suppress[bool] = False
     """Generate nothing until a trainer has verified the weights."""
     serving: EngineOptions = EngineOptions()
+    template: TemplateOptions = TemplateOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,8 @@ class DataConfig(ListenOptions):
     """Fixes the order. By default it is drawn once, and stored."""
     state_dir: Path | None = None
     """Where the place in the order is stored. By default grpo_data_state/PORT."""
+    prompt_format: PromptFormat | None = None
+    """Under continue, a chat keeps its closing assistant message. Give the environments the same."""
     dataset: DataOptions = DataOptions()
 
     def __post_init__(self) -> None:
@@ -120,6 +124,7 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
     instance: Suppress[str | None] = None
     """The name under which grpo-run has started this role."""
     serving: EngineOptions = EngineOptions()
+    template: TemplateOptions = TemplateOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()

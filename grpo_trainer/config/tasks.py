@@ -8,6 +8,7 @@ from tyro.conf import Suppress
 
 from grpo_trainer.config.checks import flag, in_range, is_url, require
 from grpo_trainer.config.options import CodeOptions, Options
+from grpo_trainer.config.prompts import PromptOptions, TemplateOptions
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
@@ -58,6 +59,8 @@ class DataOptions(Options):
     data: str | None = None
     """A JSONL, JSON, CSV, TSV or Parquet file; a folder with train and test files; a hub NAME or NAME:SUBSET; or
     the URL of grpo-data."""
+    data_encoding: str | None = None
+    """Of a text file that is neither UTF-8 nor UTF-16, such as cp1252."""
     eval_data: str | None = None
     """Held-out problems, likewise. By default the test or validation split of --data."""
     eval_fraction: float | None = None
@@ -78,7 +81,7 @@ class DataOptions(Options):
                 "download the file, and give that",
                 code="flag_invalid",
             )
-            for name in ("eval_data", "eval_fraction", "prompt_column", "answer_column"):
+            for name in ("data_encoding", "eval_data", "eval_fraction", "prompt_column", "answer_column"):
                 require(
                     getattr(self, name) is None,
                     f"--data is a service, so give {flag(name)} to grpo-data.",
@@ -128,8 +131,10 @@ class TaskOptions(CodeOptions):
     max_turns: int = 4
     """The most turns of the model's in one episode."""
     tool_timeout: float = 300.0
-    """Seconds after which a reset or a step that has not returned ends the run."""
+    """Seconds after which a reset or a step that has not returned fails its episode."""
     dataset: DataOptions = DataOptions()
+    prompts: PromptOptions = PromptOptions()
+    template: TemplateOptions = TemplateOptions()
     graders: GraderOptions = GraderOptions()
     sampling: SamplingOptions = SamplingOptions()
 

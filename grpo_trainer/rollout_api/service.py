@@ -146,7 +146,7 @@ class ForEnvironments:
             return None
         attempt = ledger.version.attempt if ledger.version else None
         work = wire.Reservation([], run.max_token_len, attempt, finished=ledger.finished)
-        work.version_number = ledger.version.number if ledger.version else 0
+        work.version_number, work.step = ledger.version.number if ledger.version else 0, ledger.published_step
         if work.finished:
             return work
         if problem := size_problem(run.batch_size, producer.settings.group_size):

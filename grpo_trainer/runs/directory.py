@@ -99,7 +99,13 @@ class RunDirectory:
         """Add the step's first group that has messages to samples.jsonl."""
         if group := next((each for each in groups if any(episode.messages for episode in each.episodes)), None):
             chats = [episode.messages for episode in group.episodes]
-            _append(self._samples_path, {"step": step, "scores": group.rewards, "messages": chats})
+            record = {"step": step, "scores": group.rewards, "messages": chats}
+            notes = {
+                "unscored": [not episode.scored for episode in group.episodes],
+                "failures": [episode.failure or episode.grader_error for episode in group.episodes],
+                "logged": [episode.logged for episode in group.episodes],
+            }
+            _append(self._samples_path, record | {name: values for name, values in notes.items() if any(values)})
 
     def _keep_private(self) -> None:
         """A folder that holds other things may be open on purpose."""

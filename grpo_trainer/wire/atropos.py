@@ -51,10 +51,15 @@ class PostedGroup(Struct):
     episode_ids: list[int | str] | None = None
     """Rows with the same id are one episode. Without ids, each row is an episode."""
     finish_reasons: list[str] | None = None
-    reward_parts: dict[str, list[float]] | None = None
-    """Each grader's scores, before its weight."""
+    reward_parts: dict[str, list[float | None]] | None = None
+    """Each grader's scores, before its weight. None where it did not apply."""
     grader_errors: dict[int, str] = {}
     """The cause, for each sequence that a grader failed on."""
+    failures: dict[int, str] = {}
+    """The cause, for each sequence whose episode was broken off."""
+    logged: list[dict[str, Any]] | None = None
+    logged_metrics: dict[str, list[float]] = {}
+    prompting: dict[str, Any] = {}
     draws: DataIndices | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""
@@ -183,7 +188,7 @@ def read_posts(body: bytes) -> list[Post]:
 
 def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
     """Read a group that has passed the checks below. `temperature` is for one that does not state its own."""
-    episodes = []
+    episodes, parts = [], (posted.reward_parts or {}).items()
     for rows in posted.episode_rows:
         first, last = rows[0], rows[-1]
         errors = [posted.grader_errors[row] for row in rows if row in posted.grader_errors]
@@ -193,19 +198,25 @@ def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
                 reward=float(posted.scores[first]),
                 messages=_item_at(posted.messages, last) or [],
                 finish_reason=_item_at(posted.finish_reasons, last),
-                reward_parts={name: scores[first] for name, scores in (posted.reward_parts or {}).items()},
+                reward_parts={name: score for name, scores in parts if (score := scores[first]) is not None},
                 grader_error=errors[0] if errors else None,
                 supervised=all(map(posted.is_supervised, rows)),
+                scored=not posted.override(first, "unscored"),
+                failure=posted.failures.get(first),
+                logged=_item_at(posted.logged, first) or {},
             )
         )
     origin = posted.env_id, posted.env_name, posted.draws, posted.version_estimated, posted.replayed
-    return Group(episodes, posted.generation_params or {}, *origin)
+    return Group(episodes, posted.generation_params or {}, *origin, posted.logged_metrics, posted.prompting)
 
 
 def to_posted(group: Group) -> PostedGroup:
     """Write a sampled group in the shape that the rollout API takes."""
     rows = [(number, episode, sample) for number, episode in enumerate(group.episodes) for sample in episode.samples]
     episodes, samples = [episode for _, episode, _ in rows], [sample for *_, sample in rows]
+    graders = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
+    # Any trainer of Atropos's knows the second of these, and its API passes both on.
+    overrides = [{} if each.scored else {"unscored": True, "set_advantage_to_zero": True} for each in episodes]
     return PostedGroup(
         tokens=[sample.tokens.tolist() for sample in samples],
         masks=[_spread(sample, sample.tokens[sample.positions], MASKED) for sample in samples],
@@ -219,7 +230,12 @@ def to_posted(group: Group) -> PostedGroup:
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
         finish_reasons=[episode.finish_reason or "stop" for episode in episodes],
-        reward_parts={name: [episode.reward_parts[name] for episode in episodes] for name in episodes[0].reward_parts},
+        overrides=overrides if any(overrides) else None,
+        reward_parts={name: [episode.reward_parts.get(name) for episode in episodes] for name in graders},
+        failures={row: each.failure for row, each in enumerate(episodes) if each.failure is not None},
+        logged=[each.logged for each in episodes] if any(each.logged for each in episodes) else None,
+        logged_metrics=group.logged_metrics,
+        prompting=group.prompting,
         grader_errors={row: each.grader_error for row, each in enumerate(episodes) if each.grader_error is not None},
         draws=group.data_indices,
         weight_version=group.version,
@@ -272,11 +288,14 @@ def malformed(group: PostedGroup) -> str | None:
         return f"tokens has {size} sequences, over the limit of {limits.SEQUENCES_A_GROUP} a group."
     if (longest := max(map(len, group.tokens))) > limits.TOKENS_A_SEQUENCE:
         return f"tokens has a sequence of {longest}, over the limit of {limits.TOKENS_A_SEQUENCE}."
-    for field in ("messages", "generation_params", "overrides", "group_overrides", "images"):
+    for field in ("messages", "generation_params", "overrides", "group_overrides", "images", "logged", "prompting"):
         if too_deep(getattr(group, field)):
             return f"{field} is nested over {limits.NESTING} levels deep."
-    if not all(len(each) == size and _in_range(each) for each in (group.reward_parts or {}).values()):
-        return f"reward_parts must have a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
+    for part in (group.reward_parts or {}).values():
+        if len(part) != size or not _in_range([score or 0.0 for score in part]):
+            return f"reward_parts must have null or a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
+    if not all(map(_in_range, group.logged_metrics.values())):
+        return f"logged_metrics holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     for field, values in (("scores", group.scores), ("masks", group.masks)):
         if len(values) != size:
             return f"{field} has {len(values)} items for {size} sequences; send one for each."

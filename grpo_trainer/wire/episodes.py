@@ -64,10 +64,16 @@ class Episode:
     """The chat, for grading and display. It is never tokenised again."""
     finish_reason: str | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
-    """Each grader's score, before its weight."""
+    """Each grader's score, before its weight. A grader that did not apply is left out."""
     grader_error: str | None = None
     supervised: bool = False
     """True for a demonstration, which is imitated and has no part in its group's baseline."""
+    scored: bool = True
+    """False if no grader applied. The episode then has no advantage, and its reward only repeats the group's mean."""
+    failure: str | None = None
+    """What broke the episode off, such as a tool's exception."""
+    logged: dict[str, Any] = field(default_factory=dict)
+    """What the graders said of it through TRL's `log_extra`."""
 
     @property
     def trained_tokens(self) -> int:
@@ -93,6 +99,10 @@ class Group:
     version_estimated: bool = False
     """True if the group came without a weight version, and the rollout API has given it one."""
     replayed: bool = False
+    logged_metrics: dict[str, list[float]] = field(default_factory=dict)
+    """What the graders gave to TRL's `log_metric`."""
+    prompting: dict[str, Any] = field(default_factory=dict)
+    """The flags that shaped its prompt, which a checkpoint keeps."""
 
     @property
     def rewards(self) -> list[float]:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 MAX_SKIPPED = 10_000
 MAX_ORDERS = 256
 
@@ -24,6 +24,10 @@ class Problem:
     answer: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
     """Anything else that the grader needs, as JSON values."""
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, such as `tools`."""
+    as_given: dict[str, Any] = field(default_factory=dict)
+    """Where a file has them otherwise: `answer` with its own type, and `prompt` with the white space around it."""
 
     @property
     def messages(self) -> Messages:

@@ -156,6 +156,8 @@ class Reservation(Struct):
     """For an environment that is new to a resumed trainer."""
     version_number: int = 0
     """A server with older weights must not answer."""
+    step: int = 0
+    """How many steps the trainer has finished."""
 
 
 class EvaluationRequest(Struct):
@@ -169,9 +171,12 @@ class EvaluationResult(Struct):
     evaluation_id: str
     correct: Annotated[int, Meta(ge=0)]
     total: _Count
+    """Of the problems that the first grader applied to."""
     env_name: str = ""
     part_means: dict[str, float] = {}
     grader_errors: _Index = 0
+    failed: _Index = 0
+    """How many episodes were broken off, and so count as wrong."""
 
 
 class EvaluationReply(Struct):
