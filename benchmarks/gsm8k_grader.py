@@ -8,15 +8,16 @@ from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.grading.graders import gsm8k
 from grpo_trainer.grading.rubric import open_rubric
-from grpo_trainer.wire.grading import Item
+from grpo_trainer.wire.grading import Item, ScoreRequest
 
 
 async def through_workers(items: list[Item], options: TaskOptions) -> tuple[list[float], float]:
     async with open_rubric({"gsm8k": 1.0}, options.graders) as rubric:
         started = time.monotonic()
-        groups = await asyncio.gather(*(rubric.score(items[at : at + 8]) for at in range(0, len(items), 8)))
-        assert not any(each.failures for each in groups)
-        return [total for each in groups for total in each.totals], time.monotonic() - started
+        requests = [ScoreRequest(items[at : at + 8]) for at in range(0, len(items), 8)]
+        grades = [grade for each in await asyncio.gather(*map(rubric.score, requests)) for grade in each.total.grades]
+        assert len(rewards := [each for each in grades if isinstance(each, float)]) == len(items)
+        return rewards, time.monotonic() - started
 
 
 def main() -> None:

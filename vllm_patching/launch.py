@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from grpo_trainer.base.imports import heavy_imports
 from grpo_trainer.base.model_files import find_file
 from grpo_trainer.config.checks import flag
+from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.net.ports import LOOPBACK
@@ -52,6 +53,8 @@ def serve(config: ServeConfig) -> None:
 
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
+    # A config of the first release has this flag among vLLM's.
+    flags.grpo_template = TemplateOptions(chat_template=flags.chat_template).template_text()
     uvloop.run(run_server(flags))
 
 
@@ -80,6 +83,10 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["block_size"] = 32
     if config.serving.served_model_name:
         settings["served_model_name"] = config.serving.served_model_name
+    if config.template.chat_template:
+        settings["chat_template"] = config.template.chat_template
+    if config.template.chat_template_kwargs:
+        settings["default_chat_template_kwargs"] = config.template.chat_template_kwargs
     if config.serving.enable_lora:
         wanted = config.serving.max_lora_rank or DEFAULT_MAX_LORA_RANK
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)

@@ -13,6 +13,7 @@ import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers, State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.inputs import tokens_input
@@ -26,6 +27,7 @@ from grpo_trainer.bridge.server.adapters import Adapter, Adapters
 from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.bridge.server.worker import Workers
 from grpo_trainer.engines.generate import generate_route, score_probe
+from grpo_trainer.engines.prompts.routes import PromptRoutes
 from grpo_trainer.errors import Refused, Unsupported, UserError
 from grpo_trainer.net.guard import check_caller
 from grpo_trainer.net.routes import Route, error_body, too_large
@@ -57,8 +59,10 @@ class VllmEngine:
     def connect(self, client: Any, model_name: str) -> None:
         """vLLM asks for the routes first, and hands over its engine client afterwards."""
         self._client = client
-        self._tokenizer = client.renderer.get_tokenizer()
+        self.tokenizer = client.renderer.get_tokenizer()
         config, lora = client.model_config, client.vllm_config.lora_config
+        if not isinstance(self.tokenizer, PreTrainedTokenizerBase):  # Mistral's own has no chat template.
+            self.tokenizer = AutoTokenizer.from_pretrained(config.tokenizer, mistral_format=False)
         self.info = ModelInfo(
             "vllm",
             canonical_name(model_name),
@@ -83,10 +87,10 @@ class VllmEngine:
                     yield output
 
     def encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
     def decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids)
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False)
 
     async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
         return await self._generate(prompt, sampling, priority=0)
@@ -184,10 +188,11 @@ class EndpointPlugin:
     def __init__(self) -> None:
         self._engine = VllmEngine()
         self._updates = WeightUpdates(self._engine, partial(score_probe, self._engine))
+        self._prompts = PromptRoutes(self._engine)
         self._token: str | None = None
 
     def attach_router(self, app: FastAPI) -> None:
-        for route in (generate_route(self._engine), *self._updates.routes()):
+        for route in (generate_route(self._engine), *self._prompts.routes(), *self._updates.routes()):
             app.add_api_route(route.path, _endpoint(route), methods=[route.method])
         app.add_middleware(_Gate, updates=self._updates, token=lambda: self._token)
 
@@ -195,6 +200,7 @@ class EndpointPlugin:
         """vLLM calls this before it listens. `launch.serve` has added the settings of ours to `args`."""
         self._token = token_demanded_on(args.host, args.grpo_trusted_network)
         self._engine.connect(engine_client, args.model)
+        self._prompts.start(args.model, args.grpo_template, args.default_chat_template_kwargs or {})
         log.info("the patches to vLLM are in place")
         await self._updates.start(args.grpo_awaits_trainer)
         self._announcing = asyncio.create_task(_announce(args.host, args.port))

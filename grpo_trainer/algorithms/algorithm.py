@@ -170,8 +170,8 @@ class Algorithm:
 
     def advantages(self, group: Group, groups: list[Group]) -> dict[Episode, Floats]:
         """For each of the group's episodes, the advantage of each trained token. A demonstration's is 1."""
-        found = {episode: np.ones(episode.trained_tokens) for episode in group.episodes}
-        if graded := [episode for episode in group.episodes if not episode.supervised]:
+        found = {episode: np.full(episode.trained_tokens, float(episode.supervised)) for episode in group.episodes}
+        if graded := [episode for episode in group.episodes if episode.scored and not episode.supervised]:
             rewards = [episode.reward for episode in graded]
             if not np.isfinite(rewards).all():
                 raise UserError(f"A group has the rewards {rewards}", "give finite ones", code="reward_invalid")

@@ -1,7 +1,11 @@
 """The form of every role's log: how a line is written, followed and read back."""
 
+import io
 import logging
+import os
 import re
+import sys
+import traceback
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +16,8 @@ WAITING = "waiting for "
 _NEWS_MARK = " [shown]"
 _LINE = re.compile(rf"(?:[\d:]+ )?grpo-\w+: (warning: |error: |{WAITING})?(.*)")
 _KINDS = {None: "info", "warning: ": "warning", "error: ": "error", WAITING: "waiting"}
+_QUOTE = "  | "
+# Control characters but for tab and newline, the marks that reorder a line, and halves of surrogate pairs.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -43,7 +49,10 @@ def log_to_stderr(command: str, marks_news: bool = False) -> None:
 
     handler = logging.StreamHandler()
     handler.addFilter(label)
-    handler.setFormatter(logging.Formatter(f"%(asctime)s {command}: %(label)s%(message)s%(mark)s", "%H:%M:%S"))
+    handler.setFormatter(_Formatter(f"%(asctime)s {command}: %(label)s%(message)s%(mark)s", "%H:%M:%S"))
+    sys.excepthook = lambda _kind, error, _trace: print(
+        as_entry("".join(traceback.format_exception(error))), file=sys.stderr
+    )
     for package in ("grpo_trainer", "vllm_patching"):
         logger = logging.getLogger(package)
         logger.handlers = [handler]
@@ -51,7 +60,31 @@ def log_to_stderr(command: str, marks_news: bool = False) -> None:
         logger.propagate = False
 
 
-# Control characters but for tab and newline, the marks that reorder a line, and halves of surrogate pairs.
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return as_entry(super().format(record))
+
+
+def as_entry(text: str) -> str:
+    """Make a text safe for a log. Its further lines are set off, so that users' text in it cannot pass for a role's."""
+    return printable(text.rstrip("\n")).replace("\n", f"\n{_QUOTE}")
+
+
+def quote_prints() -> None:
+    """Set off what users' code prints, which is often what a model or a tool wrote."""
+    sys.stdout, sys.stderr = (_Quoting(os.dup(stream.fileno())) for stream in (sys.stdout, sys.stderr))
+
+
+class _Quoting(io.TextIOWrapper):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__(io.FileIO(descriptor, "w"), "utf-8", write_through=True)
+        self._at_line_start = True
+
+    def write(self, text: str) -> int:
+        for line in re.findall(r".*\n|.+", printable(text)):
+            super().write(_QUOTE * self._at_line_start + line)
+            self._at_line_start = line.endswith("\n")
+        return len(text)
 
 
 def printable(text: str) -> str:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from grpo_trainer.base.logs import printable
+from grpo_trainer.base.logs import as_entry
 from grpo_trainer.base.signals import signals_deferred
 from grpo_trainer.errors import ExplainedError, UserError, decode_error, encode_error
 
@@ -121,7 +121,7 @@ class Parent:
 
 def print_error(command: str, error: ExplainedError, parent: Parent | None) -> None:
     """Show the error that ends a command, and hand it to the parent."""
-    print(printable(f"{command}: error: {error}"), file=sys.stderr, flush=True)
+    print(as_entry(f"{command}: error: {error}"), file=sys.stderr, flush=True)
     if parent:
         os.write(parent.report_descriptor, f"{encode_error(error)}\n".encode())
 

@@ -16,6 +16,11 @@ class _Exit(SystemExit):
     """Unlike its base, it can be watched by a weak reference."""
 
 
+def is_stop(error: BaseException) -> bool:
+    """True for the exit that a signal raised, and False for one that code has called for."""
+    return isinstance(error, _Exit)
+
+
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
     """Turn a signal into SystemExit, which unwinds the stack, so that a role lets go of what it holds.

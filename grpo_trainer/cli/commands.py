@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.logs import log_to_stderr, printable
+from grpo_trainer.base.logs import as_entry, log_to_stderr
 from grpo_trainer.base.processes import Parent, print_error
 from grpo_trainer.base.signals import exit_on_signals
 from grpo_trainer.config import roles
@@ -17,6 +17,7 @@ from grpo_trainer.config.network import ListenOptions
 from grpo_trainer.config.options import Options
 from grpo_trainer.config.report import ReportConfig
 from grpo_trainer.errors import GraderBroken, Refused, UserError, exit_code_of
+from grpo_trainer.net.connections import raise_open_files_limit
 from grpo_trainer.net.token import read_token_once, token_demanded_on
 
 COMMANDS: dict[str, "Command"] = {}
@@ -56,7 +57,7 @@ class Command:
             print_error(self.name, error, parent)
             sys.exit(exit_code_of(error))
         except GraderBroken as error:
-            print(printable(str(error)), file=sys.stderr)
+            print(as_entry(str(error)), file=sys.stderr)
             sys.exit(UserError.EXIT_CODE)
 
     def execute(self, argv: list[str], marks_news: bool = False) -> None:
@@ -67,6 +68,7 @@ class Command:
         with exit_on_signals():
             config = parse(self.config_type, self.name, argv)
             read_token_once()
+            raise_open_files_limit()
             if isinstance(config, ListenOptions):
                 token_demanded_on(config.host, config.trusted_network)  # So that its lack shows before any wait.
             with heavy_imports():

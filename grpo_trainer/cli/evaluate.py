@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import math
 import tempfile
 from collections.abc import Iterator
@@ -21,13 +22,18 @@ from grpo_trainer.model.plan.run import OWN_GPU_SHARE
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.runs.prompting import read_prompting
 from grpo_trainer.runs.roles import serving
+from grpo_trainer.wire.prompts import Prompting
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 
 def main(config: EvalConfig) -> None:
+    config = _as_trained(config)
     task = load_task(config)
     if not task.held_out:
         raise UserError(
@@ -46,7 +52,7 @@ def main(config: EvalConfig) -> None:
                 code="weights_changed",
             )
     scores = summarise(found.correct_counts, config.samples)
-    scores |= {"parts": found.part_means, "grader_errors": found.grader_errors}
+    scores |= {"parts": found.part_means, "grader_errors": found.grader_errors, "failed": found.failed}
     if config.json:
         print(json.dumps({"format_version": FORMAT_VERSION, "model": config.model_name or url} | scores))
         return
@@ -58,6 +64,18 @@ def main(config: EvalConfig) -> None:
         print(f"{name} {mean:.3f}")
     if found.grader_errors:
         print(f"a grader failed on {found.grader_errors} answers, which got 0 from it")
+    if found.failed:
+        print(f"{found.failed} episodes were broken off, and count as wrong")
+
+
+def _as_trained(config: EvalConfig) -> EvalConfig:
+    """Pose the problems as a checkpoint's run did, where the flags leave it open. The server sees to the template."""
+    saved, given = read_prompting(config.model_name) if config.model_name else Prompting(), config.prompts
+    if saved.prompt_format or saved.stop:
+        log.info(
+            "the model was trained with the prompt format %s and the stop strings %s", saved.prompt_format, saved.stop
+        )
+    return config.with_flags(prompt_format=given.prompt_format or saved.prompt_format, stop=given.stop or saved.stop)
 
 
 def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:

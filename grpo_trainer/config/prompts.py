@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from grpo_trainer.config.checks import require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
-
-PromptFormat = Literal["chat", "raw", "continue"]
+from grpo_trainer.wire.prompts import PromptFormat
 
 
 @dataclass(frozen=True, kw_only=True)

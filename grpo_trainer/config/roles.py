@@ -21,12 +21,13 @@ from grpo_trainer.config.network import (
     ServerOptions,
 )
 from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
-from grpo_trainer.config.prompts import PromptFormat, TemplateOptions
+from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
 from grpo_trainer.config.training import BridgeOptions, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
+from grpo_trainer.wire.prompts import PromptFormat
 
 BridgeName = Literal["single-copy", "broadcast", "colocated", "lora", "lora-single-copy", "restart"]
 

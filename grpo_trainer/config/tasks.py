@@ -22,9 +22,9 @@ class GraderOptions(Options):
     reward_weights: tuple[float, ...] = ()
     """One for each. By default 1."""
     grader_workers: int = 4
-    """The most processes that grade at once."""
+    """The most processes that grade at once, and the most requests in flight to a reward service."""
     grader_timeout: float = 20.0
-    """Seconds after which a grader's process is ended, and its answer counted as an error."""
+    """Seconds after which a grader's process is ended, and its episode has failed."""
     trust_remote_code: Suppress[bool] = False
     """The command's flag of this name, for a reward model."""
 

@@ -1,6 +1,6 @@
 """What the routes need from an inference engine."""
 
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from grpo_trainer.bridge.server.engine import UpdatableEngine
 from grpo_trainer.wire.generation import Generation, Sampling
@@ -8,6 +8,9 @@ from grpo_trainer.wire.generation import Generation, Sampling
 
 class Engine(UpdatableEngine, Protocol):
     """An engine that generates."""
+
+    tokenizer: Any
+    """One of transformers', which this module does not import."""
 
     def encode(self, text: str) -> list[int]: ...
 

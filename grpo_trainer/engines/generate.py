@@ -8,7 +8,7 @@ import msgspec
 from grpo_trainer.engines.engine import Engine, Prioritising
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
-from grpo_trainer.wire.generation import GenerateReply, Generation, Sampling, TokenPrompt
+from grpo_trainer.wire.generation import Completion, GenerateReply, Generation, Sampling, TokenPrompt
 from grpo_trainer.wire.weights import Scoring, WeightVersion
 
 CHARACTERS_A_TOKEN = 32
@@ -75,6 +75,7 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
         given = given.prompt_token_ids
     prompt = engine.encode(fitting(engine, given)) if isinstance(given, str) else given
     oldest = msgspec.convert(request.pop("oldest_version", None), WeightVersion | None)
+    omits_end = msgspec.convert(request.pop("omit_end_of_turn", False), bool)
     sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
 
     generation = await checked_generation(engine, prompt, sampling, urgent)
@@ -87,7 +88,7 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
             code="version_not_reached",
         )
     return GenerateReply(
-        text=[each.text for each in completions],
+        text=[_without_end(engine, each, sampling) if omits_end else each.text for each in completions],
         prompt=engine.decode(prompt),
         prompt_token_ids=prompt,
         token_ids=[each.token_ids for each in completions],
@@ -96,6 +97,13 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
         weight_version=version,
         prompt_logprobs=generation.prompt_logprobs,
     )
+
+
+def _without_end(engine: Engine, completion: Completion, sampling: Sampling) -> str:
+    """The text without a token that ended the turn. Engines keep or drop that together with a stop string."""
+    if completion.finish_reason == "length" or completion.text.endswith(tuple(sampling.stop)):
+        return completion.text
+    return completion.text.removesuffix(engine.decode(completion.token_ids[-1:]))
 
 
 async def score_probe(engine: Engine, request: Scoring) -> GenerateReply:

@@ -22,6 +22,7 @@ def main(config: ServeConfig) -> None:
     engine = choose_engine(config.serving)
     listen(config.host, config.port).close()
     require_model(config.model_name)
+    config.template.template_text()
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
     if config.serving.vllm_gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = config.serving.vllm_gpu

@@ -4,14 +4,13 @@ import asyncio
 import time
 import uuid
 from itertools import accumulate
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
 from grpo_trainer.engines.engine import Engine
 from grpo_trainer.engines.generate import checked_generation, fitting, refuse_streaming
+from grpo_trainer.engines.prompts.routes import PromptRoutes
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.wire.generation import Completion, Generation, Sampling, Tokenized, TokenLogprobs
@@ -23,17 +22,12 @@ Json = dict[str, Any]
 _UNSUPPORTED = ("echo", "suffix", "tools", "response_format", "structured_outputs", "bad_words", "allowed_token_ids")
 
 
-class TokenizingEngine(Engine, Protocol):
-    """An engine whose tokenizer is at hand."""
-
-    tokenizer: PreTrainedTokenizerBase
-
-
 class OpenAiRoutes:
     """OpenAI's routes, for an engine that brings none."""
 
-    def __init__(self, engine: TokenizingEngine, served_name: str) -> None:
+    def __init__(self, engine: Engine, prompts: PromptRoutes, served_name: str) -> None:
         self._engine = engine
+        self._chats = prompts
         self._name = served_name
 
     def routes(self) -> list[Route]:
@@ -129,13 +123,13 @@ class OpenAiRoutes:
     def _chat_prompt(self, request: Json) -> list[int]:
         messages = msgspec.convert(request.get("messages"), list[Json])
         options = msgspec.convert(request.get("chat_template_kwargs") or {}, Json)
-        fitting(self._engine, str(messages))
-        try:
-            return self._engine.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=request.get("add_generation_prompt", True), return_dict=False, **options
-            )
-        except (ValueError, TypeError, LookupError, TemplateError) as error:
-            raise Refused(400, f"The chat template failed: {error}", code="chat_template_failed") from None
+        options |= {"tools": request["tools"]} if request.get("tools") else {}
+        # Either may also come among the variables, which go to `apply_chat_template` in vLLM.
+        source, continued = (
+            options.pop(name, request.get(name)) for name in ("chat_template", "continue_final_message")
+        )
+        how = {"generation_prompt": bool(request.get("add_generation_prompt", True)), "continued": bool(continued)}
+        return self._chats.encode(messages, options, msgspec.convert(source, str | None), **how).ids
 
     def _reply(self, kind: str, choices: list[Json], prompts: list[list[int]], generations: list[Generation]) -> Json:
         read = sum(map(len, prompts))

@@ -22,6 +22,7 @@ from grpo_trainer.net.replies import read_reply, request_headers
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, listening
 from grpo_trainer.net.waiting import cause_of
+from grpo_trainer.wire.prompts import PROMPT_PATH, TEMPLATE_PATH
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 log = logging.getLogger(__name__)
@@ -206,7 +207,10 @@ def routes(backends: Backends) -> list[Route]:
         Route("GET", "/health", health),
         Route("GET", "/servers", servers),
         *(Route("GET", path, partial(ask_any, "GET", path), cancellable=True) for path in ("/v1/models", WEIGHTS_PATH)),
-        Route("POST", "/tokenize", partial(ask_any, "POST", "/tokenize"), Json, cancellable=True),
+        *(
+            Route("POST", path, partial(ask_any, "POST", path), Json, cancellable=True)
+            for path in ("/tokenize", PROMPT_PATH, TEMPLATE_PATH)
+        ),
         *(
             Route("POST", path, partial(generate, path), Json, cancellable=True)
             for path in ("/generate", "/v1/completions", "/v1/chat/completions")

@@ -1,15 +1,18 @@
-"""Prints a few prompts, answers and rewards, so that a reward can be debugged without training."""
+"""Prints a few prompts as the model sees them, with completions and rewards, so that a task can be debugged."""
 
 import asyncio
 import textwrap
 
 from grpo_trainer.config.tasks import GroupOptions
+from grpo_trainer.data.tables import column_key
 from grpo_trainer.envs.producer import GroupProducer
 from grpo_trainer.envs.runner import open_runner
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import first_error
+from grpo_trainer.grading.pool import LocalGrader
+from grpo_trainer.grading.rubric import Rubric
 from grpo_trainer.net.async_client import AsyncClient, open_session
-from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.episodes import Episode, Group
 
 PROMPTS = 3
 
@@ -25,35 +28,64 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
         open_runner(options, task, AsyncClient(session, "grpo-serve", server_url)) as runner,
     ):
         producer, tied = GroupProducer(options, task, runner, session), 0
+        _show_columns(task, runner.rubric)
         for number in range(1, PROMPTS + 1):
             group = await producer.next_group()
             problem = producer.last_problem
             assert problem
-            print(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}")
-            _show(group)
+            print(_visible(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}"))
+            _show(group, runner.rubric)
             tied += group.tied
     print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
 
 
-def _show(group: Group) -> None:
-    chats = [episode.messages for episode in group.episodes]
-    shared = next(
-        at
-        for at, each in enumerate(zip(*chats, strict=False))
-        if at == min(map(len, chats)) - 1 or any(one != each[0] for one in each)
-    )
-    print(_transcript(chats[0][:shared]))
+def _show_columns(task: Task, rubric: Rubric) -> None:
+    if task.column_uses:
+        print("=== columns")
+    for column, use in task.column_uses.items():
+        takers = [name for name, part in rubric.parts.items() if _takes(part.grader, column)]
+        uses = [*([f"used as the {use}"] if use else []), *([f"given to {', '.join(takers)}"] if takers else [])]
+        print(_indented(f"{column!r}: {'; '.join(uses) or 'ignored'}"))
+
+
+def _takes(grader: object, column: str) -> bool:
+    if column_key(column) in ("prompt", "answer", "completion", "completion_ids"):  # Those arguments are our own.
+        return False
+    if not isinstance(grader, LocalGrader) or grader.signature.takes_any:
+        return True
+    return not {column, column_key(column)}.isdisjoint(grader.signature.parameters)
+
+
+def _show(group: Group, rubric: Rubric) -> None:
+    """Each prompt is decoded from the ids that were sampled from, and shown again only where it differs."""
+    shown = None
     for episode in group.episodes:
-        parts = ", ".join(f"{name} {score:g}" for name, score in episode.reward_parts.items())
-        print(f"--- reward {episode.reward:g} ({parts}){', cut off' * episode.is_cut_off}")
-        failed = [{"role": "A GRADER FAILED", "content": episode.grader_error}] if episode.grader_error else []
-        print(_transcript(episode.messages[shared:] + failed))
+        if episode.trained_tokens and episode.prompt_text != shown:
+            print(f"--- the model sees {episode.samples[-1].positions[0]} tokens")
+            print(_indented(shown := episode.prompt_text))
+        print(_visible(f"--- {_verdict(episode, rubric)}{', cut off' * episode.is_cut_off}"))
+        if episode.trained_tokens:
+            turns = episode.messages[episode.prompt_messages :]
+            print(_indented("\n".join(f"{each['role']}: {each['content']}" for each in turns)))
+        for title, cause in (("A GRADER FAILED", episode.grader_error), ("THE EPISODE FAILED", episode.failure)):
+            if cause:
+                print(_indented(f"{title}: {cause}"))
+        if episode.logged:
+            print(_indented(f"logged: {episode.logged}"))
     print(flush=True)
 
 
-def _transcript(messages: list[dict[str, str]]) -> str:
+def _verdict(episode: Episode, rubric: Rubric) -> str:
+    scores = {} if episode.failure else dict.fromkeys(rubric.parts, "does not apply")
+    scores |= {name: f"{score:g}" for name, score in episode.reward_parts.items()}
+    parts = f" ({', '.join(f'{name} {score}' for name, score in scores.items())})" if scores else ""
+    return f"reward {episode.reward:g}{parts}" if episode.scored else f"no reward, and no advantage{parts}"
+
+
+def _indented(text: str) -> str:
+    return textwrap.indent(_visible(text), "  ", lambda _: True)
+
+
+def _visible(text: str) -> str:
     """Stricter than the console: whatever a grader sees and a reader would not, such as a tab, is spelt out."""
-    text = "\n".join(f"{each['role']}: {each['content']}" for each in messages)
-    return textwrap.indent(
-        "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text), "  "
-    )
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from grpo_trainer.base.logs import quote_prints
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.data.sources import USUAL_MOST
 from grpo_trainer.engines.router import one_url
@@ -21,6 +22,7 @@ def main(config: EnvConfig) -> None:
     if config.dry_run:
         return dry_run(config, task, config.server_urls[0])
     _warn_of_long_evaluation(config, task)
+    quote_prints()
     with first_error():
         asyncio.run(_run(config, task))
 

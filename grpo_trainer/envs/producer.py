@@ -13,20 +13,22 @@ from aiohttp import ClientSession
 
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GroupOptions
-from grpo_trainer.envs.rollout import PromptTooLong
-from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_REQUESTS_IN_FLIGHT, EpisodeRunner
+from grpo_trainer.envs.prompts import PromptTooLong
+from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_GROUPS_IN_FLIGHT, EpisodeRunner
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.atropos import PostedGroup, size_problem, to_posted
+from grpo_trainer.wire.atropos import size_problem, to_posted
 from grpo_trainer.wire.episodes import Group
 from grpo_trainer.wire.problems import DataIndices, DataPosition, Drawn, DrawRequest, Problem, Start
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo, WeightVersion
 
 log = logging.getLogger(__name__)
 TOO_LONG_IN_A_ROW = 1000
+CALLS_AT_ONCE = 8
+"""To the rollout API or to grpo-data, beside the heartbeat. Each holds a connection."""
 
 
 class Order(Protocol):
@@ -74,6 +76,7 @@ class SharedOrder:
 
     def __init__(self, service: AsyncClient, seed: int) -> None:
         self._service = service
+        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
         self._attempt: str | None = None
         self.seed = seed
 
@@ -82,7 +85,8 @@ class SharedOrder:
         self._attempt = attempt
 
     async def draw(self) -> tuple[int, Problem]:
-        drawn: Drawn = await self._service.call("POST", "/draw", DrawRequest(uuid.uuid4().hex, self._attempt), Drawn)
+        async with self._slots:
+            drawn = await self._service.call("POST", "/draw", DrawRequest(uuid.uuid4().hex, self._attempt), Drawn)
         self.seed = drawn.seed
         return drawn.index, drawn.problem
 
@@ -155,13 +159,17 @@ class Queue:
         self.env_id = admission.env_id
         self._api = api
         self._group_size = settings.group_size
-        self._last_step = admission.num_steps or -1
+        self._slots = asyncio.Semaphore(CALLS_AT_ONCE)
+        self.last_step = admission.num_steps or -1
 
     async def reserve(self, request: wire.ReserveRequest) -> wire.Reservation:
         return await self._api.call("POST", "/reserve", request, wire.Reservation)
 
-    async def post(self, group: PostedGroup) -> None:
-        await self._api.call("POST", "/scored_data", group)
+    async def post(self, group: Group, group_id: str) -> None:
+        async with self._slots:  # As lists, a group takes many times its size, so it is converted only now.
+            posted = to_posted(group)
+            posted.env_id, posted.group_id = self.env_id, group_id
+            await self._api.call("POST", "/scored_data", posted)
 
     async def report(self, result: wire.EvaluationResult) -> None:
         await self._api.call("POST", "/evaluation_result", result)
@@ -191,8 +199,9 @@ class AtroposQueue(Queue):
             "GET", "/status-env", wire.EnvReference(self.env_id), wire.EnvStatus
         )
         count = min(request.limit, run.batch_size // self._group_size - status.queue_size - len(request.holding))
-        finished = 0 < self._last_step <= status.current_step
-        return wire.Reservation([uuid.uuid4().hex for _ in range(count)], run.max_token_len, finished=finished)
+        finished = 0 < self.last_step <= status.current_step
+        group_ids = [uuid.uuid4().hex for _ in range(count)]
+        return wire.Reservation(group_ids, run.max_token_len, finished=finished, step=status.current_step)
 
 
 async def join(api: AsyncClient, settings: wire.EnvRegistration) -> Queue:
@@ -245,11 +254,13 @@ class QueueFiller:
     async def _work(self, queue: Queue) -> None:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                limit, seed = MAX_REQUESTS_IN_FLIGHT - len(self._producing), self._producer.order.seed
+                limit, seed = MAX_GROUPS_IN_FLIGHT - len(self._producing), self._producer.order.seed
                 state = list(self._producing), limit, self._evaluating, self._attempt, seed, bool(self._task.service)
                 work = await queue.reserve(wire.ReserveRequest(queue.env_id, *state))
                 if work.finished:
                     break
+                if work.group_ids or work.evaluation_id:
+                    self._runner.step, self._runner.max_steps = work.step, queue.last_step
                 if work.attempt not in (None, self._attempt):  # Its predecessor's groups would be dropped.
                     self._abandon_work()
                     self._attempt = work.attempt
@@ -282,18 +293,15 @@ class QueueFiller:
             self._producing.popitem()[1].cancel()
 
     async def _produce(self, queue: Queue, group_id: str, max_token_len: int) -> None:
-        group = to_posted(await self._producer.next_group(max_token_len))
-        group.env_id, group.group_id = queue.env_id, group_id
-        await queue.post(group)
+        await queue.post(await self._producer.next_group(max_token_len), group_id)
         del self._producing[group_id]
 
     async def _evaluate(self, queue: Queue, evaluation_id: str, max_token_len: int) -> None:
         if self._last_result is None or self._last_result.evaluation_id != evaluation_id:  # Else the API restarted.
             found = await self._runner.evaluate(max_token_len=max_token_len)
             correct, total = sum(found.correct_counts), len(found.correct_counts)
-            self._last_result = wire.EvaluationResult(
-                queue.env_id, evaluation_id, correct, total, self._task.name, found.part_means, found.grader_errors
-            )
+            figures = correct, total, self._task.name, found.part_means, found.grader_errors, found.failed
+            self._last_result = wire.EvaluationResult(queue.env_id, evaluation_id, *figures)
         await queue.report(self._last_result)
         if self._evaluating == evaluation_id:
             self._evaluating = None

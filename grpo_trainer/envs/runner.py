@@ -2,30 +2,41 @@
 
 import asyncio
 import logging
+import statistics
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from itertools import chain, islice
 from random import Random
-from statistics import fmean
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.envs.rollout import GroupRequests, Policy, PromptTooLong, Sampler, rollout_of
+from grpo_trainer.envs.base import MultiTurnEnvironment
+from grpo_trainer.envs.conversation import Conversation
+from grpo_trainer.envs.failures import FailureWatch
+from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
+from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import UserError, first_error
+from grpo_trainer.grading.failures import FailureLog, as_reward, no_reward
 from grpo_trainer.grading.rubric import Rubric, open_rubric
 from grpo_trainer.grading.specs import label
+from grpo_trainer.grading.trial import request_for, try_graders
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.wire.episodes import Episode, Group
-from grpo_trainer.wire.grading import Item
+from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.problems import Problem
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS_IN_FLIGHT = 256
+MAX_GROUPS_IN_FLIGHT = 256
 LENGTH_REMEDY = "raise --max-prompt-tokens, the trainer's --seq-len or the server's --max-model-len"
+STEPS = "steps"
+"""Among the parts of a reward, what an episode has earned in its turns."""
 
 
 @dataclass(frozen=True)
@@ -33,75 +44,157 @@ class Evaluation:
     """How the held-out problems went."""
 
     correct_counts: list[int]
-    """For each problem, how many answers the first grader gave 1 or more."""
+    """For each problem that the first grader applies to, how many completions it gave 1 or more."""
     part_means: dict[str, float]
     grader_errors: int
+    failed: int
+    """How many episodes were broken off. They count as wrong."""
 
 
 class EpisodeRunner:
     """Runs a task's rollouts against a server."""
 
     def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient) -> None:
-        self._task, self._rubric, self._sampling = task, rubric, options.sampling
-        self._rollout = rollout_of(task.environment, options)
+        self._task, self.rubric, self._sampling = task, rubric, options.sampling
+        self._rollout: Rollout = OneQuestion()
+        if isinstance(task.environment, MultiTurnEnvironment):
+            self._rollout = Conversation(task.environment, options)
         self.sampler = Sampler(server, options)
+        self.step = self.max_steps = 0
+        """The trainer's progress, for graders."""
         self._settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
+        self._watch, self._failures = FailureWatch(), FailureLog()
+        self._settling: asyncio.Future[None] | None = None
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
-        episodes = await self._play(problem, GroupRequests(self.sampler, size, seed, self._settings, max_token_len))
-        await self._grade(problem, episodes, relative=True)
-        return Group(episodes, self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns})
+        group = await self._group(GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len))
+        _settle_rewards(group.episodes)
+        group.sampling = self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
+        group.prompting = msgspec.to_builtins(self.sampler.prompts.prompting)
+        return group
 
     async def evaluate(self, samples: int = 1, max_token_len: int = -1) -> Evaluation:
         """Play `samples` episodes of each held-out problem. A lone one is greedy."""
-        slots, seeds = asyncio.Semaphore(MAX_REQUESTS_IN_FLIGHT), Random(self._sampling.seed)
+        slots, seeds = asyncio.Semaphore(MAX_GROUPS_IN_FLIGHT), Random(self._sampling.seed)
         sampling = {"temperature": 0.0} if samples == 1 else self._settings
 
         async def attempt(problem: Problem, seed: int) -> list[Episode] | None:
             async with slots:
                 try:
-                    episodes = await self._play(
-                        problem, GroupRequests(self.sampler, samples, seed, sampling, max_token_len)
-                    )
+                    requests = GroupRequests(self.sampler, problem, samples, seed, sampling, max_token_len, True)
+                    return (await self._group(requests)).episodes
                 except PromptTooLong:
                     return None
-                await self._grade(problem, episodes)
-                return episodes
 
         async with asyncio.TaskGroup() as tasks:
             attempts = [tasks.create_task(attempt(each, seeds.getrandbits(48))) for each in self._task.held_out]
-        scored = [episodes for each in attempts if (episodes := each.result())]
-        if not scored:
+        groups = [episodes for each in attempts if (episodes := each.result())]
+        if not groups:
             raise UserError("Every held-out prompt is too long", LENGTH_REMEDY, code="prompt_too_long")
-        if too_long := len(attempts) - len(scored):
+        if too_long := len(attempts) - len(groups):
             log.warning("%d of %d held-out prompts are too long, and were left out", too_long, len(attempts))
-        played = [episode for episodes in scored for episode in episodes]
-        first, *_ = names = list(played[0].reward_parts)
-        return Evaluation(
-            [sum(episode.reward_parts[first] >= 1 for episode in episodes) for episodes in scored],
-            {name: fmean(episode.reward_parts[name] for episode in played) for name in names},
-            sum(episode.grader_error is not None for episode in played),
-        )
+        return _evaluation(groups, next(iter(self.rubric.parts), STEPS))
 
-    async def _play(self, problem: Problem, group: GroupRequests) -> list[Episode]:
+    async def _group(self, requests: GroupRequests) -> Group:
+        self._settling = self._settling or asyncio.ensure_future(self._settle_prompts())
+        await asyncio.shield(self._settling)
+        with self._watch.group() as result:
+            played = await self._play(requests)
+            group = Group([episode for episode, _ in played])
+            result.failures = [failure for _, failure in played if failure]
+            result.failures += await self._grade(requests.problem, group)
+            result.size = requests.size
+        return group
+
+    async def _settle_prompts(self) -> None:
+        """It waits for the first group, so that an environment can register while its server starts."""
+        train, held_out = (list(islice(each, PROBLEMS_CHECKED)) for each in (self._task.train, self._task.held_out))
+        await self.sampler.prompts.settle(train, held_out)
+        if isinstance(self._rollout, OneQuestion):
+            problems = chain(((each, False) for each in train), ((each, True) for each in held_out))
+            await self.sampler.prompts.check(problems)
+
+    async def _play(self, group: GroupRequests) -> list[tuple[Episode, Failure | None]]:
+        """Raises PromptTooLong only if that is so for every episode."""
+        too_long: list[PromptTooLong] = []
+
+        async def play(policy: Policy) -> tuple[Episode, Failure | None]:
+            try:
+                return await self._rollout(group.problem, policy), None
+            except PromptTooLong as error:
+                too_long.append(error)
+                return policy.episode(), Failure(f"its opening is too long: {error}")
+            except EpisodeFailed as error:
+                return policy.episode(), error.failure
+
         with first_error():
             async with asyncio.TaskGroup() as tasks:
-                playing = [tasks.create_task(self._rollout(problem, Policy(group, at))) for at in range(group.size)]
-        return [task.result() for task in playing]
+                playing = [tasks.create_task(play(Policy(group, at))) for at in range(group.size)]
+        if len(too_long) == group.size:
+            raise too_long[0]
+        played = [task.result() for task in playing]
+        for episode, failure in played:
+            if failure:
+                episode.failure = failure.cause
+                self._failures.note("an episode", failure)
+        return played
 
-    async def _grade(self, problem: Problem, episodes: list[Episode], relative: bool = False) -> None:
-        """Add the graders' scores to what the episodes have earned in their turns."""
-        items = [item(problem, episode.messages[-1]["content"], _last_turn_ids(episode)) for episode in episodes]
-        scores = await self._rubric.score(items, relative)
-        self._rubric.require_working()
-        shows_steps = not scores.parts or self._rollout.max_turns > 1 or any(episode.reward for episode in episodes)
-        for at, episode in enumerate(episodes):
-            episode.reward_parts = {name: values[at] for name, values in scores.parts.items()}
-            if shows_steps:
-                episode.reward_parts["steps"] = episode.reward
-            episode.reward += scores.totals[at]
-            episode.grader_error = scores.failures[at].cause if at in scores.failures else None
+    async def _grade(self, problem: Problem, group: Group) -> list[Failure]:
+        """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
+        if not (episodes := [episode for episode in group.episodes if episode.failure is None]):
+            return []
+        request = request_for(problem, [(each.messages[-1]["content"], _last_turn_ids(each)) for each in episodes])
+        request.step, request.max_steps = self.step, self.max_steps
+        scores, failures = await self.rubric.score(request), []
+        has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
+        for at, (episode, grade) in enumerate(zip(episodes, scores.total.grades, strict=True)):
+            episode.reward_parts = scores.parts[at] | ({STEPS: episode.reward} if has_steps else {})
+            episode.logged, episode.scored = scores.total.logged.get(at, {}), bool(episode.reward_parts)
+            if isinstance(grade, float):
+                episode.reward += grade
+                grade = (
+                    no_reward("the rewards add up to", episode.reward) if as_reward(episode.reward) is None else grade
+                )
+            if isinstance(grade, Failure):
+                episode.grader_error = grade.cause
+                failures.append(grade)
+        group.logged_metrics = scores.total.metrics
+        return failures
+
+
+def _settle_rewards(episodes: list[Episode]) -> None:
+    """Give a reward to the episodes that have none of their own, such that none of them gains an advantage.
+
+    One that failed gets the group's worst, since the model may be the cause. One that no grader applies to, or that
+    failed before the model wrote anything, stays out of the baseline.
+    """
+    failed = [episode for episode in episodes if episode.has_failed]
+    worst = min([0.0, *(episode.reward for episode in episodes if episode.scored and not episode.has_failed)])
+    for episode in failed:
+        episode.reward, episode.scored = worst, episode.trained_tokens > 0
+    mean = statistics.mean(
+        [episode.reward for episode in episodes if episode.scored] or [0.0]
+    )  # It is exact for a tie.
+    for episode in episodes:
+        episode.reward = episode.reward if episode.scored else mean
+
+
+def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
+    played = [episode for episodes in groups for episode in episodes]
+    judged = [episodes for episodes in groups if any(first in each.reward_parts or each.failure for each in episodes)]
+    if not judged:
+        log.warning("the first grader, %s, applies to no held-out problem, so none counts as correct", first)
+    scores: dict[str, list[Any]] = {}
+    for episode in played:
+        for name, score in episode.reward_parts.items():
+            scores.setdefault(name, []).append(score)
+    return Evaluation(
+        [sum(episode.reward_parts.get(first, 0) >= 1 for episode in episodes) for episodes in judged or groups],
+        {name: statistics.fmean(values) for name, values in scores.items()},
+        sum(episode.grader_error is not None for episode in played),
+        sum(episode.failure is not None for episode in played),
+    )
 
 
 def _last_turn_ids(episode: Episode) -> list[int]:
@@ -110,35 +203,13 @@ def _last_turn_ids(episode: Episode) -> list[int]:
     return sample.tokens[sample.positions[gaps[-1] + 1 if len(gaps) else 0 :]].tolist()
 
 
-def item(problem: Problem, completion: str, ids: list[int]) -> Item:
-    """What a grader is given."""
-    return problem.columns | {
-        "prompt": problem.prompt,
-        "completion": completion,
-        "answer": problem.answer,
-        "completion_ids": ids,
-    }
-
-
 @asynccontextmanager
 async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> AsyncIterator[EpisodeRunner]:
-    """Start the task's graders, try them once, and yield a runner."""
-    graders = (
-        " + ".join(
-            label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items()
-        )
-        or "its steps"
-    )
-    log.info(
-        "%s: %d problems to train on, %d held out; graded by %s",
-        task.name,
-        task.train_count,
-        len(task.held_out),
-        graders,
-        extra=NEWS,
-    )
+    """Start the task's graders, try them, and yield a runner."""
+    named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
+    sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
+    log.info("%s: %s; graded by %s", task.name, sizes, " + ".join(named) or "its steps", extra=NEWS)
     async with open_rubric(task.graders, options.graders) as rubric:
-        problem = task.train[0]
-        texts = (str(problem.answer) or "I do not know.", f"\\boxed{{{problem.answer}}}\n#### {problem.answer}")
-        await rubric.self_test([item(problem, text, [0]) for text in texts])
-        yield EpisodeRunner(options, task, rubric, server)
+        runner = EpisodeRunner(options, task, rubric, server)
+        await try_graders(rubric, task.train)
+        yield runner

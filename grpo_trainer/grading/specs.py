@@ -9,6 +9,8 @@ from grpo_trainer.grading.graders import BUILT_IN
 MODEL = "model:"
 ENVIRONMENT = "environment:"
 """Private: the reward method of the class that --env names."""
+REFERENCE_GRADERS = ("gsm8k", "last_number", "math", "exact")
+"""The built-in ones that compare a completion with the reference answer."""
 
 
 def is_url(spec: str) -> bool:

@@ -47,6 +47,7 @@ RULES = (
     Rule(
         "reward/error_share", "a grader failed on {:.0%} of the answers; the environment's log has the cause", most=0.01
     ),
+    Rule("episode/failed_share", "{:.0%} of the episodes failed; the environment's log has the causes", most=0.1),
     Rule("completion/cut_off_share", "{:.0%} of the answers were cut off; raise --max-new-tokens", most=0.5),
     Rule(
         "policy/clipped_share",

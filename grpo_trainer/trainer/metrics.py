@@ -20,18 +20,21 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     by_source: dict[str, list[float]] = defaultdict(list)
     for group in fresh:
         if group.env_name:
-            by_source[f"reward/env/{group.env_name}"] += group.rewards
+            by_source[f"reward/env/{group.env_name}"] += [each.reward for each in group.episodes if each.scored]
+        for name, values in group.logged_metrics.items():
+            by_source[f"reward/logged/{name}"] += values
     for episode in episodes:
         for name, score in episode.reward_parts.items():
             by_source[f"reward/part/{name}"].append(score)
     used = [group.data_indices for group in fresh if group.data_indices]
     return {
-        "reward/mean": _mean([episode.reward for episode in episodes]),
-        **{key: fmean(rewards) for key, rewards in by_source.items()},
+        "reward/mean": _mean([episode.reward for episode in episodes if episode.scored]),
+        **{key: fmean(values) for key, values in by_source.items() if values},
         "reward/tied_share": _mean([group.tied for group in fresh]),
         "reward/error_share": _mean([episode.grader_error is not None for episode in episodes]) or 0.0,
         "data/too_long": sum(each.too_long for each in used),
         "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in used),
+        "episode/failed_share": _mean([episode.has_failed for episode in episodes]) or 0.0,
         "episode/samples_mean": _mean([len(episode.samples) for episode in episodes]),
         "completion/length_mean": _mean(lengths),
         "completion/length_max": max(lengths, default=None),
@@ -94,6 +97,7 @@ def evaluation_metrics(results: list[EvaluationResult]) -> Metrics:
     return {key: fmean(*zip(*pairs, strict=True)) for key, pairs in shares.items()} | {
         "eval/prompts": sum(result.total for result in results),
         "eval/grader_errors": sum(result.grader_errors for result in results),
+        "eval/failed": sum(result.failed for result in results),
     }
 
 

@@ -74,11 +74,19 @@ class Episode:
     """What broke the episode off, such as a tool's exception."""
     logged: dict[str, Any] = field(default_factory=dict)
     """What the graders said of it through TRL's `log_extra`."""
+    prompt_text: str = ""
+    prompt_messages: int = 0
+    """The last sample's prompt as decoded from its ids, and how many of the messages it holds. Only in the sampler."""
 
     @property
     def trained_tokens(self) -> int:
         """How many tokens the model wrote, over all samples."""
         return sum(len(sample.positions) for sample in self.samples)
+
+    @property
+    def has_failed(self) -> bool:
+        """True if the episode was broken off, or a grader failed on it."""
+        return self.failure is not None or self.grader_error is not None
 
     @property
     def is_cut_off(self) -> bool:

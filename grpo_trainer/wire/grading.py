@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any
 
+import msgspec
 from msgspec import Meta, Struct
 
 from grpo_trainer.wire.limits import ITEMS_A_REQUEST
@@ -11,20 +12,59 @@ Item = dict[str, Any]
 
 
 class Failure(Struct):
-    """Why an item has no reward."""
+    """Why an item has no reward, or an episode was broken off."""
 
     cause: str
+    """Up to its first colon it names the kind of fault, and after that the particulars."""
     traceback: str = ""
 
 
-Grade = float | Failure
+Grade = float | Failure | None
+"""None means that the grader does not apply."""
 
 
-class ScoreRequest(Struct):
+class ScoreRequest(Struct, omit_defaults=True):
+    """The completions of one problem, as a rule."""
+
     items: Annotated[list[Item], Meta(max_length=ITEMS_A_REQUEST)]
+    typed_answer: Any = None
+    """The items' reference answer as the file has it, if that is no text."""
+    step: int = 0
+    """How many steps the trainer has finished."""
+    max_steps: int = 0
+
+    def only(self, places: list[int]) -> "ScoreRequest":
+        """A request for some of the items."""
+        return msgspec.structs.replace(self, items=[self.items[at] for at in places])
+
+
+class Graded(Struct):
+    """One grader's result for a request."""
+
+    grades: list[Grade]
+    logged: dict[int, dict[str, Any]] = {}
+    """What it said of each item, by the item's place."""
+    metrics: dict[str, list[float]] = {}
+
+    def take(self, places: list[int], part: "Graded") -> None:
+        """Enter the result for the items at these places."""
+        for at, grade in zip(places, part.grades, strict=True):
+            self.grades[at] = grade
+        self.add_notes(part, places)
+
+    def add_notes(self, other: "Graded", places: list[int] | range) -> None:
+        """Add what another result has logged, whose items stand at these places."""
+        for at, columns in other.logged.items():
+            self.logged.setdefault(places[at], {}).update(columns)
+        for name, values in other.metrics.items():
+            self.metrics.setdefault(name, []).extend(values)
 
 
 class ScoreReply(Struct, omit_defaults=True):
     rewards: list[float | None]
     errors: dict[int, Failure] = {}
     """For each null reward, by its place."""
+    unscored: list[int] = []
+    """The places of the items that no grader applies to. Their reward is 0."""
+    logged: dict[int, dict[str, Any]] = {}
+    metrics: dict[str, list[float]] = {}

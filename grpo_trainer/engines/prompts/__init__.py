@@ -1,0 +1,1 @@
+"""From a chat or a raw text to ids, in the same way on every engine."""

@@ -1,0 +1,136 @@
+"""A chat template that loses nothing in silence, and under which users' text stays text."""
+
+import inspect
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedTokenizerBase
+
+from grpo_trainer.engines.prompts.forms import forms_of
+from grpo_trainer.engines.prompts.guard import MARK, Guard
+from grpo_trainer.engines.prompts.traces import losses
+from grpo_trainer.engines.prompts.turns import find_turn_tokens
+from grpo_trainer.errors import Refused
+from grpo_trainer.wire.problems import Messages
+
+_NO_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"tools", "documents"}
+_SYSTEM_ROLES = ("system", "developer")
+_SPELT_TOKEN = (
+    "a message spells a token that opens or closes a turn, and the model gets it as ordinary text; "
+    "for prompts that are already templated, pass --prompt-format raw"
+)
+
+
+class Encoded(NamedTuple):
+    """A prompt's ids, and what its author should know of them."""
+
+    ids: list[int]
+    warnings: list[str]
+
+
+class ChatTemplate:
+    """One template, on one tokenizer. Where `apply_chat_template` keeps a chat whole, the ids are the same."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, source: str | None = None, stop_ids: Collection[int] = ()
+    ) -> None:
+        """`source` is in place of the tokenizer's own template."""
+        self._tokenizer, self._given = tokenizer, source
+        self.source = source or str(getattr(tokenizer, "chat_template", None) or "")
+        self.turns = find_turn_tokens(tokenizer, self._probe, stop_ids)
+        self._guard = Guard(tokenizer, self.turns, self.source)
+        self._bos = str(tokenizer.bos_token or "")
+        self.openings = sorted({bos + opener for opener in self.turns.openers for bos in ("", self._bos)})
+
+    def encode(
+        self, messages: Messages, variables: dict[str, Any], generation_prompt: bool = True, continued: bool = False
+    ) -> Encoded:
+        """Encode a chat. If `continued`, the ids end within its last message."""
+        if reserved := _NO_VARIABLES & set(variables):
+            cause = f"chat_template_kwargs has '{min(reserved)}', which is no variable of a template"
+            raise Refused(400, cause, "remove it", code="chat_refused")
+        generation_prompt &= not continued
+        form, warnings = self._fitting_form(messages, variables, generation_prompt)
+        marked = [self._guard.marked(message, is_result=message["role"] == "tool") for message in form]
+        try:
+            rendered = self._render(marked, self._guard.marked(variables), generation_prompt, continued)
+        except Exception as error:  # A template can raise anything.
+            raise _failed(str(error).replace(MARK, "")) from None
+        ids, spelt = self._guard.encode(rendered)
+        unread = [name for name in variables if name != "tools" and self.source and name not in self.source]
+        warnings += [f"the chat template has no variable '{name}', so it changes nothing" for name in unread]
+        return Encoded(ids, warnings + [_SPELT_TOKEN] * spelt)
+
+    def encode_raw(self, text: str) -> list[int]:
+        """Encode a text as it is, with one BOS if the model takes that."""
+        bos, is_templated = self._bos, text.lstrip().startswith(tuple(self.openings))
+        wants_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        if bos and (wants_bos or (is_templated and self.turns.begins_with_bos) or text.startswith(bos)):
+            while text.startswith(bos * 2):
+                text = text.removeprefix(bos)
+            if not text.startswith(bos):  # Apart, so that the text's first word is cut as the tokenizer would cut it.
+                return [self._tokenizer.bos_token_id, *self._tokenizer.encode(text, add_special_tokens=False)]
+        return self._tokenizer.encode(text, add_special_tokens=False)
+
+    def encode_text(self, text: str) -> list[int]:
+        """Encode a text that must open or close no turn."""
+        return self._guard.encode(self._guard.marked(text, is_result=True))[0]
+
+    def _fitting_form(
+        self, messages: Messages, variables: dict[str, Any], generation_prompt: bool
+    ) -> tuple[Messages, list[str]]:
+        """The first form of the chat that the template keeps whole, with any warnings. If none, it is refused."""
+
+        def render(chat: Messages, tools: list[Any] | None) -> str:
+            return self._render(chat, variables | ({"tools": tools} if tools else {}), generation_prompt)
+
+        causes = []
+        for form in forms_of(messages, self.source):
+            try:
+                lost = losses(form, variables.get("tools"), render)
+            except Refused:
+                raise
+            except Exception as error:
+                causes.append(_failed(str(error)))
+                continue
+            if not lost.refused:
+                return form, lost.warnings
+            causes.append(Refused(400, f"The chat template leaves {lost.refused[0]} out", code="chat_refused"))
+        raise Refused(400, causes[0].cause, self._remedy(messages), code=causes[0].code)
+
+    def _remedy(self, messages: Messages) -> str:
+        roles, user = {message["role"] for message in messages}, {"role": "user", "content": "?"}
+        if not self._probe([user], True):
+            return "give --chat-template one that works, or for a base model pass --prompt-format raw"
+        if roles & set(_SYSTEM_ROLES) and not self._probe([user | {"role": "system"}, user], True):
+            return "this template has no system role, so put that text into the first user message"
+        if "tool" in roles or any(message.get("tool_calls") for message in messages):
+            return "give --chat-template one that has tools, or write the calls and results into other messages"
+        return "write the chat as this template expects it, or give another as --chat-template"
+
+    def _probe(self, messages: Messages, generation_prompt: bool) -> str:
+        """The rendered text of a chat, or "" if the template does not keep it whole."""
+        for form in forms_of(messages, self.source):
+            with suppress(Exception):
+                if not losses(form, None, lambda chat, _: self._render(chat, {}, generation_prompt)).refused:
+                    return self._render(form, {}, generation_prompt)
+        return ""
+
+    def _render(
+        self, messages: Messages, variables: dict[str, Any], generation_prompt: bool, continued: bool = False
+    ) -> str:
+        text = self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._given,
+            add_generation_prompt=generation_prompt,
+            continue_final_message=continued,
+            tokenize=False,
+            **variables,
+        )
+        return str(text)
+
+
+def _failed(cause: str) -> Refused:
+    first_line = cause.partition("\n")[0]
+    return Refused(400, f"The chat template failed ({first_line:.200})", code="chat_template_failed")

@@ -1,0 +1,172 @@
+"""An environment's prompts. The server builds them, so that the environment needs no tokenizer that could differ."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from itertools import chain, takewhile
+from typing import Any, NamedTuple
+
+from grpo_trainer.base.logs import NEWS
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.wire.problems import Messages, Problem
+from grpo_trainer.wire.prompts import PROMPT_PATH, TEMPLATE_PATH, Prompt, Prompting, PromptRequest, TemplateInfo
+
+log = logging.getLogger(__name__)
+
+PROBLEMS_CHECKED = 5000
+"""How many are looked at before the first is posed. A later chat that the template refuses fails its episodes."""
+MOST_SHAPES = 100
+Call = Callable[[str, Any, Any], Awaitable[Any]]
+"""Posts a body to one of the server's routes, and reads the reply as a type."""
+
+
+class PromptTooLong(Exception):
+    """The prompt leaves no room for a completion."""
+
+
+class Opening(NamedTuple):
+    """How an episode begins."""
+
+    messages: Messages
+    """For display and for the record."""
+    request: PromptRequest
+
+
+class Prompts:
+    """Makes prompts of a task's problems. `settle` comes before all else."""
+
+    def __init__(self, call: Call, options: TaskOptions) -> None:
+        self._call, self._options = call, options
+        template = options.template
+        self.prompting = Prompting(
+            options.prompts.prompt_format, template.template_text(), template.template_variables(), options.prompts.stop
+        )
+        """With the server's own template and variables, once it is settled."""
+        self._own_template = self.prompting.chat_template
+        self._all_raw = False
+        self._openings: dict[bool, tuple[str, ...]] = {False: (), True: ()}
+        """How the templated prompts begin, in the training problems (False) and in the held-out ones (True)."""
+        self._warned: set[str] = set()
+
+    async def settle(self, train: Iterable[Problem], held_out: Iterable[Problem]) -> None:
+        """Ask the server for its template, and choose the format where the flags leave it open."""
+        info: TemplateInfo = await self._call(TEMPLATE_PATH, self.prompting, TemplateInfo)
+        self.prompting, given = info.prompting, self.prompting.prompt_format
+        if not info.has_template and given in ("chat", "continue"):
+            raise UserError(
+                f"The model has no chat template, which --prompt-format {given} needs",
+                "give one as --chat-template, or pass --prompt-format raw",
+                code="chat_template_missing",
+            )
+        if given or not info.has_template:
+            self._all_raw = given in ("raw", None)
+            if not given:
+                log.info("the model has no chat template, so the prompts are raw text", extra=NEWS)
+            return
+        if self._options.dataset.eval_data:
+            self._openings = {False: _openings_of(train, info), True: _openings_of(held_out, info)}
+        else:
+            self._openings = dict.fromkeys(self._openings, _openings_of(chain(train, held_out), info))
+        if any(found := self._openings.values()):
+            which = "the" if all(found) else "the held-out" if self._openings[True] else "the training"
+            log.info("%s prompts are already templated, so they are taken as raw text", which, extra=NEWS)
+
+    async def check(self, problems: Iterable[tuple[Problem, bool]]) -> None:
+        """Build one prompt of each shape, so that a chat that the template loses is refused before any training."""
+        shapes: set[tuple[Any, ...]] = set()
+        for problem, is_held_out in problems:
+            fields = [(each["role"], type(each.get("content")), *each) for each in problem.messages[-20:]]
+            if (shape := (is_held_out, *fields, *problem.chat_template_kwargs)) in shapes or len(shapes) == MOST_SHAPES:
+                continue
+            shapes.add(shape)
+            try:
+                await self.build(self.opening(problem, problem.messages, is_held_out))
+            except PromptTooLong:
+                continue
+            except UserError as error:
+                asked = next((each for each in problem.messages if each["role"] == "user"), problem.messages[0])
+                where = problem.as_given.get("place") or f"The problem {str(asked.get('content'))[:60]!r}"
+                raise UserError(f"{where}: {error.cause}", error.remedy, code=error.code) from None
+
+    def opening(self, problem: Problem, messages: Messages, is_held_out: bool) -> Opening:
+        """What to ask the server for, to begin an episode of this problem with these messages."""
+        is_templated = isinstance(problem.prompt, str) and problem.prompt.lstrip().startswith(
+            self._openings[is_held_out]
+        )
+        if (system := self._options.system_prompt) is not None:
+            if is_templated:
+                raise UserError(
+                    "The prompts are already templated, so --system-prompt has no place in them",
+                    "leave it out, or write it into the prompts",
+                    code="flags_conflict",
+                )
+            others = [message for message in messages if message["role"] not in ("system", "developer")]
+            messages = [{"role": "system", "content": system}, *others]
+        if self._all_raw or is_templated:
+            return Opening(messages, PromptRequest(None, self._own_template, text=self._raw_text(problem, messages)))
+        continued = self.prompting.prompt_format == "continue" and messages[-1]["role"] == "assistant"
+        variables = self.prompting.chat_template_kwargs | problem.chat_template_kwargs
+        return Opening(messages, PromptRequest(messages, self._own_template, variables, continued))
+
+    async def build(self, opening: Opening) -> Prompt:
+        """The ids that an episode begins with."""
+        prompt = await self._ask(opening.request)
+        for warning in set(prompt.warnings) - self._warned:
+            self._warned.add(warning)
+            log.warning("%s", warning)
+        return prompt
+
+    async def between_turns(self, opening: PromptRequest, observation: Messages, last_id: int) -> list[int]:
+        """What follows a completion. Under a template, that is the ending of two chats that differ only in it."""
+        if opening.messages is None:
+            text = "\n".join(_text_of(message) for message in observation)
+            return (await self._ask(PromptRequest(None, self._own_template, text=text, follows=True))).tokens
+        chats = [
+            [{"role": "user", "content": "?"}, {"role": "assistant", "content": each}, *observation] for each in "ab"
+        ]
+        requests = [PromptRequest(chat, opening.chat_template, opening.chat_template_kwargs) for chat in chats]
+        first, second = await asyncio.gather(*map(self._ask, requests))
+        backwards = zip(reversed(first.tokens), reversed(second.tokens), strict=False)
+        ids = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], backwards)][::-1]
+        return ids[1:] if ids[:1] == [last_id] else ids  # The model may have ended its turn itself.
+
+    def _raw_text(self, problem: Problem, messages: Messages) -> str:
+        """The user's text as the file has it, after any system text."""
+        *system, last = messages
+        if last["role"] != "user" or any(message["role"] not in ("system", "developer") for message in system):
+            raise UserError(
+                "A chat of several turns cannot be raw text",
+                "give a --chat-template, and leave out --prompt-format raw",
+                code="chat_refused",
+            )
+        text, as_given = _text_of(last), problem.as_given.get("prompt", "")
+        if problem.chat_template_kwargs and "raw" not in self._warned:
+            self._warned.add("raw")
+            log.warning("a raw prompt has no template, so a row's tools and chat_template_kwargs change nothing")
+        return "\n\n".join([*map(_text_of, system), as_given if as_given.strip() == text else text])
+
+    async def _ask(self, request: PromptRequest) -> Prompt:
+        try:
+            return await self._call(PROMPT_PATH, request, Prompt)
+        except Refused as error:
+            if error.code == "text_too_long" or error.status == 413:
+                raise PromptTooLong("too many characters to tokenise") from None
+            if error.status in (400, 422):
+                raise UserError(error.cause, error.remedy, code=error.code) from None
+            raise
+
+
+def _openings_of(problems: Iterable[Problem], info: TemplateInfo) -> tuple[str, ...]:
+    """The template's openings, if there are plain-text prompts and each begins with one. Else none."""
+    texts = (problem.prompt for problem in problems if isinstance(problem.prompt, str))
+    begins = (text.lstrip().startswith(tuple(info.openings)) for text in texts)
+    return tuple(info.openings) if next(begins, False) and all(begins) else ()
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message.get("content") or ""
+    try:
+        return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    except (TypeError, KeyError):
+        raise UserError(f"A message's content is no text: {content!r:.60}", code="chat_refused") from None

@@ -1,0 +1,60 @@
+"""What went wrong in users' code, as a value, and a log that names each kind of fault once."""
+
+import logging
+import re
+import reprlib
+import traceback
+from typing import Any
+
+from grpo_trainer.base.logs import printable
+from grpo_trainer.wire.atropos import LARGEST_NUMBER
+from grpo_trainer.wire.grading import Failure
+
+log = logging.getLogger(__name__)
+
+LONGEST_CAUSE, LONGEST_TRACEBACK = 300, 4000
+MOST_KINDS = 100
+
+
+def failure_from(error: BaseException) -> Failure:
+    """An exception's last line and its traceback, both cut to a size that can be sent and logged."""
+    described = traceback.TracebackException.from_exception(error)
+    lines = [line if len(line) < 1000 else f"{line[:1000]}...\n" for line in described.format()]
+    cause = f"{type(error).__name__}: {described}"[:LONGEST_CAUSE]
+    return Failure(printable(cause), printable("".join(lines)[-LONGEST_TRACEBACK:]))
+
+
+def as_reward(value: Any) -> float | None:
+    """The value as a number, if it is one, finite, and small enough to train on."""
+    try:
+        is_number = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
+        return float(value) if is_number and abs(float(value)) <= LARGEST_NUMBER else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def no_reward(who: str, value: Any) -> Failure:
+    """The failure of giving this in place of a reward."""
+    return Failure(f"{who} no finite number up to {LARGEST_NUMBER:g}: {in_brief(value)}")
+
+
+def in_brief(value: Any) -> str:
+    """A short form of anything that users' code may return, however large or deep."""
+    try:
+        return printable(reprlib.repr(value)[:80])
+    except ValueError:  # An integer of thousands of digits.
+        return f"a huge {type(value).__name__}"
+
+
+class FailureLog:
+    """Logs the first failure of each kind. The metrics count them all."""
+
+    def __init__(self) -> None:
+        self._kinds: set[tuple[str, str]] = set()
+
+    def note(self, who: str, failure: Failure) -> None:
+        kind = who, re.sub(r"\d{4,}", "", failure.cause.partition(":")[0])
+        if kind not in self._kinds and len(self._kinds) < MOST_KINDS:
+            self._kinds.add(kind)
+            once = "that costs only its episode, and others of this kind are counted in episode/failed_share"
+            log.warning("%s failed (%s); %s%s", who, failure.cause, once, f"\n{failure.traceback}".rstrip())

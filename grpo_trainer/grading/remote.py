@@ -1,0 +1,154 @@
+"""A reward service, asked as any remote API should be: a few requests at a time, with retries and a deadline."""
+
+import asyncio
+import json
+import random
+import time
+from email.utils import parsedate_to_datetime
+from itertools import count
+from typing import Any, NamedTuple
+
+import aiohttp
+import msgspec
+
+from grpo_trainer.config.tasks import GraderOptions
+from grpo_trainer.grading.failures import LONGEST_CAUSE, LONGEST_TRACEBACK, as_reward, in_brief, no_reward
+from grpo_trainer.grading.pool import joined
+from grpo_trainer.net.replies import request_headers
+from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
+from grpo_trainer.wire.atropos import too_deep
+from grpo_trainer.wire.grading import Failure, Grade, Graded, ScoreReply, ScoreRequest
+from grpo_trainer.wire.limits import BODY_BYTES
+
+DEADLINE_IN_TIMEOUTS = 10
+"""A request has several items, and the service may have other callers."""
+OUTAGE_SECONDS = 60.0
+"""For how long a request is tried again while the service is overloaded or unreachable behind a proxy."""
+FAULT_SECONDS = 4.0
+"""The same for a 500, which is as often caused by an item as by an outage."""
+LONGEST_BACKOFF_SECONDS = 8.0
+LONGEST_RETRY_AFTER_SECONDS = 600.0
+
+
+class _Setback(NamedTuple):
+    """A try that gave no rewards."""
+
+    cause: str
+    patience_seconds: float = 0.0
+    """Until how long after its first setback the request is tried again."""
+    may_be_an_items: bool = False
+
+
+class RemoteGrader:
+    """A service's `POST /score`."""
+
+    def __init__(self, session: aiohttp.ClientSession, url: str, options: GraderOptions) -> None:
+        self._session, self._url = session, url.rstrip("/").removesuffix("/score")
+        self._slots = asyncio.Semaphore(options.grader_workers)
+        self._deadline_seconds = DEADLINE_IN_TIMEOUTS * options.grader_timeout
+        self._quiet_until = 0.0
+        self._waiting = Waiting()
+
+    async def grade(self, request: ScoreRequest) -> Graded:
+        """Where one item may have failed the request, each is sent alone."""
+        async with self._slots:  # It is kept through the backoff, which would else only let the next request in.
+            result = await self._try_patiently(request)
+        if isinstance(result, Graded):
+            return result
+        if result.may_be_an_items and (size := len(request.items)) > 1:
+            return joined(await asyncio.gather(*(self.grade(request.only([at])) for at in range(size))))
+        return Graded([Failure(result.cause)] * len(request.items))
+
+    async def _try_patiently(self, request: ScoreRequest) -> Graded | _Setback:
+        body, waited_seconds = msgspec.json.encode(request), 0.0
+        for tries in count():
+            while (quiet_seconds := self._quiet_until - time.monotonic()) > 0:
+                await asyncio.sleep(quiet_seconds)
+            result = await self._try(body, len(request.items))
+            if isinstance(result, Graded) or waited_seconds >= result.patience_seconds:
+                break
+            self._waiting.say(f"the reward service at {self._url} ({result.cause})")
+            backoff = min(RETRY_SECONDS * 2 ** min(tries, 10), LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+            await asyncio.sleep(seconds := max(backoff, self._quiet_until - time.monotonic()))
+            waited_seconds += seconds * (result.patience_seconds < float("inf"))
+        return result
+
+    async def _try(self, body: bytes, size: int) -> Graded | _Setback:
+        try:
+            async with (
+                asyncio.timeout(self._deadline_seconds),
+                self._session.post(f"{self._url}/score", data=body, headers=request_headers()) as reply,
+            ):
+                content = bytearray()
+                async for chunk in reply.content.iter_any():
+                    content += chunk
+                    if len(content) > BODY_BYTES:
+                        return _Setback(f"the reply is over {BODY_BYTES} bytes", may_be_an_items=True)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            return _Setback(f"it is not up: {cause_of(error)}", float("inf"))
+        except aiohttp.ClientError as error:
+            return _Setback(f"the connection was lost: {cause_of(error)}", OUTAGE_SECONDS)
+        except TimeoutError:
+            return _Setback(f"the service took over {self._deadline_seconds:g} s", may_be_an_items=True)
+        if reply.status < 300:
+            return _read(content, size)
+        self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
+        return _setback_of(reply.status, content[:LONGEST_CAUSE].decode(errors="replace"))
+
+
+def _setback_of(status: int, said: str) -> _Setback:
+    cause = f"the service answered HTTP {status}: {said}"
+    if status == 401:
+        return _Setback("the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN")
+    if status == 503:
+        return _Setback(cause, float("inf"))
+    if status == 500:
+        return _Setback(cause, FAULT_SECONDS, may_be_an_items=True)
+    if status in (408, 429) or status > 501:
+        return _Setback(cause, OUTAGE_SECONDS)
+    return _Setback(cause, may_be_an_items=status in (400, 413, 422))
+
+
+def _retry_after(header: str | None) -> float:
+    """The header holds seconds, or a date."""
+    try:
+        is_date = header and not header[0].isdigit()
+        seconds = parsedate_to_datetime(header or "").timestamp() - time.time() if is_date else float(header or 0)
+    except ValueError:
+        return 0.0
+    return min(seconds, LONGEST_RETRY_AFTER_SECONDS)
+
+
+def _read(content: bytearray, size: int) -> Graded | _Setback:
+    """Python's own reader is used, since it takes the NaN that Python writes, which must fail its item alone."""
+    try:
+        fields = json.loads(content, parse_int=_integer)
+        rewards = list(fields["rewards"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return _Setback(f"the service sent no list of rewards: {in_brief(bytes(content[:80]))}")
+    if len(rewards) != size:
+        return _Setback(f"the service sent a wrong number of rewards: {len(rewards)} for {size}", may_be_an_items=True)
+    notes = _notes_in(fields)
+
+    def grade(at: int, value: Any) -> Grade:
+        if (error := notes.errors.get(at)) and value is None:
+            return Failure(error.cause[:LONGEST_CAUSE], error.traceback[-LONGEST_TRACEBACK:])
+        reward = as_reward(value)
+        return None if at in notes.unscored else no_reward("the service sent", value) if reward is None else reward
+
+    logged = {at: each for at, each in notes.logged.items() if 0 <= at < size and not too_deep([each])}
+    metrics = {name: [each for each in values if as_reward(each) is not None] for name, values in notes.metrics.items()}
+    return Graded([grade(at, each) for at, each in enumerate(rewards)], logged, {k: v for k, v in metrics.items() if v})
+
+
+def _integer(digits: str) -> int | float:
+    """Python refuses to make an integer of thousands of digits."""
+    return int(digits) if len(digits) < 19 else float(digits)
+
+
+def _notes_in(fields: dict[str, Any]) -> ScoreReply:
+    """What grpo-reward says beside the rewards. Another service may use the same names for other things."""
+    try:
+        return msgspec.json.decode(msgspec.json.encode(fields | {"rewards": []}), type=ScoreReply)
+    except (ValueError, RecursionError):
+        return ScoreReply([])
