@@ -20,9 +20,53 @@ _ELSEWHERE = {
     "--max-completion-length": "--max-new-tokens",
     "--lora": "--weight-bridge-mode lora_only",
     "--use-peft": "--weight-bridge-mode lora_only",
+    "--peft-config": "--weight-bridge-mode lora_only",
     "--lora-rank": "--lora-r",
+    "--model-name-or-path": "--model",
+    "--dataset-name": "--data",
+    "--eval-dataset": "--eval-data",
+    "--per-device-train-batch-size": "--batch-size",
+    "--max-prompt-length": "--max-prompt-tokens",
+    "--beta": "--kl-coef",
+    "--epsilon": "--clip-eps",
+    "--epsilon-high": "--clip-eps-high",
+    "--delta": "--dual-clip",
+    "--loss-type": "--objective",
+    "--importance-sampling-level": "--objective gspo",
+    "--scale-rewards": "--advantage-scale",
+    "--num-iterations": "--updates-per-batch",
+    "--mask-truncated-completions": "--mask-truncated",
+    "--vllm-importance-sampling-cap": "--importance-cap",
+    "--max-tool-calling-iterations": "--max-turns",
+    "--optim": "--optimizer",
+    "--lr-scheduler-type": "--lr-schedule",
+    "--bf16": "--dtype bfloat16",
+    "--fp16": "--dtype float16",
+    "--use-vllm": "--engine vllm",
+    "--vllm-mode": "--weight-bridge-mode",
+    "--vllm-max-model-length": "--max-model-len",
+    "--vllm-tensor-parallel-size": "--tensor-parallel-size",
+    "--vllm-enable-sleep-mode": "--colocate",
+    "--save-steps": "--checkpoint-interval",
+    "--save-total-limit": "--keep-checkpoints",
+    "--eval-steps": "--eval-interval",
+    "--resume-from-checkpoint": "--resume",
+    "--report-to": "--use-wandb",
+    "--chat-template-path": "--chat-template",
 }
 """What other trainers call our flags."""
+_WITHOUT_FLAG = {
+    "--args": "give each setting of a GRPOConfig by itself, under the name that docs/from-trl.md lists",
+    "--callbacks": "there are no callbacks; write a loop of your own, as docs/own-loop.md shows",
+    "--tools": "write a MultiTurnEnvironment, as docs/environments.md shows",
+    "--processing-class": "the tokenizer is the model's own; for another template, give --chat-template",
+    "--load-in-4bit": "a 4-bit base is not supported; --weight-bridge-mode lora_only takes the least memory",
+    "--push-to-hub": "a checkpoint is a plain model folder, so upload it with 'hf upload'",
+    "--logging-steps": "leave it out, as every step is on record",
+    "--log-completions": "leave it out, as samples.jsonl has completions of every step",
+    "--remove-unused-columns": "leave it out, as graders can have every column",
+}
+"""TRL's names that have no flag here, with what to do instead."""
 _VLLMS_OWN = ("--ubatch-size",)
 """Those that only look mistyped."""
 _LIKE, _VERY_LIKE = 0.78, 0.87
@@ -33,9 +77,17 @@ def refuse_mistyped(config_type: type[Options], command: str, words: Iterable[st
     known = [*_names(config_type), *_VLLMS_OWN]
     for name in (word.partition("=")[0] for word in words if word.startswith("--")):
         if name.replace("_", "-") not in known and (
-            meant := closest_flag(config_type, name, may_be_vllms=passes_flags_on(config_type))
+            remedy := remedy_for(config_type, name, passes_flags_on(config_type))
         ):
-            raise UserError(f"{place}{command} has no flag {name}", f"did you mean {meant}?", code="flag_unknown")
+            raise UserError(f"{place}{command} has no flag {name}", remedy, code="flag_unknown")
+
+
+def remedy_for(config_type: type[Options], name: str, may_be_vllms: bool = False) -> str | None:
+    """What to do about a flag that is not ours, if its name tells."""
+    if advice := _WITHOUT_FLAG.get(name.lower().replace("_", "-")):
+        return advice
+    meant = closest_flag(config_type, name, may_be_vllms)
+    return meant and f"did you mean {meant}?"
 
 
 def closest_flag(config_type: type[Options], name: str, may_be_vllms: bool = False) -> str | None:

@@ -1,7 +1,9 @@
 """grpo_trainer.train. The launcher is a child process, so the caller's signals and logging stay its own."""
 
 import dataclasses
+import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,7 +16,7 @@ from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.flags import parse
-from grpo_trainer.config.mistakes import closest_flag
+from grpo_trainer.config.mistakes import remedy_for
 from grpo_trainer.config.options import flat_fields
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError, decode_error
@@ -94,9 +96,21 @@ def _check_keywords(flags: Mapping[str, Any]) -> None:
     """The command line would pass a mistyped one on to vLLM."""
     known = {"config", *(field.name for field, _ in flat_fields(RunConfig))}
     for name in (each for each in flags if each not in known):
-        meant = closest_flag(RunConfig, flag(name))
-        remedy = f"did you mean {meant[2:].replace('-', '_')}?" if meant else "vLLM's flags go in the list vllm_args."
+        remedy = (
+            remedy_for(RunConfig, flag(name)) or "docs/flags.md lists ours, and vLLM's flags go in the list vllm_args"
+        )
+        remedy = re.sub(r"--([\w-]+)(?: (lora_only|gspo|vllm|b?float16))?", _as_keyword, remedy)
         raise UserError(f"train() has no keyword {name}", remedy, code="flag_unknown")
+    if not isinstance(model := flags.get("model_name"), str | os.PathLike | None):
+        raise UserError(
+            f"The model is a {type(model).__name__}, and each role loads it for itself",
+            "give its name, or save_pretrained() it with its tokenizer and give the folder",
+            code="flag_invalid",
+        )
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    return found[1].replace("-", "_") + (f'="{found[2]}"' if found[2] else "")
 
 
 def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
@@ -109,6 +123,8 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
+        elif name == "chat_template_kwargs" and isinstance(value, Mapping):
+            words.append(f"{flag(name)}={json.dumps(dict(value))}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:

@@ -15,7 +15,9 @@ import yaml
 from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.engines import router as router
-from grpo_trainer.engines.http_app import routes as server_routes
+from grpo_trainer.engines.generate import generate_route
+from grpo_trainer.engines.openai import OpenAiRoutes
+from grpo_trainer.engines.prompts.routes import PromptRoutes
 from grpo_trainer.envs import data_service as data
 from grpo_trainer.grading import main as reward
 from grpo_trainer.rollout_api.service import RolloutService
@@ -90,11 +92,12 @@ def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(
     [primary] = [task for task in tasks if task["name"] in header["primary_tasks"]]
     others = {task["name"]: launch(task) for task in tasks if task is not primary}
     here, servers = "trainer-0.grpo", [f"http://{each}:9001" for each in hosts["rollout"]]
+    served = OpenAiRoutes(None, None, "name"), PromptRoutes(None), WeightUpdates(None, None)
     tables = {
         "http://data-0.grpo:8001": table(data.routes(None, None, "dataset")),
         "http://reward-0.grpo:8002": table(reward.routes(None)),
         "http://api-0.grpo:8000": table(RolloutService(store, QueueOptions()).routes()),
-        servers[0]: table(server_routes(None, WeightUpdates(None, None), "name")),
+        servers[0]: table([generate_route(None), *(route for part in served for route in part.routes())]),
         "http://rollout-0.grpo:9000": table(router.routes(None)),
     }
     for url, routes in tables.items():

@@ -130,6 +130,9 @@ LOCK = threading.Lock()
     ("arguments", "told"),
     [
         ({"trainig_steps": 2}, "no keyword trainig_steps; did you mean training_steps?"),
+        ({"peft_config": object()}, 'did you mean weight_bridge_mode="lora_only"'),
+        ({"beta": 0.04}, "did you mean kl_coef?"),
+        ({"callbacks": []}, "docs/own-loop.md"),
         ({"enforce_eager": True}, "vLLM's flags go in the list vllm_args"),
         ({"lr": "fast"}, "--lr"),
         ({"dry_run": True}, "always trains"),

@@ -88,7 +88,8 @@ def test_a_grader_that_passes_its_self_test_and_then_always_fails_ends_the_envir
     )
     assert env.wait() == 2
     assert re.search(
-        r"(?s)in only_the_self_test.*answers in a row: ZeroDivisionError", env.output.rpartition("Traceback")[2]
+        r"(?s)in only_the_self_test.*episodes failed, the last because ZeroDivisionError",
+        env.output.rpartition("Traceback")[2],
     )
 
 
@@ -112,7 +113,10 @@ def test_a_dry_run_prints_prompts_answers_and_rewards_and_writes_nothing(command
     )
     dry = start(command, "--dry-run", "--reward", "last_number", "length", **where | SAMPLING | {"max_new_tokens": 60})
     dry.succeeds()
-    assert len(re.findall(r"the reference answer is '\d+'\n  user: What is", dry.output)) == 3
+    assert (
+        len(re.findall(r"the reference answer is '\d+'\n--- the model sees .*\n  <s>What is .*\?</s><s>\n", dry.output))
+        == 3
+    )
     assert len(re.findall(r"--- reward \S+ \(last_number [01], length \S+\)", dry.output)) == 12
     assert all(each.isprintable() for each in dry.output.replace("\n", ""))
     assert [each.suffix for each in tmp_path.iterdir()] == [".log"]

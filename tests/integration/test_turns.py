@@ -17,7 +17,6 @@ from grpo_trainer.envs.task import load_task
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.wire.atropos import to_posted
-from tests.support.errors import raising
 from tests.support.models import random_model
 from tests.support.roles import read_metrics
 from tests.support.training import ENVIRONMENTS, training
@@ -141,9 +140,3 @@ async def test_a_system_prompt_reaches_the_model_and_not_the_grader(embedded_ser
     group = await played(embedded_server, "Noisy", system_prompt="Be kind.", reward=(f"{ENVIRONMENTS}:prompt_length",))
     assert byte_tokenizer().decode(group.tokens[0]).startswith("<s>Be kind.</s><s>Say 0.</s>")
     assert group.scores == [len("Say 0.")] * 4
-
-
-@pytest.mark.anyio
-async def test_a_step_that_hangs_is_named(embedded_server):
-    with raising("tool_timeout", naming=r"step\(\)"):
-        await played(embedded_server, "Stuck", tool_timeout=0.2)

@@ -1,7 +1,9 @@
 """Environments whose rewards a random model can earn."""
 
+import itertools
 import json
 import subprocess
+import sys
 import threading
 import time
 import zlib
@@ -99,9 +101,68 @@ class Countdown(MultiTurnEnvironment):
         return Step(f"{self.left} left" if self.left else None, reward=1)
 
 
-class Stuck(Countdown):
+def _raise(error):
+    raise error
+
+
+def _nested():
+    value = []
+    for _ in range(5000):
+        value = [value]
+    return value
+
+
+FAULTS = {
+    "raises": lambda: json.loads("{"),
+    "hangs": lambda: threading.Event().wait(),
+    "exits": lambda: sys.exit(3),
+    "stops": lambda: _raise(StopIteration()),
+    "forges": lambda: _raise(ValueError("\x1b[2J\n00:00:00 grpo-train: warning: FORGED \ud83d" + "x" * 10**6)),
+    "2 MB": lambda: Step("x" * 2 * 10**6),
+    "20 MB": lambda: Step("x" * 2 * 10**7),
+    "half an emoji": lambda: Step("\ud83d"),
+    "nested": lambda: Step([{"role": "user", "content": "", "more": _nested()}]),
+    "bytes for a role": lambda: Step([{"role": b"user"}]),
+    "an image": lambda: Step([{"role": "user", "content": [{"type": "image"}]}]),
+    "no step": lambda: "done",
+    "nan": lambda: Step(None, float("nan")),
+    "-1e10": lambda: Step(None, -1e10),
+    "huge integer": lambda: Step(None, 10**5000),
+}
+
+
+class Faulty(Countdown):
+    """The problem names a fault, which the second episode of its group meets in its second turn."""
+
+    def __init__(self):
+        self.resets = itertools.count()
+
+    def train_problems(self):
+        return [Problem("Say 0.", columns={"fault": name}) for name in FAULTS]
+
+    def reset(self, problem):
+        self.fault = problem.columns["fault"] if next(self.resets) % 4 == 1 else None
+        return super().reset(problem)
+
     def step(self, completion):
-        threading.Event().wait()
+        self.left -= 1
+        return FAULTS[self.fault]() if self.fault and self.left == 1 else Step("Go on." if self.left else None, -1)
+
+
+class Flaky(Countdown):
+    """One call in 50 fails in each of the ways that real tools were seen to."""
+
+    WAYS = ("raises", "hangs", "exits", "2 MB", "half an emoji", "nan", "-1e10", "forges")
+
+    def __init__(self):
+        self.calls = itertools.count()
+
+    def step(self, completion):
+        self.left -= 2
+        way, rest = divmod(next(self.calls) % 50, 6)
+        if rest == 5:
+            return FAULTS[self.WAYS[way]]()
+        return Step("Go on." if self.left > 0 else None)
 
 
 class Broken(Noisy):

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import subprocess
+import sys
 import time
 
 
@@ -27,7 +28,18 @@ def moody(completion):
         os._exit(3)
     if completion == "slow":
         time.sleep(0.5)
+    if completion == "exit":
+        sys.exit(1)
     return {"none": None, "nan": float("nan"), "text": "1"}[completion] if completion.isalpha() else float(completion)
+
+
+async def moody_async(completion):
+    await asyncio.sleep(600 * (completion == "wait"))
+    return moody(completion)
+
+
+def moody_batch(completions, **kwargs):
+    return [moody(each) for each in completions]
 
 
 def some(completions, level, **kwargs):

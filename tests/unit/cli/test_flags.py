@@ -33,6 +33,9 @@ def test_help_has_every_flag_and_an_example_that_parses(role, capsys):
     [
         ("--modle m", "no flag --modle; did you mean --model?"),
         ("--model m --batchsize=4", "did you mean --batch-size?"),
+        ("--model m --beta 0.04", "did you mean --kl-coef?"),
+        ("--model m --push_to_hub", "'hf upload'"),
+        ("--model m --chat-template-kwargs enable_thinking=false", "no JSON object"),
         ("--model m --LR 1", "did you mean --lr?"),
         ("--model m --learning_rate 1", "did you mean --lr?"),
         ("--model m --no-singel-copy", "did you mean --no-single-copy?"),

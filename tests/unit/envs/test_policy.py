@@ -2,34 +2,18 @@
 
 import asyncio
 
-import msgspec
 import pytest
 
-from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.engines.embedded.server import load_engine
-from grpo_trainer.engines.generate import generate_route
-from grpo_trainer.engines.openai import OpenAiRoutes
 from grpo_trainer.envs.rollout import GroupRequests, OneQuestion, Policy, Sampler
-from grpo_trainer.net.replies import read_reply
 from grpo_trainer.wire.problems import Problem
+from tests.support.in_process import InProcess
 from tests.support.models import load, plain_logprobs
-
-
-class InProcess:
-    def __init__(self, folder):
-        engine = load_engine(ServeConfig.from_flags(model_name=folder))
-        self.routes = {each.path: each for each in (*OpenAiRoutes(engine, "m").routes(), generate_route(engine))}
-        self.paths = []
-
-    async def call(self, method, path, body, reply_type):
-        self.paths.append(path)
-        return read_reply("it", path, *await self.routes[path].answer(msgspec.json.encode(body), {}), reply_type)
 
 
 def policies(server, count):
     sampler = Sampler(server, TaskOptions.from_flags(max_new_tokens=6))
-    group = GroupRequests(sampler, count, 0, {"temperature": 1.0, "ignore_eos": True}, -1)
+    group = GroupRequests(sampler, Problem("Say."), count, 0, {"temperature": 1.0, "ignore_eos": True}, -1)
     return [Policy(group, number) for number in range(count)]
 
 
@@ -37,7 +21,7 @@ def policies(server, count):
 async def test_a_groups_episodes_of_one_question_take_one_request(model_folder):
     server = InProcess(model_folder("llama"))
     episodes = await asyncio.gather(*(OneQuestion()(Problem("Say."), each) for each in policies(server, 4)))
-    assert server.paths == ["/tokenize", "/generate"]
+    assert server.paths == ["/v1/prompt", "/generate"]
     assert len({each.samples[0].tokens.tobytes() for each in episodes}) == 4
 
 
