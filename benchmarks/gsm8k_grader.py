@@ -16,7 +16,8 @@ async def through_workers(items: list[Item], options: TaskOptions) -> tuple[list
         started = time.monotonic()
         requests = [ScoreRequest(items[at : at + 8]) for at in range(0, len(items), 8)]
         grades = [grade for each in await asyncio.gather(*map(rubric.score, requests)) for grade in each.total.grades]
-        assert len(rewards := [each for each in grades if isinstance(each, float)]) == len(items)
+        rewards = [each for each in grades if isinstance(each, float)]
+        assert len(rewards) == len(items)
         return rewards, time.monotonic() - started
 
 

@@ -95,9 +95,8 @@ def _unloadable(model_name: str, error: Exception) -> UserError:
             code="pickled_weights",
         )
     cause = str(error).strip().splitlines()[0]
-    return UserError(
-        f"Cannot load '{model_name}' ({cause})", "give a whole causal language model", code="model_unloadable"
-    )
+    remedy = "give a whole causal language model; vision models are not supported"
+    return UserError(f"Cannot load '{model_name}' ({cause})", remedy, code="model_unloadable")
 
 
 class MetaModel:

@@ -123,3 +123,15 @@ def test_our_trainer_and_environment_finish_a_run_against_atropos_own_api(embedd
     [(ids, logprobs)], _ = embedded_server.generate([1, 2, 3])
     assert gap(load(tmp_path / "run/step_6"), [1, 2, 3], ids, logprobs) < 1e-3
     assert "holds an earlier run" in start_trainer(start, embedded_server, run_api.url, save_path="again").refusal()
+
+
+@pytest.mark.slow
+def test_an_environment_that_uses_tokenize_for_trainer_runs_without_an_edit(start, model_folder, tmp_path):
+    (tmp_path / "their_env.py").write_text(
+        "import sys\nfrom atroposlib.utils.tokenize_for_trainer import tokenize_for_trainer\n"
+        "from transformers import AutoTokenizer\n"
+        "chat = [{'role': 'user', 'content': '!'}, {'role': 'assistant', 'content': '#'}]\n"
+        "if __name__ == '__main__': print(tokenize_for_trainer(AutoTokenizer.from_pretrained(sys.argv[1]), chat))"
+    )
+    (run := start("python", "-m", "grpo_trainer.cli.atropos", "their_env.py", model_folder("llama"))).succeeds()
+    assert "{'tokens': [256, 0, 257, 256, 2, 257], 'masks': [-100, -100, -100, -100, 2, 257]}" in run.output

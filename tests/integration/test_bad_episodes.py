@@ -26,7 +26,8 @@ def server(model_folder):
 
 def as_trained(group):
     """The group as the trainer gets it, and each episode's advantage, or None if it has no token."""
-    assert malformed(posted := to_posted(group)) is None
+    posted = to_posted(group)
+    assert malformed(posted) is None
     by_episode = Algorithm(AlgorithmOptions(), 512).advantages(received := to_group(posted), [received])
     return received, [float(each[0]) if len(each) else None for each in by_episode.values()]
 
@@ -149,9 +150,7 @@ async def test_thirty_steps_with_flaky_tools_and_a_flaky_service_need_no_restart
         await asyncio.to_thread(run.succeeds, 900)
     steps, _ = read_metrics(tmp_path / "run")
     shares, log = [each["episode/failed_share"] for each in steps], (tmp_path / "run/logs/env.log").read_text()
-    print(
-        f"{run.output}\nfailed share {sum(shares) / 30:.3f}; {len(judge.times)} requests; {log.count(' failed (')} kinds"
-    )
+    print(f"{run.output}\nfailed share {sum(shares) / 30:.3f}; {len(judge.times)} requests")
     assert [each["weight_version"] for each in steps] == list(range(1, 31)) and "again" not in run.output
     assert 0.2 < sum(shares) / 30 < 0.5 and judge.times[-1] > outage[0]
     assert "\x1b" not in log + run.output and "\n00:00:00" not in log + run.output

@@ -123,9 +123,11 @@ def test_a_checkpoint_keeps_its_prompts_flags_and_is_evaluated_under_them(mode, 
     start("grpo-run", **task | flags | SAMPLING | SMALL_STEPS).succeeds()
     [saved] = (tmp_path / "run").glob("*step_1")
     assert AutoTokenizer.from_pretrained(saved).chat_template == template
-    evaluation = start("grpo-eval", model=saved, eval_data="data.jsonl", max_prompt_tokens=9, **task)
-    # "WHi.Well, " has 10 tokens. Under the model's own template, or without the variable or the prefill, it would fit.
-    assert "Every held-out prompt is too long" in evaluation.refusal()
+    # "WHi.Well, " has 10 tokens, and the other prompt 11. Without any one of the flags, both would fit, or neither.
+    longer = [PREFILLED[0], {"role": "assistant", "content": "Well,  "}]
+    (tmp_path / "held.jsonl").write_text("\n".join(json.dumps({"prompt": each}) for each in (PREFILLED, longer)))
+    (evaluation := start("grpo-eval", model=saved, eval_data="held.jsonl", max_prompt_tokens=10, **task)).succeeds()
+    assert "1 of 2 held-out prompts are too long" in evaluation.output
 
 
 @pytest.mark.slow
