@@ -24,7 +24,7 @@ def main() -> None:
     parser.add_argument("--data", help="a folder with train.jsonl and test.jsonl; by default the hub's")
     options = TaskOptions.from_flags(env="gsm8k", data=parser.parse_args().data)
     task = load_task(options)
-    solutions = [each.columns["solution"] for each in task.train + task.held_out]
+    solutions = [each.columns["solution"] for each in (*task.train, *task.held_out)]
     golds = [int(each.rpartition("####")[2].replace(",", "")) for each in solutions]  # By no code of the grader's.
 
     for name, answers in (("its own answer", golds), ("that plus 1", [each + 1 for each in golds])):

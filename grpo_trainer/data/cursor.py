@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
@@ -11,7 +12,8 @@ import msgspec
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.wire.problems import DataPosition
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 differs only in its fingerprint, which takes minutes to compute for a large data set."""
 FILE_NAME = "cursor.json"
 REMEMBERED_REQUESTS = 2048
 
@@ -33,7 +35,9 @@ class Stored(msgspec.Struct):
 class Cursor:
     """Hands out the indices of one order, each once, through any restart."""
 
-    def __init__(self, folder: Path, fingerprint: str, given_seed: int | None) -> None:
+    def __init__(
+        self, folder: Path, fingerprint: str, given_seed: int | None, released_fingerprint: Callable[[], str]
+    ) -> None:
         self._path = folder / FILE_NAME
         seed = secrets.randbits(48) if given_seed is None else given_seed
         self._stored = Stored(FORMAT_VERSION, fingerprint, given_seed, DataPosition("", seed))
@@ -53,6 +57,8 @@ class Cursor:
                 "move it away, or choose another --state-dir",
                 code="cursor_unreadable",
             ) from None
+        if self._stored.format_version == 1 and self._stored.fingerprint == released_fingerprint():
+            self._stored = msgspec.structs.replace(self._stored, format_version=FORMAT_VERSION, fingerprint=fingerprint)
         if self._stored.fingerprint != fingerprint or given_seed not in (None, self._stored.given_seed):
             raise UserError(
                 f"{self._path} belongs to other data, or another --seed",
@@ -92,7 +98,7 @@ class Cursor:
 
     def _read(self) -> Stored:
         fields = msgspec.json.decode(self._path.read_bytes(), type=dict)
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
+        if (version := fields.get("format_version")) not in (1, FORMAT_VERSION):
             raise UserError(
                 f"{self._path} has format {version!r}, and this release reads {FORMAT_VERSION}",
                 "upgrade it",

@@ -1,31 +1,35 @@
 """Finds the rows that --data and --eval-data name: in a file, in a folder, or on the Hugging Face hub."""
 
-import hashlib
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from grpo_trainer.config.tasks import DataOptions
-from grpo_trainer.data.problems import known_columns, problems_of
-from grpo_trainer.data.tables import SUFFIXES, Row, numbered, read_file
+from grpo_trainer.data.arrow import ArrowTable, read_parquet
+from grpo_trainer.data.layout import known_columns
+from grpo_trainer.data.problems import Split, check_table
+from grpo_trainer.data.tables import SUFFIXES, Table
+from grpo_trainer.data.text_files import read_text_file
 from grpo_trainer.errors import UserError
-from grpo_trainer.wire.problems import Problem
 
 HELD_OUT_SPLITS = ("test", "validation", "valid", "val", "eval", "dev")
+SPREADSHEETS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
 USUAL_SHARE, USUAL_MOST = 0.1, 500
-Placed = list[tuple[Row, Problem]]
 Purpose = Literal["training", "evaluation"]
 
 
-def load_problems(name: str, options: DataOptions) -> tuple[Placed, Placed]:
-    """Those to train on, and those held out."""
-    splits = _splits(name, options, "training")
-    held_out = next((rows for split, rows in splits.items() if split != "train"), [])
+def load_splits(name: str, options: DataOptions, continues: bool) -> tuple[Split, Split]:
+    """The rows to train on, and those held out. With `continues`, a chat keeps its closing assistant message."""
+    tables = _tables(name, options, "training")
+    held_out = next((table for split, table in tables.items() if split != "train"), None)
     if options.eval_data is not None:
-        [held_out] = _splits(options.eval_data, options, "evaluation").values()
-    train = problems_of(splits["train"], options)
+        [held_out] = _tables(options.eval_data, options, "evaluation").values()
+    train = check_table(tables["train"], options, continues)
     if held_out and (options.eval_data or options.eval_fraction is None):
-        return train, problems_of(held_out, options)
+        return train, check_table(held_out, options, continues)
     return _hold_out(train, options.eval_fraction)
 
 
@@ -41,28 +45,43 @@ def _wanted(name: str, splits: Collection[str], purpose: Purpose) -> list[str]:
     return ["train", *held_out]
 
 
-def _splits(name: str, options: DataOptions, purpose: Purpose) -> dict[str, list[Row]]:
+def _tables(name: str, options: DataOptions, purpose: Purpose) -> dict[str, Table]:
     path = Path(name)
     if path.is_dir():
         files = {each.stem.lower(): each for each in sorted(path.iterdir()) if each.suffix.lower() in SUFFIXES}
         files = {split: files[split] for split in ("train", *HELD_OUT_SPLITS) if split in files}
     else:
-        files = {"train": path} if path.exists() or path.suffix.lower() in SUFFIXES else {}
+        files = {"train": path} if path.exists() or path.suffix.lower() in SUFFIXES + SPREADSHEETS else {}
     if files:
-        splits = {split: read_file(files[split], known_columns(options)) for split in _wanted(name, files, purpose)}
+        tables = {split: _read(files[split], options) for split in _wanted(name, files, purpose)}
     else:
-        splits = _from_hub(name, purpose)
-    for split, rows in splits.items():
-        if not rows:
+        tables = _from_hub(name, purpose)
+    for split, table in tables.items():
+        if not table:
             raise UserError(
                 f"{files.get(split, name)} holds no problems",
                 "write a header, then one problem a row",
                 code="no_problems",
             )
-    return splits
+    return tables
 
 
-def _from_hub(name: str, purpose: Purpose) -> dict[str, list[Row]]:
+def _read(path: Path, options: DataOptions) -> Table:
+    suffix = path.suffix.lower()
+    if suffix in SPREADSHEETS:
+        raise UserError(f"{path} is a spreadsheet", "save its sheet as CSV UTF-8, and give that", code="format_unknown")
+    if suffix not in SUFFIXES:
+        raise UserError(
+            f"Cannot tell the format of {path}",
+            f"give a file that ends in {', '.join(SUFFIXES)}",
+            code="format_unknown",
+        )
+    if suffix == ".parquet":
+        return read_parquet(path)
+    return read_text_file(path, options.data_encoding, known_columns(options))
+
+
+def _from_hub(name: str, purpose: Purpose) -> dict[str, Table]:
     """NAME or NAME:SUBSET. A folder in the hub's layout is read in the same way."""
     try:
         loaded = _download(name, purpose)
@@ -75,7 +94,7 @@ def _from_hub(name: str, purpose: Purpose) -> dict[str, list[Row]]:
             "check the name",
             code="dataset_unloadable",
         ) from None
-    return {split: numbered(f"{name} ({split})", loaded[split]) for split in _wanted(name, loaded, purpose)}
+    return {split: ArrowTable(f"{name} ({split})", loaded[split]) for split in _wanted(name, loaded, purpose)}
 
 
 def _download(name: str, purpose: Purpose) -> dict[str, Any]:
@@ -96,11 +115,9 @@ def _download(name: str, purpose: Purpose) -> dict[str, Any]:
     return builder.as_dataset()
 
 
-def _hold_out(problems: Placed, share: float | None) -> tuple[Placed, Placed]:
+def _hold_out(whole: Split, share: float | None) -> tuple[Split, Split]:
     """By a hash of the prompt, so that every run holds out the same, and no prompt is on both sides."""
-    digests = [hashlib.sha256(repr(problem.prompt).encode()).digest() for _, problem in problems]
-    distinct = sorted(set(digests))
+    distinct = np.unique(whole.digests)
     count = min(int(len(distinct) * USUAL_SHARE), USUAL_MOST) if share is None else int(len(distinct) * share)
-    chosen = set(distinct[:count])
-    pairs = list(zip(problems, digests, strict=True))
-    return [each for each, key in pairs if key not in chosen], [each for each, key in pairs if key in chosen]
+    trained = whole.digests >= distinct[count]
+    return replace(whole, chosen=trained), replace(whole, chosen=~trained)

@@ -1,17 +1,16 @@
 """grpo-data: prompts as a service, in one seeded order for all the environments that draw from it."""
 
 import asyncio
-import hashlib
 import logging
 from pathlib import Path
-
-import msgspec
 
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import DataConfig
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.cursor import Cursor
-from grpo_trainer.envs.producer import problem_at
+from grpo_trainer.data.order import problem_at
+from grpo_trainer.data.released import released_fingerprint
+from grpo_trainer.envs.dataset import Dataset
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route
@@ -24,12 +23,20 @@ log = logging.getLogger(__name__)
 def main(config: DataConfig) -> None:
     listen(config.host, config.port).close()
     task = load_task(part(TaskOptions, config), graded=False)
-    fingerprint = hashlib.sha256(msgspec.json.encode(task.train)).hexdigest()
     folder = config.state_dir or Path("grpo_data_state", str(config.port))
-    cursor = Cursor(folder, fingerprint, config.seed)
+    cursor = open_cursor(task, folder, config.seed)
     listener = listen(config.host, config.port)
     log.info("listening on http://%s:%d, with %d problems to train on", config.host, config.port, len(task.train))
     asyncio.run(serve_until_signalled(build_app(routes(task, cursor, config.env), config.demanded_token), listener))
+
+
+def open_cursor(task: Task, folder: Path, seed: int | None) -> Cursor:
+    """The place stored in the folder, which must be one in this task's problems."""
+    data = task.environment
+    if isinstance(data, Dataset):
+        return Cursor(folder, data.fingerprint(), seed, lambda: released_fingerprint(data.released_problems()))
+    fingerprint = released_fingerprint(task.train)
+    return Cursor(folder, fingerprint, seed, lambda: fingerprint)
 
 
 def routes(task: Task, cursor: Cursor, env: str) -> list[Route]:

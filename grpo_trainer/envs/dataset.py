@@ -1,14 +1,22 @@
 """The problems of a user's own data, and GSM8K."""
 
-import re
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.data.sources import Placed, load_problems
+from grpo_trainer.data.problems import Split
+from grpo_trainer.data.released import released_problems
+from grpo_trainer.data.sources import load_splits
+from grpo_trainer.data.tables import LazyList
 from grpo_trainer.envs.base import Environment
 from grpo_trainer.errors import UserError
-from grpo_trainer.grading.answers import marked_answer
-from grpo_trainer.grading.graders import NUMERIC, gold_number
+from grpo_trainer.grading.graders import COMPARING, gold_number
+from grpo_trainer.grading.references import References, require_answers, respelt_answers, usual_grader
 from grpo_trainer.wire.problems import Problem
+
+log = logging.getLogger(__name__)
 
 GSM8K_ON_THE_HUB = "openai/gsm8k:main"
 GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line of its own, as "#### N".'
@@ -17,22 +25,79 @@ GSM8K_INSTRUCTION = 'Reason step by step, then give the final number on a line o
 class Dataset(Environment):
     """The problems of --data."""
 
-    def __init__(self, options: TaskOptions) -> None:
+    def __init__(self, options: TaskOptions, graded: bool = True) -> None:
+        """Unless `graded`, data that no built-in grader suits is left without one."""
         if options.dataset.data is None:
             raise UserError("--env dataset needs --data", "give it a file, a folder or a hub name", code="flag_missing")
-        self._train, self._held_out = load_problems(options.dataset.data, options.dataset)
-        placed = self._train + self._held_out
-        self.graders = self.graders or options.graders.reward or (_usual_grader(placed),)
-        require_answers([(row.place, problem) for row, problem in placed], {*self.graders, *options.graders.reward})
+        continues = options.prompts.prompt_format == "continue"
+        self._train, self._held_out = load_splits(options.dataset.data, options.dataset, continues)
+        references = _references(self._train, self._held_out)
+        self.graders = self.graders or options.graders.reward
+        if not self.graders:
+            try:
+                self.graders = (self._usual_grader(references),)
+            except UserError:
+                if graded:
+                    raise
+        graders = {*self.graders, *options.graders.reward}
+        if graders & set(COMPARING):
+            self._require_answer_column()
+        require_answers(references, graders)
+        self._respelt = respelt_answers(references, graders)
 
-    def train_problems(self) -> list[Problem]:
-        return [self._posed(problem) for _, problem in self._train]
+    def train_problems(self) -> Sequence[Problem]:
+        return LazyList(partial(self._problem, self._train), self._train.rows)
 
-    def eval_problems(self) -> list[Problem]:
-        return [self._posed(problem) for _, problem in self._held_out]
+    def eval_problems(self) -> Sequence[Problem]:
+        return LazyList(partial(self._problem, self._held_out), self._held_out.rows)
+
+    def column_uses(self) -> dict[str, str]:
+        return self._train.layout.uses()
+
+    def fingerprint(self) -> str:
+        """Tells the problems to train on from any others."""
+        return f"{type(self).__name__} {self._train.fingerprint()}"
+
+    def released_problems(self) -> Iterator[Problem]:
+        """The problems to train on, as release 0.1.0 posed them."""
+        return map(self._posed, released_problems(self._train.layout, self._train.chosen))
+
+    def _problem(self, split: Split, row: int) -> Problem:
+        problem = split.problem(row)
+        if problem.answer in self._respelt:
+            problem = replace(problem, answer=self._respelt[problem.answer], as_given=_without(problem, "answer"))
+        return self._posed(problem)
 
     def _posed(self, problem: Problem) -> Problem:
         return problem
+
+    def _usual_grader(self, references: References) -> str:
+        layout = self._train.layout
+        if layout.is_countdown:
+            raise UserError(
+                f"{layout.table.place(0)}: the task is to reach a target, which no built-in grader can check",
+                "give --reward a function; docs/data.md has one for Countdown",
+                code="no_grader",
+            )
+        if layout.answer and layout.answer.name == "target" and "nums" in layout.table.names:
+            log.warning(
+                "%s: if this is Countdown, a built-in grader pays for merely naming the target; "
+                "docs/data.md has a reward for it",
+                layout.table.place(0),
+            )
+        self._require_answer_column()
+        if "" in references.counts:
+            require_answers(references, {"exact"})
+        return usual_grader(references, str(self._train.problem(0).prompt))
+
+    def _require_answer_column(self) -> None:
+        for split in (self._train, self._held_out):
+            if not (split.layout.answer or any(split.answers)):
+                raise UserError(
+                    f"{split.layout.table.place(0)}: no column is a usual answer",
+                    "name it with --answer-column, or give --reward a function",
+                    code="column_missing",
+                )
 
 
 class Gsm8k(Dataset):
@@ -42,46 +107,29 @@ class Gsm8k(Dataset):
     watched = ("last_number",)
     """Reported beside the reward, since much early gain is only format."""
 
-    def __init__(self, options: TaskOptions) -> None:
-        super().__init__(options.with_flags(data=options.dataset.data or GSM8K_ON_THE_HUB))
+    def __init__(self, options: TaskOptions, graded: bool = True) -> None:
+        super().__init__(options.with_flags(data=options.dataset.data or GSM8K_ON_THE_HUB), graded)
 
     def _posed(self, problem: Problem) -> Problem:
         """A chat, as verl prepares it, has an instruction of its own."""
-        prompt = f"{problem.prompt}\n{GSM8K_INSTRUCTION}" if isinstance(problem.prompt, str) else problem.prompt
-        return Problem(prompt, str(gold_number(problem.answer)), {"solution": problem.answer} | problem.columns)
-
-
-def require_answers(placed: list[tuple[str, Problem]], graders: set[str]) -> None:
-    """Refuse a problem whose reference answer its grader could not use."""
-    for place, problem in placed if graders & {*NUMERIC, "math", "exact"} else ():
-        if not problem.answer:
-            raise UserError(
-                f"{place}: no column is a usual answer",
-                "name it with --answer-column, or give --reward a function",
-                code="column_missing",
-            )
-        if graders & set(NUMERIC) and gold_number(problem.answer) is None:
-            raise UserError(
-                f"{place}: the answer {problem.answer!r:.60} is no number",
-                "write it as 1234.5, or choose another --reward",
-                code="answer_not_number",
-            )
-
-
-def _usual_grader(placed: Placed) -> str:
-    others = [(row, each.answer) for row, each in placed if not _is_plain_number(each.answer)]
-    if not others:
-        return "last_number"
-    if len(others) < len(placed) / 10 or others[0][1].startswith("["):
-        row, answer = others[0]
-        raise UserError(
-            f"{row.place}: no grader is the obvious one for the answer {answer!r:.60}",
-            "choose a --reward",
-            code="no_grader",
+        return replace(
+            problem,
+            prompt=f"{problem.prompt}\n{GSM8K_INSTRUCTION}" if isinstance(problem.prompt, str) else problem.prompt,
+            answer=str(gold_number(problem.answer)),
+            columns={"solution": problem.answer} | problem.columns,
+            as_given=_without(problem, "prompt"),
         )
-    return "math" if all(marked_answer(each.answer) for _, each in placed) else "exact"
 
 
-def _is_plain_number(answer: str) -> bool:
-    """007 is a code, and "3 May" a date."""
-    return gold_number(answer) is not None and not re.search(r"^0\d|[^\W\d]", marked_answer(answer) or answer)
+def _references(train: Split, held_out: Split) -> References:
+    """The answers of the one table that the splits share, or of both of theirs."""
+    first, second, count = train.layout.table, held_out.layout.table, len(train.answers)
+    return References(
+        train.answers if first is second else train.answers + held_out.answers,
+        lambda at: first.place(at) if at < count else second.place(at - count),
+        ";" if second.delimiter == ";" else first.delimiter,
+    )
+
+
+def _without(problem: Problem, name: str) -> dict[str, object]:
+    return {each: value for each, value in problem.as_given.items() if each != name}

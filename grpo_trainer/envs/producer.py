@@ -4,8 +4,8 @@ import asyncio
 import logging
 import random
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
 from random import Random
 from typing import Protocol
 
@@ -13,6 +13,7 @@ from aiohttp import ClientSession
 
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GroupOptions
+from grpo_trainer.data.order import problem_at
 from grpo_trainer.envs.rollout import PromptTooLong
 from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_REQUESTS_IN_FLIGHT, EpisodeRunner
 from grpo_trainer.envs.task import Task
@@ -41,21 +42,10 @@ class Order(Protocol):
         """The next problem, and its index."""
 
 
-def problem_at(problems: list[Problem], seed: int, index: int) -> Problem:
-    """The problem at this place in the order of a seed. Indices go on counting through the epochs."""
-    epoch, place = divmod(index, len(problems))
-    return problems[_shuffled(seed, epoch, len(problems))[place]]
-
-
-@lru_cache(2)
-def _shuffled(seed: int, epoch: int, count: int) -> list[int]:
-    return random.Random(f"{seed} epoch {epoch}").sample(range(count), count)
-
-
 class OwnOrder:
     """Shuffled anew for each epoch, and fixed by a seed."""
 
-    def __init__(self, problems: list[Problem], seed: int | None) -> None:
+    def __init__(self, problems: Sequence[Problem], seed: int | None) -> None:
         self._problems = problems
         self.seed = random.getrandbits(48) if seed is None else seed
         self._remaining = DataPosition("", self.seed).remaining()

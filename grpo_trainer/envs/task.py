@@ -1,22 +1,22 @@
 """Puts together what the flags ask for: an environment, its problems, and its graders."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.data.tables import LazyList
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
-from grpo_trainer.envs.dataset import Dataset, Gsm8k, require_answers
+from grpo_trainer.envs.dataset import Dataset, Gsm8k
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
+from grpo_trainer.grading.references import References, require_answers
 from grpo_trainer.grading.specs import ENVIRONMENT
 from grpo_trainer.net.client import Client
 from grpo_trainer.wire.problems import DatasetInfo, Problem
@@ -35,13 +35,15 @@ class Task:
 
     name: str
     environment: Environment
-    train: list[Problem]
-    """With a service, only one example."""
+    train: Sequence[Problem]
+    """A file's problems are made as they are asked for. With a service, there is only one example."""
     held_out: list[Problem]
     graders: dict[str, float]
     """Their weights. The first says whether an answer is correct."""
     service: DatasetInfo | None = None
     """What grpo-data says of the problems that it holds."""
+    column_uses: dict[str, str] = field(default_factory=dict)
+    """What each of a file's columns is used as, or "" if it is only offered to graders."""
 
     @property
     def train_count(self) -> int:
@@ -53,11 +55,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     if options.dataset.data_url:
         return _served_task(options, options.dataset.data_url)
     given = options.environment
-    if not graded and given == "dataset":
-        with suppress(UserError):
-            return load_task(options)
-        return dataclasses.replace(load_task(options.with_flags(reward=("length",))), graders={})
-    environment = _environment(given, options)
+    environment = _environment(given, options, graded)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
         raise UserError(
@@ -66,7 +64,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     graders = options.graders.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
-    if not graders and not isinstance(environment, MultiTurnEnvironment):
+    if graded and not graders and not isinstance(environment, MultiTurnEnvironment):
         raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = (
@@ -74,7 +72,8 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
         if given == "dataset" and options.dataset.data
         else given.rpartition(":")[2]
     )
-    return Task(name, environment, train, held_out[: options.eval_limit], graders)
+    uses = environment.column_uses() if isinstance(environment, Dataset) else {}
+    return Task(name, environment, train, list(held_out[: options.eval_limit]), graders, column_uses=uses)
 
 
 def _served_task(options: TaskOptions, url: str) -> Task:
@@ -98,7 +97,8 @@ def _served_task(options: TaskOptions, url: str) -> Task:
             f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
         )
     example, held_out = found.example, found.held_out
-    require_answers([(f"a problem of {url}", each) for each in (example, *held_out)], set(graders))
+    answers = [each.answer for each in (example, *held_out)]
+    require_answers(References(answers, lambda _: f"a problem of {url}"), set(graders))
     return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
 
 
@@ -111,7 +111,7 @@ def _name_of(data: Path) -> str:
     return data.resolve().parent.name if data.stem.lower() == "train" else data.stem
 
 
-def _environment(name: str, options: TaskOptions) -> Environment:
+def _environment(name: str, options: TaskOptions, graded: bool) -> Environment:
     found = BUILT_IN.get(name) or load_name(name, "--env", BUILT_IN)
     if not (inspect.isclass(found) and issubclass(found, Environment)):
         raise UserError(
@@ -124,7 +124,7 @@ def _environment(name: str, options: TaskOptions) -> Environment:
             code="not_an_environment",
         )
     if issubclass(found, Dataset):
-        return found(options)
+        return found(options, graded)
     if options.dataset.data or options.dataset.eval_data:
         raise UserError(
             f"{name} has problems of its own",
@@ -134,7 +134,9 @@ def _environment(name: str, options: TaskOptions) -> Environment:
     return found()
 
 
-def _checked(problems: Sequence[Problem]) -> list[Problem]:
+def _checked(problems: Sequence[Problem]) -> Sequence[Problem]:
+    if isinstance(problems, LazyList):  # A file's rows have been checked.
+        return problems
     listed = list(problems)
     for each in listed:
         if not isinstance(each, Problem):
@@ -145,7 +147,7 @@ def _checked(problems: Sequence[Problem]) -> list[Problem]:
             )
         try:
             msgspec.json.encode(each)
-        except TypeError as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise UserError(
                 f"A problem cannot be sent to a grader ({error})", "keep to JSON's values", code="problem_invalid"
             ) from None

@@ -17,6 +17,10 @@ _UNIT = re.compile(r"[^\d\\^]*")
 _DECORATION = re.compile(r"\\(?:text(?:bf|rm)?|math(?:bf|rm)|mbox)\b|\\[,!;]|\\(?=[$% ])|\\[()\[\]]|\*\*")
 _MARK = re.compile(r"\\boxed\s*\{|####(?!#)")
 _BRACE = re.compile(r"\\.|[{}]")
+_ANSWER_LINE = re.compile(r"(?i)\banswer\**[ \t]*:\**\s*+(.+)")
+_PLACEHOLDER = re.compile(r"(?i)#?n/a|na|nan|null|#(?:value!|ref!|div/0!|name\?|num!)|[-?\u2013\u2014]|proof|notfound")
+_LATEX_WORDS = re.compile(r"\\(?:text\w*|mbox|mathrm|begin|end) ?\{[^{}]*\}|\\[a-zA-Z]+")
+_PROSE = re.compile(r"\b(?:[^\W\d]{2,}+,? ){2}[^\W\d]{2}|[\u4e00-\u9fff]{8}")
 LONGEST_ANSWER = 1000
 
 
@@ -28,6 +32,12 @@ def last_number(text: str) -> Decimal | None:
 def marked_answer(text: str) -> str | None:
     """What the last closed \\boxed{} holds; or without one, the rest of the line after the last ####."""
     return boxed_answer(text) or next((answer for answer, _ in _marks(text)), None)
+
+
+def stated_answer(text: str) -> str | None:
+    """The rest of the line after the last "Answer:", as DAPO's prompts ask for it."""
+    lines = _ANSWER_LINE.findall(text)
+    return lines[-1][:LONGEST_ANSWER].strip(" *.") if lines else None
 
 
 def boxed_answer(text: str) -> str | None:
@@ -48,6 +58,23 @@ def as_number(text: str) -> Decimal | None:
     """For a text that is one number, with at most a currency and a unit."""
     found = _LEADING_NUMBER.match(plain := _plain(text))
     return _value(found) if found and _UNIT.fullmatch(plain, found.end()) else None
+
+
+def lacks_final_answer(reference: str) -> bool:
+    """True for a reference that gives nothing to compare with: a proof, other prose, or a word for "none"."""
+    if marked_answer(reference):
+        return False
+    is_sentence = len(reference) > 60 or reference.endswith(
+        (".", "\u3002")
+    )  # A name, such as "Rio de Janeiro", is none.
+    return is_placeholder(reference) or (
+        is_sentence and bool(_PROSE.search(_LATEX_WORDS.sub("", reference[:LONGEST_ANSWER])))
+    )
+
+
+def is_placeholder(reference: str) -> bool:
+    """True for what spreadsheets and data sets write where there is no answer."""
+    return _PLACEHOLDER.fullmatch(reference) is not None
 
 
 def _marks(text: str) -> Iterator[tuple[str, bool]]:

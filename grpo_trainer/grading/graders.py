@@ -7,6 +7,8 @@ from typing import Any
 from grpo_trainer.grading import answers
 
 NUMERIC = ("gsm8k", "last_number")
+COMPARING = (*NUMERIC, "math", "exact")
+"""The graders that need a reference answer."""
 
 
 def gold_number(answer: str) -> Decimal | None:
@@ -23,7 +25,8 @@ def last_number(completion: str, answer: Any) -> float:
     return float(answers.last_number(completion) == _required_number(answer))
 
 
-def math(completion: str, answer: Any) -> float:
+def math(completion: str, answer: Any) -> float | None:
+    """None, for "does not apply", where the reference has no final answer."""
     from math_verify import LatexExtractionConfig, parse, verify
 
     def parsed(latex: str) -> list[Any]:
@@ -31,9 +34,11 @@ def math(completion: str, answer: Any) -> float:
         boxed = f"\\boxed{{{latex.strip().strip('$')}}}"
         return parse(boxed, [LatexExtractionConfig()], parsing_timeout=None, raise_on_error=True)
 
+    if answers.lacks_final_answer(str(answer)):
+        return None
     if not (gold := parsed(answers.marked_answer(str(answer)) or str(answer))):
         raise ValueError(f"math-verify cannot read the reference answer {answer!r:.60}")
-    if not (given := parsed(answers.marked_answer(completion) or "")):
+    if not (given := parsed(answers.marked_answer(completion) or answers.stated_answer(completion) or "")):
         return 0.0
     return float(verify(gold, given, timeout_seconds=None, raise_on_error=True) and not _far_apart(gold[0], given[0]))
 
@@ -50,7 +55,7 @@ def length(completion: str) -> float:
     return -len(completion) / 1000
 
 
-BUILT_IN: dict[str, Callable[..., float]] = {
+BUILT_IN: dict[str, Callable[..., float | None]] = {
     "gsm8k": gsm8k,
     "last_number": last_number,
     "math": math,

@@ -1,4 +1,4 @@
-"""The most that a request may bring. docs/faults-and-limits.md states them."""
+"""The most that a request or a data file may bring. docs/faults-and-limits.md states them."""
 
 BODY_BYTES = 256 * 2**20
 NESTING = 32
@@ -7,3 +7,12 @@ SEQUENCES_A_STEP = 2**16
 TOKENS_A_SEQUENCE = 2**20
 SAMPLES_A_REQUEST = 4096
 ITEMS_A_REQUEST = 4096
+
+TEXT_FILE_BYTES = 8 * 2**30
+COLUMNS = 2**14
+ROW_CHARACTERS = 2**28
+ROW_NESTING = 100
+CHAT_NESTING = NESTING - 4
+"""A chat and its tools travel in a group, a few levels down."""
+NUMBER_CHARACTERS = 4300
+"""Python reads no longer integer."""

@@ -9,8 +9,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from grpo_trainer.algorithms.objectives import OBJECTIVES
+from grpo_trainer.data.order import problem_at
 from grpo_trainer.envs.arithmetic import Arithmetic
-from grpo_trainer.envs.producer import problem_at
 from tests.support.models import load
 from tests.support.roles import read_metrics
 

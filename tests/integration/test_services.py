@@ -95,7 +95,7 @@ def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):
     assert "other data, or another --seed" in serve_data(eval_fraction=0.5).refusal()
     for text, named in (
         (stored[:-9], "Cannot use"),
-        (stored.replace('"format_version":1', '"format_version":2'), "format 2"),
+        (stored.replace('"format_version":2', '"format_version":3'), "format 3"),
     ):
         (tmp_path / "state/cursor.json").write_text(text)
         assert named in serve_data().refusal() and (tmp_path / "state/cursor.json").read_text() == text

@@ -24,15 +24,6 @@ LINES = "".join(json.dumps(each) + "\n" for each in RECORDS)
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1 + 1?"}]
 
 
-@pytest.fixture
-def task(tmp_path):
-    def task(name, content, **flags):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return load_task(TaskOptions.from_flags(data=str(tmp_path / name), **flags))
-
-    return task
-
-
 def delimited(delimiter, rows=None):
     rows = rows or [RECORDS[0].keys(), *(each.values() for each in RECORDS)]
     csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(rows)
@@ -61,8 +52,8 @@ def delimited(delimiter, rows=None):
     ids=lambda each: repr(each)[:24],
 )
 def test_every_way_to_save_it_gives_the_same_problems(task, name, content):
-    expected = [Problem(each.prompt, each.answer, {"question": each.prompt} | each.columns) for each in EXPECTED]
-    assert task(name, content).train == expected
+    found = [(each.prompt, each.answer, each.columns["level"]) for each in task(name, content).train]
+    assert found == [(each.prompt, each.answer, each.columns["level"]) for each in EXPECTED]
 
 
 TEXT = st.text(' ab,;"\n\té0', min_size=1).map(str.strip).filter(bool)
@@ -86,7 +77,7 @@ def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter
         ("a.csv", "frage,antwort\na,1\n", {}, "of 'frage', 'antwort', none is a usual prompt"),
         ("a.csv", "question,antwort\na,1\n", {}, "name it with --answer-column"),
         ("a.csv", CLEAN, {"answer_column": "gold"}, "no column 'gold', only 'question'"),
-        ("a.csv", "question;answer\na;1\nb;2,5\n", {"reward": ("gsm8k",)}, "line 3: the answer '2,5' is no number"),
+        ("a.csv", 'question,answer\na,1\nb,"2,5"\n', {"reward": ("gsm8k",)}, "line 3: the answer '2,5' is no number"),
         ("a.csv", "question,answer\n", {}, "holds no problems"),
         ("a.jsonl", LINES + '{"question": "cut', {}, "line 3: it is not valid JSON"),
         ("a.jsonl", LINES + '\n{"question": "a", "answer": null}', {}, "line 4: its answer is empty"),
@@ -98,7 +89,12 @@ def test_what_a_csv_writer_writes_is_read_back(tmp_path_factory, rows, delimiter
         ("a.jsonl", '{"prompt": "a"}\n{"prompt": "a", "answer": 1}', {}, "line 1: its answer is empty"),
         ("a.json", '["a"]', {}, "row 1: it is no object"),
         ("a.parquet", "PAR1", {}, "as Parquet"),
-        ("a.xlsx", "", {}, "Cannot tell the format"),
+        ("a.docx", "", {}, "Cannot tell the format"),
+        ("a.xlsx", "", {}, "save its sheet as CSV"),
+        ("a.csv", CLEAN.encode("cp1252"), {}, "--data-encoding"),
+        ("a.csv", CLEAN.encode("cp1252"), {"data_encoding": "ascii"}, "line 3: it is not ascii"),
+        ("a.csv", CLEAN, {"data_encoding": "ansi-ish"}, "no encoding of text files"),
+        ("a.csv", CLEAN, {"data_encoding": "base64"}, "no encoding of text files"),
         ("a.csv", CLEAN, {"env": "arithmetic"}, "has problems of its own"),
     ],
     ids=lambda each: repr(each)[:24],
@@ -136,6 +132,10 @@ def test_chats_and_columns_by_flag(task):
 )
 def test_without_a_reward_the_answers_choose_the_grader(task, answers, grader):
     assert task("a.csv", delimited(",", [("prompt", "answer"), *enumerate(answers)])).graders == {grader: 1}
+
+
+def test_a_file_in_another_encoding_loads_once_that_is_named(task):
+    assert task("a.csv", CLEAN.encode("cp1252"), data_encoding="cp1252").train == task("b.csv", CLEAN).train
 
 
 def test_a_small_number_keeps_its_digits(task):

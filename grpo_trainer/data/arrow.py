@@ -1,0 +1,76 @@
+"""Parquet files and the hub's data sets, which stay in the memory map that `datasets` makes of them."""
+
+import tempfile
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from grpo_trainer.data.tables import Row, Table
+from grpo_trainer.errors import UserError
+
+ROWS_A_BATCH = 1000
+
+
+class ArrowTable(Table):
+    """A `datasets.Dataset`. A scan converts only the columns that it names."""
+
+    def __init__(self, name: object, dataset: Any) -> None:
+        self._name, self._data, self._features = name, dataset.data, dataset.features
+        self.names = dataset.column_names
+        types = {field.name: str(field.type) for field in self._data.schema}
+        self.null_filled = {name for name, kind in types.items() if "struct<" in kind}
+        _keep_media_encoded(self._features)
+        self._holds_json = {name for name, feature in self._features.items() if "Json(" in repr(feature)}
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def row(self, at: int) -> Row:
+        return self._rows(at, 1, self.names)[0]
+
+    def place(self, at: int) -> str:
+        return f"{self._name}, row {at + 1}"
+
+    def scan(self, names: Collection[str]) -> Iterator[Row]:
+        for start in range(0, len(self), ROWS_A_BATCH):
+            yield from self._rows(start, ROWS_A_BATCH, list(names))
+
+    def _rows(self, start: int, count: int, names: list[str]) -> list[Row]:
+        try:
+            batch = self._data.fast_slice(start, count).select(names).to_pydict()
+            for name in self._holds_json.intersection(names):
+                batch[name] = self._features.decode_column(batch[name], name)
+        except (ValueError, OverflowError) as error:
+            where = f"row {start + 1}" if count == 1 else f"rows {start + 1} to {min(start + count, len(self))}"
+            raise UserError(
+                f"{self._name}, {where}: a cell cannot be read ({error})", "write it again", code="data_malformed"
+            ) from None
+        return [dict(zip(names, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
+
+
+def read_parquet(path: Path) -> ArrowTable:
+    from datasets import Dataset, disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        with tempfile.TemporaryDirectory() as cache:  # The map outlives its file, which thus never litters the disk.
+            dataset = Dataset.from_parquet(str(path), cache_dir=cache, keep_in_memory=False)
+        dataset.data.validate(full=True)
+    except Exception as error:  # It wraps pyarrow's errors in several of its own.
+        raise UserError(
+            f"Cannot read {path} as Parquet ({error.__cause__ or error})",
+            f"write it again, or if {tempfile.gettempdir()} has no room to unpack it, set TMPDIR",
+            code="data_malformed",
+        ) from None
+    return ArrowTable(path, dataset)
+
+
+def _keep_media_encoded(feature: Any) -> None:
+    """A picture or a sound stays bytes, since no grader could be sent it decoded."""
+    if isinstance(feature, dict):
+        for each in feature.values():
+            _keep_media_encoded(each)
+    elif hasattr(feature, "feature"):
+        _keep_media_encoded(feature.feature)
+    elif hasattr(feature, "decode") and type(feature).__name__ != "Json":
+        feature.decode = False

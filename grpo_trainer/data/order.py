@@ -1,0 +1,19 @@
+"""The order of an epoch's problems. Stored runs hold places in it, so it must never change."""
+
+import random
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
+
+from grpo_trainer.wire.problems import Problem
+
+
+def problem_at(problems: Sequence[Problem], seed: int, index: int) -> Problem:
+    """The problem at this place in the order of a seed. Indices go on counting through the epochs."""
+    epoch, place = divmod(index, len(problems))
+    return problems[_shuffled(seed, epoch, len(problems))[place]]
+
+
+@lru_cache(2)
+def _shuffled(seed: int, epoch: int, count: int) -> Sequence[int]:
+    return array("q", random.Random(f"{seed} epoch {epoch}").sample(range(count), count))
