@@ -17,9 +17,10 @@ import msgspec
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.answers import marked_answer
 from grpo_trainer.grading.calling import Convention
+from grpo_trainer.grading.graders import COMPARING
 from grpo_trainer.grading.pool import LocalGrader
 from grpo_trainer.grading.rubric import Part, Rubric
-from grpo_trainer.grading.specs import MODEL, REFERENCE_GRADERS
+from grpo_trainer.grading.specs import MODEL
 from grpo_trainer.wire.grading import Failure, Grade, Item, ScoreRequest
 from grpo_trainer.wire.problems import Problem
 
@@ -74,7 +75,7 @@ async def try_graders(rubric: Rubric, problems: Iterable[Problem]) -> None:
             outcomes = [Outcome(looked_at[0], (await part.grader.grade(request)).grades, [])]
         else:
             outcomes = await _settle(name, part.grader, _chosen(looked_at, part))
-            if (place == 0 or part.spec in REFERENCE_GRADERS) and not _all_failed(outcomes):
+            if (place == 0 or part.spec in COMPARING) and not _all_failed(outcomes):
                 _warn_if_misleading(name, outcomes, decides_accuracy=place == 0)
         if _all_failed(outcomes):
             raise _broken(name, outcomes[0])
@@ -94,7 +95,7 @@ def _chosen(problems: list[Problem], part: Part) -> list[Problem]:
     by_kind: dict[str, list[Problem]] = {}
     for problem in problems:
         by_kind.setdefault(_kind_of(problem), []).append(problem)
-    count = PROBLEMS_TRIED_IF_BUILT_IN if part.spec in REFERENCE_GRADERS else PROBLEMS_TRIED
+    count = PROBLEMS_TRIED_IF_BUILT_IN if part.spec in COMPARING else PROBLEMS_TRIED
     return [problem for kind in by_kind.values() for problem in kind[:count]]
 
 

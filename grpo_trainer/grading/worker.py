@@ -15,8 +15,8 @@ from grpo_trainer.base.user_code import load_function, load_name
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.calling import Convention, RewardFunction, Signature
 from grpo_trainer.grading.failures import failure_from
-from grpo_trainer.grading.graders import BUILT_IN
-from grpo_trainer.grading.specs import ENVIRONMENT, MODEL, REFERENCE_GRADERS
+from grpo_trainer.grading.graders import BUILT_IN, COMPARING
+from grpo_trainer.grading.specs import ENVIRONMENT, MODEL
 from grpo_trainer.wire.grading import Failure, Graded, ScoreRequest
 from grpo_trainer.wire.problems import Problem
 
@@ -38,7 +38,7 @@ def load_grader(spec: str, timeout_seconds: float, trust_remote_code: bool = Fal
         function = _method_of(load_name(spec.removeprefix(ENVIRONMENT), "--env", ())())
     else:
         function = BUILT_IN.get(spec) or load_function(spec, "--reward", BUILT_IN)
-    if spec in REFERENCE_GRADERS:  # Also takes the imports out of the first deadline.
+    if spec in COMPARING:  # Also takes the imports out of the first deadline.
         scores = [function(completion=f"\\boxed{{{each}}}", answer="18") for each in (18, 17)]
         if scores != [1, 0]:
             raise UserError(
