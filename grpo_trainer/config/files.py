@@ -1,10 +1,13 @@
 """Configs as YAML files. A file is turned into flags, so that both pass through one parser."""
 
 import dataclasses
+import json
+import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
@@ -12,6 +15,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.fields import flags_of
 from grpo_trainer.config.options import Options, flat_fields
 from grpo_trainer.config.training import OpenSwitch
+from grpo_trainer.config.yaml_text import Text, read_yaml
 from grpo_trainer.errors import UserError
 
 FORMAT_VERSION = 1
@@ -21,29 +25,19 @@ INPUTS = "inputs"
 """The folder of a run directory that holds what a script gave: its rows and its code."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_NULLS = ("~", "null")
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves every value as text, since YAML's own guesses misread 1e-5 and 010, and refuses a repeated key."""
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value.lower() in _NULLS else super().construct_scalar(node)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            name = _field_name(str(key.value))
-            if name in seen:
-                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
-            seen.add(name)
-        return super().construct_mapping(node, deep)
+_JSON_FLAGS = ("chat_template_kwargs",)
+"""Those that take a JSON object, which a file may give as a mapping."""
+_NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def save_config(config: Any, path: Path) -> None:
     """Write every flag's value, in a file that --config reads."""
-    text = yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False)
-    try:  # A resume reads it, so a full disk must not leave half of it.
+    write_whole(path, yaml.safe_dump({"format_version": FORMAT_VERSION, **plain_values(config)}, sort_keys=False))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Replace a file that a resume reads, of which a full disk must not leave half."""
+    try:
         (partial := path.with_name(f".{path.name}.partial")).write_text(text)
         partial.rename(path)
     except OSError as error:
@@ -64,16 +58,23 @@ def is_resolved(path: Path) -> bool:
 
 
 def stored_vllm_args(path: Path) -> tuple[str, ...]:
-    return tuple(_read(path).get("vllm_args") or ())
+    return tuple(map(str, _read(path).get("vllm_args") or ()))
+
+
+def stored_save_path(path: Path) -> Path:
+    """The --save-path of a stored config, as it was given."""
+    return Path(str(_read(path).get("save_path") or ""))
 
 
 def flags_from_file(path: Path, config_type: type[Options], left_out: tuple[str, ...] = ()) -> list[str]:
     """The command line that a config file stands for."""
-    values = {name: value for name, value in _flattened(path, config_type).items() if name not in left_out}
+    values: dict[Any, Any] = {
+        name: each for name, each in _flattened(path, config_type).items() if name not in left_out
+    }
     version = values.pop("format_version", str(FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise UserError(
-            f"{path} has format_version {version}, and this release reads {FORMAT_VERSION}",
+            f"{path} has format_version {version!s:.20}, and this release reads {FORMAT_VERSION}",
             "upgrade it",
             code="format_too_new",
         )
@@ -83,23 +84,23 @@ def flags_from_file(path: Path, config_type: type[Options], left_out: tuple[str,
     return [word for name, value in values.items() for word in _flags(path, name, value, field_types.get(name))]
 
 
-def _flattened(path: Path, config_type: type[Options]) -> dict[str, Any]:
+def _flattened(path: Path, config_type: type[Options]) -> dict[Text, Any]:
     """A file's settings by flag. It may put some under the name of their group."""
     groups = {
         field.name: field.default for field in dataclasses.fields(config_type) if isinstance(field.default, Options)
     }
-    values: dict[str, Any] = {}
+    values: dict[Text, Any] = {}
     for key, value in _read(path).items():
         group = groups.get(key) if isinstance(value, dict) else None
-        if isinstance(value, dict) and not group:
+        if isinstance(value, dict) and not group and _field_name(key) not in _JSON_FLAGS:
             remedy = f"write them at the top level, or under one of {', '.join(groups)}"
-            raise UserError(f"In {path}, '{key}' holds nested settings", remedy, code="config_malformed")
+            raise UserError(f"{_place(path, key)} holds nested settings", remedy, code="config_malformed")
         for inner, each in value.items() if group else [(key, value)]:
-            if (name := _field_name(str(inner))) in values:
-                raise UserError(f"In {path}, '{inner}' is set twice", "remove one", code="config_malformed")
+            if (name := Text(_field_name(inner), inner.line)) in values:
+                raise UserError(f"{_place(path, inner)} is set twice", "remove one", code="config_malformed")
             if group and name not in group.flag_values():
                 raise UserError(
-                    f"In {path}, '{key}' has no setting '{inner}'",
+                    f"{_place(path, key)} has no setting '{inner:.60}'",
                     f"it has {', '.join(group.flag_values())}",
                     code="config_malformed",
                 )
@@ -107,57 +108,69 @@ def _flattened(path: Path, config_type: type[Options]) -> dict[str, Any]:
     return values
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        values = yaml.load(path.read_bytes(), _TextLoader)  # From bytes, YAML detects a BOM and UTF-16.
-    except OSError as error:
-        raise UserError(
-            f"Cannot read {path} ({error.strerror})", "check the path given to --config", code="file_unreadable"
-        ) from None
-    except yaml.YAMLError as error:
-        cause = str(error).splitlines()[0]
-        if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-            cause = f"line {error.problem_mark.line + 1}: {error.problem}"
-        raise UserError(
-            f"{path} is not valid YAML ({cause})", "write one 'flag: value' a line, in UTF-8", code="config_malformed"
-        ) from None
-    if not isinstance(values, dict | None):
+def _read(path: Path) -> dict[Any, Any]:
+    if not isinstance(values := read_yaml(path), dict | None):
         raise UserError(f"{path} does not hold settings", "write one 'flag: value' a line", code="config_malformed")
     return values or {}
 
 
-def _flags(path: Path, name: str, value: Any, field_type: Any) -> list[str]:
+def _flags(path: Path, name: Text, value: Any, field_type: Any) -> list[str]:
     if value is None:
         return []
+    if name in _JSON_FLAGS and isinstance(value, dict):
+        return [f"{flag(name)}={json.dumps(_typed(path, name, value), ensure_ascii=False)}"]
     if value == "":
         raise UserError(
-            f"In {path}, '{name}' has no value", "give it one, or write null for its default", code="flag_without_value"
+            f"{_place(path, name)} has no value",
+            "give it one, or write null for its default",
+            code="flag_without_value",
         )
-    if isinstance(value, list) and all(isinstance(item, str) for item in value):
-        return value if name == "vllm_args" else [flag(name), *map(os.path.expanduser, value)]
-    if not isinstance(value, str):
-        raise UserError(
-            f"In {path}, '{name}' holds nested settings",
-            "give it a plain value",
-            code="config_malformed",
-        )
+    texts = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, Text) for each in texts):
+        raise UserError(f"{_place(path, name)} holds nested settings", "give it a plain value", code="config_malformed")
+    if _takes_numbers(field_type):
+        for each in texts:
+            _require_finite(path, name, each)
+    if isinstance(value, list):
+        words = list(map(str, value))
+        return words if name == "vllm_args" else [flag(name), *map(os.path.expanduser, words)]
     if name == "resume" and value.lower() in _BOOLEANS:
         return [flag(name)] if _BOOLEANS[value.lower()] else []
     if field_type in (bool, OpenSwitch, None) and value.lower() in _BOOLEANS:
         return [flag(name if _BOOLEANS[value.lower()] else f"no_{name}")]
     if field_type in (bool, OpenSwitch):
-        raise UserError(f"In {path}, '{name}' is '{value}'", "write true or false", code="flag_invalid")
+        raise UserError(f"{_place(path, name)} is '{value:.60}'", "write true or false", code="flag_invalid")
     return [f"{flag(name)}={os.path.expanduser(value)}"]  # As a shell would.
 
 
-def with_moved_inputs(word: str, run_dir: Path) -> str:
-    """If a stored flag names a script's inputs where the run once was, name them where the run is now."""
-    if found := re.fullmatch(rf"(--[\w-]+=|)(/.*/{INPUTS})/(.+)", word):
-        flag_name, earlier, name = found.groups()
-        inputs = run_dir.absolute() / INPUTS
-        if not Path(earlier).exists() and (inputs / name.partition(":")[0]).exists():
-            return f"{flag_name}{inputs / name}"
-    return word
+def _typed(path: Path, name: str, value: Any) -> Any:
+    """A value for JSON, in which what stands without quotes may be a switch, a number or null."""
+    if isinstance(value, dict):
+        return {key: _typed(path, name, each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(path, name, each) for each in value]
+    if value is None or value.quoted:
+        return value
+    if _NUMBER.fullmatch(value):
+        _require_finite(path, name, value)
+        return int(value) if value.lstrip("+-").isdigit() else float(value)
+    return _BOOLEANS.get(value.lower(), value or None)
+
+
+def _takes_numbers(field_type: Any) -> bool:
+    return field_type in (int, float) or any(map(_takes_numbers, get_args(field_type)))
+
+
+def _require_finite(path: Path, name: str, text: Text) -> None:
+    with suppress(ValueError):  # The parser of flags explains what is no number at all.
+        if not math.isfinite(float(text)):
+            shown = text if len(text) <= 20 else f"{text:.20}... ({len(text):,} characters)"
+            cause = f"{_place(path, Text(name, text.line))} is {shown}"
+            raise UserError(cause, "give a finite number, below 1e308", code="flag_invalid")
+
+
+def _place(path: Path, key: Text) -> str:
+    return f"In {path}, line {key.line}: '{key:.60}'"
 
 
 def _field_name(key: str) -> str:

@@ -6,18 +6,22 @@ import inspect
 import io
 import logging
 import re
+import sys
+from collections.abc import Iterable
 from contextlib import redirect_stderr
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import tyro
 from tyro.conf import OmitArgPrefixes
 
+from grpo_trainer.config.checks import flag
 from grpo_trainer.config.fields import flags_of, passes_flags_on
-from grpo_trainer.config.files import STORED_CONFIGS, flags_from_file, is_resolved, stored_vllm_args, with_moved_inputs
+from grpo_trainer.config.files import flags_from_file, is_resolved, stored_vllm_args
 from grpo_trainer.config.mistakes import closest_flag, refuse_mistyped
 from grpo_trainer.config.options import Options
+from grpo_trainer.config.paths import is_in_run_directory, resumed_config, with_own_files
 from grpo_trainer.config.training import NEWEST, RecordOptions
 from grpo_trainer.errors import UserError
 
@@ -38,18 +42,24 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
         if sum(word.partition("=")[0] == name for word in rest) > 1:
             remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
             raise UserError(f"{name} is given twice", remedy, code="flag_repeated")
-    words = []
-    for path in named.config:
-        words += (in_file := flags_from_file(path, config_type))
+    in_files = {path: flags_from_file(path, config_type) for path in named.config}
+    for path, in_file in in_files.items():
         refuse_mistyped(config_type, command, in_file, place=f"In {path}: ")
-    words += rest
-    if any(map(is_resolved, named.config)) or not (earlier := _config_of_resumed_run(command, words)):
+    words = [*chain(*in_files.values()), *rest]
+    resume, save_path = _resume_flags(command, words)
+    if resolved := list(filter(is_resolved, named.config)):
+        config: Any = parse_words(config_type, command, words)
+        if resume is None or not is_in_run_directory(earlier := resolved[-1], command):
+            return config
+        later = [in_files[path] for path in named.config[named.config.index(earlier) + 1 :]]
+        return with_own_files(config, earlier, given=_fields_in(config_type, chain(*later, rest)))
+    if not (stored := resumed_config(command, resume, save_path)):
         return parse_words(config_type, command, words)
     # A flag that was left out must not go back to its default, which would train on another task, or prune checkpoints.
-    stored = [with_moved_inputs(word, earlier.parent) for word in flags_from_file(earlier, config_type, _NOT_INHERITED)]
-    config: Any = parse_words(config_type, command, stored + words)
-    log.info("flags that are not given are as in %s", earlier)
-    return config if config.serving.vllm_args else config.with_flags(vllm_args=stored_vllm_args(earlier))
+    config = parse_words(config_type, command, flags_from_file(stored, config_type, _NOT_INHERITED) + words)
+    log.info("flags that are not given are as in %s", stored)
+    config = with_own_files(config, stored, given={*_fields_in(config_type, words), *_NOT_INHERITED})
+    return config if config.serving.vllm_args else config.with_flags(vllm_args=stored_vllm_args(stored))
 
 
 def parse_words(config_type: type[Config], command: str, words: list[str]) -> Config:
@@ -73,6 +83,9 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
         if error.code != UserError.EXIT_CODE:  # A signal.
             raise
         raise UserError(_first_paragraph(complaint.getvalue()), f"see {command} --help", code="flag_invalid") from None
+    for name, value in vars(flat).items():
+        if isinstance(value, int) and abs(value) > sys.float_info.max:  # No check of its range could compare it.
+            raise UserError(f"{flag(name)} has hundreds of digits", "give a smaller number", code="flag_invalid")
     config = config_type.from_flags(**vars(flat))
     if others:
         _refuse_unless_for_vllm(config, command, others)
@@ -82,7 +95,7 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
 def print_help(config_type: type[Options], command: str, example: str) -> None:
     """Print a command's help, with a section for each group of flags, and exit."""
     about = [inspect.getdoc(config_type) or "", f"Example: {command} {example}"]
-    if all(flag.names for flag in flags_of(config_type)):
+    if all(each.names for each in flags_of(config_type)):
         about.append("--config FILE reads flags from YAML, one 'flag: value' a line; the command line overrides them.")
     description = "\n\n".join([*about, "--version prints the version."])
     tyro.cli(config_type, prog=command, description=description, args=["--help"], config=(OmitArgPrefixes,))
@@ -90,11 +103,18 @@ def print_help(config_type: type[Options], command: str, example: str) -> None:
 
 def _flat_type(config_type: type[Options]) -> Any:
     """A dataclass of the command's flags, without groups or checks, for tyro to fill."""
-    fields = [(flag.field, flag.annotation, dataclasses.field(default=flag.default)) for flag in flags_of(config_type)]
+    fields = [(each.field, each.annotation, dataclasses.field(default=each.default)) for each in flags_of(config_type)]
     return dataclasses.make_dataclass(config_type.__name__, fields, kw_only=True)
 
 
-def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
+def _fields_in(config_type: type[Options], words: Iterable[str]) -> set[str]:
+    """The fields that a command line sets."""
+    names = {word.partition("=")[0].replace("_", "-") for word in words}
+    return {each.field for each in flags_of(config_type) if not names.isdisjoint(each.names)}
+
+
+def _resume_flags(command: str, words: list[str]) -> tuple[str | None, Path]:
+    """--resume and --save-path, which say where the other flags may come from."""
     flags = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
     flags.add_argument("--resume")
     flags.add_argument(
@@ -106,10 +126,7 @@ def _config_of_resumed_run(command: str, words: list[str]) -> Path | None:
         default=RecordOptions.save_path,
     )
     given, _ = flags.parse_known_args(_filled(words))
-    if given.resume is None or command not in STORED_CONFIGS:
-        return None
-    folders = [given.save_path] if given.resume == NEWEST else [given.save_path, Path(given.resume).resolve().parent]
-    return next((path for each in folders if (path := each / STORED_CONFIGS[command]).is_file()), None)
+    return given.resume, given.save_path
 
 
 def _filled(words: list[str]) -> list[str]:

@@ -10,7 +10,6 @@ from grpo_trainer.base.gpus import visible_gpus
 from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.engines import choose_engine
-from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.network import PeerOptions
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.data.tables import SUFFIXES
@@ -20,12 +19,19 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.grading.specs import require_grader
 from grpo_trainer.launcher.layout import Layout, lay_out
 from grpo_trainer.launcher.memory_plan import Planned, announce, plan_for, print_plan
-from grpo_trainer.launcher.role_configs import env_configs, role_configs, role_variables, with_steps_for_epochs
+from grpo_trainer.launcher.role_configs import (
+    env_configs,
+    extra_sources,
+    role_configs,
+    role_variables,
+    with_steps_for_epochs,
+)
 from grpo_trainer.launcher.supervisor import Supervisor
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.report.main import write_report
 from grpo_trainer.runs.roles import serving
+from grpo_trainer.runs.starts import record_start
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +45,7 @@ def main(config: RunConfig) -> None:
     config, layout, planned, roles = arrange(config)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
-        save_config(config, run_dir.path / STORED_CONFIGS["grpo-run"])
+        record_start("grpo-run", config, checkpoint, extra_sources(config, roles))
         engine, port = choose_engine(config.serving), roles["train"].vllm_port
         log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
         log.info("%s", layout)

@@ -11,6 +11,7 @@ from grpo_trainer.config.derived import part, server_for
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.flags import parse_words
+from grpo_trainer.config.paths import Source, resumed_config, sources_of, with_own_files
 from grpo_trainer.config.roles import ApiConfig, EnvConfig, RouterConfig, RunConfig, TrainConfig
 from grpo_trainer.config.tasks import SamplingOptions
 from grpo_trainer.envs.task import load_task
@@ -84,15 +85,29 @@ def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str
 
 
 def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
+    """The run's own environment, and the extra ones."""
+    envs = {"env": part(EnvConfig, config, **peers)}
+    earlier = resumed_config("grpo-run", config.records.resume, config.records.save_path)
+    for role, env in _extra_envs(config).items():
+        envs[role] = (with_own_files(env, earlier, role=role) if earlier else env).with_flags(**peers)
+    return envs
+
+
+def extra_sources(config: RunConfig, roles: dict[str, Any]) -> dict[str, list[Source]]:
+    """What the files of --extra-envs name, for the record of the run's start."""
+    by_role = (sources_of(roles[role], role, written) for role, written in _extra_envs(config).items())
+    return {label: sources for each in by_role for label, sources in each.items()}
+
+
+def _extra_envs(config: RunConfig) -> dict[str, EnvConfig]:
     """An extra environment samples as the run does, unless its file says otherwise. Its task is all its own."""
     inherited = [field.name for field in dataclasses.fields(SamplingOptions)] + ["group_size"]
     usual = [f"{flag(name)}={value}" for name in inherited if (value := config.flag_values()[name]) is not None]
     usual += ["--trust-remote-code"] * config.trust_remote_code
-    envs = {"env": part(EnvConfig, config, **peers)}
-    for number, path in enumerate(config.extra_envs, 2):
-        words = usual + flags_from_file(path, EnvConfig)
-        envs[f"env-{number}"] = parse_words(EnvConfig, "grpo-env", words).with_flags(**peers)
-    return envs
+    return {
+        f"env-{number}": parse_words(EnvConfig, "grpo-env", usual + flags_from_file(path, EnvConfig))
+        for number, path in enumerate(config.extra_envs, 2)
+    }
 
 
 def with_steps_for_epochs(config: RunConfig) -> RunConfig:

@@ -1,5 +1,9 @@
 """What a checkpoint says of itself. It is read without torch, so that a resume that cannot work fails at once."""
 
+import errno
+import json
+import os
+import re
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +15,26 @@ from grpo_trainer.base.model_files import canonical_name, fingerprint
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.errors import UserError
+from grpo_trainer.runs.checksums import CHECKSUMS_FILE, changed_file, is_listed
 from grpo_trainer.wire.episodes import Group
 from grpo_trainer.wire.problems import DataPosition, record_indices
 from grpo_trainer.wire.weights import WeightVersion
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 1 has no checksums, and only the sizes of some files."""
 ABOUT_FILE = "grpo_trainer.json"
 _LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_target_modules", "lora_layer_indices")
+_LOST_FILE = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EIO)
+"""Any other error, such as a missing permission, says nothing of the checkpoint."""
+
+
+class Damaged(UserError):
+    """No run can go on from this checkpoint, whatever its flags."""
+
+    def __init__(self, folder: Path, fault: str) -> None:
+        cause = f"{folder} is damaged or unusable ({fault})"
+        super().__init__(cause, "give --resume an earlier checkpoint", code="cannot_resume")
+        self.folder = folder
 
 
 class Progress(msgspec.Struct, kw_only=True):
@@ -38,7 +55,6 @@ class Progress(msgspec.Struct, kw_only=True):
     loss_scale: float = 1.0
     dropped_groups: int = 0
     data_positions: list[DataPosition] = []
-    file_sizes: dict[str, int] = {}
 
     @classmethod
     def at_start(cls, config: TrainConfig) -> "Progress":
@@ -66,27 +82,26 @@ class Checkpoint:
     folder: Path
     progress: Progress
 
+    @property
+    def has_checksums(self) -> bool:
+        return self.progress.format_version > 1
+
 
 def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint:
-    """Fails unless it is whole, and a run with this config can go on from it."""
+    """Raises `Damaged` unless it is whole, and a plain UserError unless a run with this config can go on from it."""
 
-    def refusal(
-        cause: str, remedy: str = "if it is damaged, move it away, so that the one before is the newest"
-    ) -> UserError:
+    def refusal(cause: str, remedy: str) -> UserError:
         return UserError(f"Cannot resume from {folder}: {cause}", remedy, code="cannot_resume")
 
     try:
-        fields = msgspec.json.decode((folder / ABOUT_FILE).read_bytes(), type=dict[str, Any])
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
+        if version := _later_format(folder):
             raise refusal(f"it has format {version}, and this release reads {FORMAT_VERSION}", "upgrade it")
-        progress = msgspec.convert(fields, Progress)
-        for name, size_bytes in progress.file_sizes.items():
-            if (found := (folder / name).stat().st_size) != size_bytes:
-                raise refusal(f"{name} has {found} bytes of {size_bytes}")
+        progress = _verified_progress(folder)
     except OSError as error:
-        raise refusal(f"{Path(error.filename).name} cannot be read ({error.strerror})") from None
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise refusal(f"its {ABOUT_FILE} is damaged ({error})") from None
+        fault = f"{Path(error.filename or folder).name} cannot be read: {error.strerror}"
+        if error.errno in _LOST_FILE and folder.is_dir():
+            raise Damaged(folder, fault) from None
+        raise refusal(fault, "check the path, and its permissions") from None
 
     if progress.base_fingerprint != fingerprint(config.model_name):
         raise refusal(f"its run began from other weights, those of '{progress.base_model}'", "give them as --model")
@@ -104,6 +119,46 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
     if (seed := config.flag_values()["seed"]) not in (None, progress.seed):
         progress.seed, progress.data_positions = seed, []
     return Checkpoint(folder, progress)
+
+
+def _later_format(folder: Path) -> int | None:
+    """The format's number, if a later release wrote it. A flipped bit in that number is told by the checksum."""
+    about = (folder / ABOUT_FILE).read_bytes()
+    found = re.search(rb'"format_version": *(\d{1,9})', about)
+    if not found or int(found[1]) <= FORMAT_VERSION:
+        return None
+    mended = b"%b%d%b" % (about[: found.start(1)], FORMAT_VERSION, about[found.end(1) :])
+    return None if (folder / CHECKSUMS_FILE).exists() and is_listed(folder, mended) else int(found[1])
+
+
+def _verified_progress(folder: Path) -> Progress:
+    about = (folder / ABOUT_FILE).read_bytes()
+    try:
+        progress, sizes = msgspec.json.decode(about, type=Progress), msgspec.json.decode(about, type=_Sizes)
+    except (msgspec.MsgspecError, UnicodeDecodeError, RecursionError) as error:
+        raise Damaged(folder, f"{ABOUT_FILE}: {error}") from None
+    if progress.format_version == 1 and not (folder / CHECKSUMS_FILE).exists():
+        _check_format_1(folder, sizes.file_sizes)
+    elif name := changed_file(folder, last=ABOUT_FILE):
+        raise Damaged(folder, f"{name} is not as it was written")
+    return progress
+
+
+class _Sizes(msgspec.Struct):
+    file_sizes: dict[Annotated[str, msgspec.Meta(pattern=r"^[^\x00]+$")], int] = {}
+
+
+def _check_format_1(folder: Path, sizes: dict[str, int]) -> None:
+    """What can be told without checksums. The trainer examines the tensors once it has loaded them."""
+    for name, size_bytes in sizes.items():
+        with open(folder / name, "rb") as file:  # So that a missing permission is not taken for damage later.
+            if (found := file.seek(0, os.SEEK_END)) != size_bytes:
+                raise Damaged(folder, f"{name} has {found} bytes of {size_bytes}")
+    for path in folder.rglob("*.json"):
+        try:
+            json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            raise Damaged(folder, f"{path.name} is no JSON") from None
 
 
 def _settings(config: TrainConfig | RunConfig) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ import msgspec
 from grpo_trainer.config.files import STORED_CONFIGS, is_resolved
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.config.training import NEWEST
-from grpo_trainer.errors import UserError
-from grpo_trainer.runs.checkpoints import Checkpoint, read_checkpoint
+from grpo_trainer.errors import UserError, listed
+from grpo_trainer.runs.checkpoints import Checkpoint, Damaged, read_checkpoint
+from grpo_trainer.runs.lines import lines_from_end
 from grpo_trainer.runs.progress import progress_line
 from grpo_trainer.wire.episodes import Group
 
@@ -64,17 +66,16 @@ class RunDirectory:
         return self.path / f"{'adapter_' if self._config.uses_lora else ''}step_{step}"
 
     def rewind(self, step: int) -> None:
-        """Move the records of later steps, which will be trained again, to a file of their own."""
+        """Move the records of later steps, which will be trained again, to a file of their own.
+
+        Nothing of step 0 is kept, as no checkpoint vouches for it.
+        """
         for unfinished in (*self.path.glob(".*step_*.partial"), *self.path.glob(".*step_*.pruned")):
             _remove(unfinished)
         for path in filter(Path.exists, (self.metrics_path, self._samples_path)):
-            lines = path.read_bytes().splitlines(keepends=True)
-            kept = len(lines)
-            while kept and not _is_record_until(step, lines[kept - 1]):
-                kept -= 1
-            if kept < len(lines):
-                _append_line(path.with_suffix(".abandoned.jsonl"), b"".join(lines[kept:]).rstrip(b"\n"))
-                os.truncate(path, sum(map(len, lines[:kept])))
+            end = next((end for line, end in lines_from_end(path) if _is_record_until(step, line)), 0) if step else 0
+            if end < path.stat().st_size:
+                _move_lines(path, end, path.with_suffix(".abandoned.jsonl"))
 
     def prune_checkpoints(self) -> None:
         keep = self._config.records.keep_checkpoints
@@ -83,8 +84,9 @@ class RunDirectory:
 
     def has_evaluation(self, step: int) -> bool:
         """True if the last record is this step's evaluation."""
-        lines = self.metrics_path.read_bytes().splitlines()[-1:] if self.metrics_path.exists() else []
-        return any(each["step"] == step and "eval/accuracy" in each for each in map(msgspec.json.decode, lines))
+        last = islice(lines_from_end(self.metrics_path), 1) if self.metrics_path.exists() else ()
+        records = (msgspec.json.decode(line) for line, _ in last)
+        return any(each["step"] == step and "eval/accuracy" in each for each in records)
 
     def record_metrics(self, metrics: Metrics) -> None:
         _append(self.metrics_path, metrics)
@@ -115,14 +117,17 @@ class RunDirectory:
         return sorted(named, key=lambda each: int(each.name.rpartition("_")[2]))
 
     def starting_point(self, resume: str | None) -> Checkpoint | None:
+        """The checkpoint that --resume means. Damaged ones of this run are set aside on the way to it."""
         own, note = self._checkpoints(), self.path / ".branched_from"
         origin = Path(note.read_text()) if note.exists() else None
         given = None if resume in (None, NEWEST) else Path(str(resume)).resolve()
-        if resume == NEWEST or (given and given in (origin, *(each.resolve() for each in own[-1:]))):
-            folder = own[-1] if own else origin
-            return read_checkpoint(folder, self._config) if folder else None
+        newest = [each.resolve() for each in own[-1:]]
+        # The same command must work again, and the trainer gets the flag that grpo-run got.
+        set_aside = [each.resolve().with_suffix("") for each in self._damaged() if not each.with_suffix("").exists()]
+        if resume == NEWEST or (given and given in (origin, *newest, *set_aside)):
+            return self._newest_whole(own, origin)
         checkpoint = read_checkpoint(given, self._config) if given else None
-        if own or self.metrics_path.exists():
+        if own or self._damaged() or self.metrics_path.exists():
             raise UserError(
                 f"{self.path} holds an earlier run",
                 "choose another --save-path, or to go on from its newest checkpoint, pass --resume alone",
@@ -132,6 +137,36 @@ class RunDirectory:
         if given:
             note.write_text(str(given))
         return checkpoint
+
+    def set_aside(self, damage: Damaged) -> None:
+        """Rename a damaged checkpoint, which takes it out of resuming and pruning. Another run's is only refused."""
+        folder = damage.folder
+        if folder not in self._checkpoints():
+            raise damage
+        names = (f"{folder.name}{f'.{number}' if number > 1 else ''}.damaged" for number in count(1))
+        aside = next(path for name in names if not os.path.lexists(path := self.path / name))
+        with _writing(aside):
+            folder.rename(aside)
+        log.warning("%s, so it is now %s, and the run goes back to the checkpoint before it", damage.cause, aside.name)
+
+    def _newest_whole(self, own: list[Path], origin: Path | None) -> Checkpoint | None:
+        for folder in reversed(own):
+            try:
+                return read_checkpoint(folder, self._config)
+            except Damaged as damage:
+                self.set_aside(damage)
+        if origin:
+            return read_checkpoint(origin, self._config)
+        if damaged := self._damaged():  # Starting afresh would throw the whole run away.
+            raise UserError(
+                f"{self.path} holds only damaged checkpoints: {listed([each.name for each in damaged])}",
+                "put a whole copy of one there, or to start again from step 1, move them away",
+                code="cannot_resume",
+            )
+        return None
+
+    def _damaged(self) -> list[Path]:
+        return sorted(self.path.glob("*step_*.damaged"))
 
 
 def _remove(folder: Path) -> None:
@@ -148,21 +183,30 @@ def _remove(folder: Path) -> None:
 
 
 def _is_record_until(step: int, line: bytes) -> bool:
-    """A crash can leave half a line. Nothing of step 0 is kept, as no checkpoint vouches for it."""
+    """A crash can leave half a line."""
     try:
-        return line.endswith(b"\n") and step > 0 and msgspec.json.decode(line)["step"] <= step
+        return line.endswith(b"\n") and msgspec.json.decode(line)["step"] <= step
     except (msgspec.DecodeError, UnicodeDecodeError, KeyError, TypeError):
         return False
 
 
 def _append(path: Path, record: dict[str, Any]) -> None:
-    _append_line(path, msgspec.json.encode(record | {"format_version": FORMAT_VERSION}))
+    with _writing(path), open(path, "ab") as file:
+        file.write(msgspec.json.encode(record | {"format_version": FORMAT_VERSION}) + b"\n")
 
 
-def _append_line(path: Path, line: bytes) -> None:
+def _move_lines(path: Path, start: int, target: Path) -> None:
+    """Move all that follows the offset `start`, a line at a time."""
+    with _writing(target), open(path, "rb") as source, open(target, "ab") as file:
+        source.seek(start)
+        file.writelines(line.rstrip(b"\n") + b"\n" for line in source)
+    os.truncate(path, start)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
     try:
-        with open(path, "ab") as file:
-            file.write(line + b"\n")
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot write to {path} ({error.strerror})", "make room, and pass --resume", code="write_failed"

@@ -3,9 +3,13 @@
 Code travels by value, so no process imports the script again, and a lambda or a notebook's function works too.
 """
 
+import hashlib
+import inspect
 import os
+import re
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +20,7 @@ from grpo_trainer.errors import UserError
 
 _LOADER = """\
 # Written by grpo_trainer.train, for the code that the script gave it.
+# That code's fingerprint, by which a resume tells a change: {fingerprint}
 from grpo_trainer.scripting.inputs import load_code as _load_code
 
 globals()[{name!r}] = _load_code(__file__, {search_path!r})
@@ -49,7 +54,8 @@ class Inputs:
                 code="code_not_portable",
             ) from None
         search_path = [os.path.abspath(each) for each in sys.path]
-        self._files[f"{stem}.py"] = _LOADER.format(name=name, search_path=search_path).encode()
+        fingerprint = _fingerprint(code, self._files[f"{stem}.pickle"])
+        self._files[f"{stem}.py"] = _LOADER.format(name=name, search_path=search_path, fingerprint=fingerprint).encode()
         return f"{stem}.py:{name}"
 
     def write(self, folder: Path) -> None:
@@ -74,6 +80,14 @@ def load_code(loader_file: str, search_path: list[str]) -> Any:
             "move it, with what it uses, to a file of its own, and import it from there",
             code="code_not_portable",
         ) from None
+
+
+def _fingerprint(code: Any, pickled: bytes) -> str:
+    """Of the pickle, but for the random id that it gives each class; and of the source, which it may only name."""
+    digest = hashlib.sha256(re.sub(rb"\x8c [0-9a-f]{32}", b"", pickled))
+    with suppress(OSError, TypeError):  # Not everything that can be called has a source.
+        digest.update(inspect.getsource(getattr(code, "func", code)).encode())
+    return digest.hexdigest()
 
 
 def _json_lines(label: str, rows: Any) -> bytes:

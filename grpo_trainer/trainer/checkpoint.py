@@ -4,6 +4,7 @@ Each rank writes its own shards of that state, and any number of ranks can read 
 does that, in its safetensors form, since its usual one unpickles the metadata.
 """
 
+import errno
 import json
 import os
 import shutil
@@ -17,7 +18,6 @@ from typing import Any
 import msgspec
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -26,9 +26,11 @@ from grpo_trainer.distributed.out_of_memory import is_out_of_memory
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.storage import FILE_BYTES, load_into
-from grpo_trainer.runs.checkpoints import ABOUT_FILE, Checkpoint, Progress
+from grpo_trainer.runs.checkpoints import ABOUT_FILE, FORMAT_VERSION, Checkpoint, Damaged, Progress
+from grpo_trainer.runs.checksums import write_checksums
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.optimizer import Optimizer
+from grpo_trainer.trainer.optimizer import Optimizer, not_finite
+from grpo_trainer.trainer.soundness import find_fault
 
 STATE_FOLDER = "training_state"
 """Apart, since vLLM would take any safetensors file beside the model for weights."""
@@ -37,24 +39,16 @@ OPTIMIZER_FILE = "optimizer.json"
 
 
 def save_checkpoint(learner: Learner, progress: Progress, final: Path) -> None:
-    """Write a checkpoint. Its folder appears whole or not at all."""
+    """Write a checkpoint. Its folder appears whole or not at all, and never with numbers that are not finite."""
+    model = learner.model
+    # An adapter is saved even when its base has gone: with a rank, or with the GPU memory of a dead server.
+    base_may_be_gone = model.ranks.broken or (model.spec.lora and model.ranks.device.type != "cpu")
     partial = final.with_name(f".{final.name}.partial")
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        learner.save(partial)
-        (partial / STATE_FOLDER).mkdir()
-        learner.model.ranks.run(_save_state, learner, partial / STATE_FOLDER)
-        files = {
-            str(each.relative_to(partial)): each.stat().st_size
-            for each in partial.rglob("*")
-            if each.suffix == ".safetensors" or each.parent != partial
-        }
-        about = msgspec.structs.replace(progress, loss_scale=learner.loss_scale, file_sizes=files)
-        (partial / ABOUT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(about)) + b"\n")
-        for path in (*partial.rglob("*"), partial):
-            _flush(path)
-        partial.rename(final)
-        _flush(final.parent)
+        if not (fault := find_fault(learner, runs_model=not base_may_be_gone)):
+            _write(learner, progress, partial)
+            partial.rename(final)
+            _flush(final.parent)
     except Exception as error:  # The libraries that write report a full disk each in its own way.
         raise UserError(
             f"Cannot write {final} ({error})",
@@ -63,6 +57,8 @@ def save_checkpoint(learner: Learner, progress: Progress, final: Path) -> None:
         ) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    if fault:
+        raise not_finite(fault)
 
 
 def require_shared_disk(ranks: Ranks, folder: Path) -> None:
@@ -78,30 +74,63 @@ def require_shared_disk(ranks: Ranks, folder: Path) -> None:
             )
 
 
+def resume_from(learner: Learner, checkpoint: Checkpoint) -> None:
+    """Have every rank restore a checkpoint. Raises `Damaged` if it is unusable, after which another may be tried."""
+    faults = learner.model.ranks.run_and_gather(_try_to_restore, learner, checkpoint)
+    if not (fault := next(filter(None, faults), None) or find_fault(learner)):
+        return
+    if not checkpoint.has_checksums:
+        raise Damaged(checkpoint.folder, fault)
+    raise UserError(
+        f"Cannot resume from {checkpoint.folder} ({fault})",
+        "its files are as they were written, so use the --dtype and the libraries that its run had",
+        code="cannot_resume",
+    )
+
+
 @torch.no_grad()
 def restore(learner: Learner, checkpoint: Checkpoint) -> None:
     """On every rank: load a checkpoint's weights and optimizer state into the learner."""
     model, folder = learner.model.module, checkpoint.folder
     weights = {}
-    try:
-        if hasattr(model, "active_peft_config"):
-            from peft import set_peft_model_state_dict
+    if hasattr(model, "active_peft_config"):
+        from peft import set_peft_model_state_dict
 
-            set_peft_model_state_dict(model, adapter := load_file(folder / "adapter_model.safetensors"))
-            # An adapter that was saved in float32 has no masters, and a 16-bit model has just rounded it.
-            weights = {name.removesuffix("weight") + "default.weight": each for name, each in adapter.items()}
-        else:
-            load_into(model, str(folder), learner.model.spec.trust_remote_code)
-        load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
-    except (OSError, SafetensorError, RuntimeError, KeyError, ValueError) as error:
-        if is_out_of_memory(error):
-            raise
-        cause = " ".join(str(error).split())[:200]
-        raise UserError(
-            f"Cannot resume from {folder} ({cause})", "give --resume another checkpoint", code="cannot_resume"
-        ) from error
+        loaded = set_peft_model_state_dict(model, adapter := load_file(folder / "adapter_model.safetensors"))
+        if missing := [name for name in loaded.missing_keys if ".lora_" in name]:
+            raise ValueError(f"the adapter lacks {missing[0]}")
+        # An adapter that was saved in float32 has no masters, and a 16-bit model has just rounded it.
+        weights = {name.removesuffix("weight") + "default.weight": each for name, each in adapter.items()}
+    else:
+        load_into(model, str(folder), learner.model.spec.trust_remote_code)
+    load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:
         learner.loss_scale = checkpoint.progress.loss_scale
+
+
+def _try_to_restore(learner: Learner, checkpoint: Checkpoint) -> str | None:
+    """Returns why the files do not load, since an exception would end the ranks. The machine's faults are raised."""
+    try:
+        restore(learner, checkpoint)
+    except Exception as error:  # The libraries that read report a spoilt file each in its own way.
+        if os.strerror(errno.ENOMEM) in str(error):  # A file could not be mapped.
+            raise MemoryError from error
+        if is_out_of_memory(error) or isinstance(error, torch.AcceleratorError):
+            raise
+        return f"it does not load: {type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return None
+
+
+def _write(learner: Learner, progress: Progress, folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    learner.save(folder)
+    (folder / STATE_FOLDER).mkdir()
+    learner.model.ranks.run(_save_state, learner, folder / STATE_FOLDER)
+    about = msgspec.structs.replace(progress, format_version=FORMAT_VERSION, loss_scale=learner.loss_scale)
+    (folder / ABOUT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(about)) + b"\n")
+    write_checksums(folder, last=ABOUT_FILE)
+    for path in (*folder.rglob("*"), folder):
+        _flush(path)
 
 
 def _save_state(learner: Learner, folder: Path) -> None:
@@ -179,4 +208,4 @@ def _call(function: Callable[..., Any], tensors: dict[str, Tensor], **options: A
         with warnings.catch_warnings(action="ignore"):  # It warns of a lone process.
             function(tensors, **options)
     except dcp.CheckpointException as error:  # It is no Exception.
-        raise OSError(str(next(iter(error.failures.values()))[0])) from None
+        raise next(iter(error.failures.values()))[0] from None

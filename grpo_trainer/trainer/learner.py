@@ -22,7 +22,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import Pack, share_of
-from grpo_trainer.trainer.optimizer import Optimizer, learning_rate
+from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, not_finite
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
@@ -105,7 +105,8 @@ class Learner:
         if stats := self._pending:
             self.updates, self.last_update = self.updates + 1, None
             began = time.monotonic()
-            self._ranks.run(self._apply, stats.lr)
+            if fault := next(filter(None, self._ranks.run_and_gather(self._apply, stats.lr)), None):
+                raise not_finite(fault)  # Now, before a server samples from them.
             stats.optimizer_seconds = time.monotonic() - began
             self.last_update = self._step, stats
 
@@ -122,9 +123,10 @@ class Learner:
 
     # On every rank
 
-    def _apply(self, lr: float) -> None:
+    def _apply(self, lr: float) -> str | None:
         self._pending = None
         self.optimizer.step(lr)
+        return self.optimizer.fault_in_weights()
 
     def _gradient(
         self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None

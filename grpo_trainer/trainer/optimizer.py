@@ -70,6 +70,22 @@ class Optimizer:
         for name, slot in self._slots.items():
             yield name, slot.optimizer.state[slot.master] | ({"master": slot.master} if slot.keeps_copy else {})
 
+    def fault_in_weights(self) -> str | None:
+        """Names a trained parameter whose part on this rank is not finite."""
+        bounds = _bounds({name: slot.parameter for name, slot in self._slots.items()})
+        return next((f"{name} is not finite" for name, each in bounds.items() if not _are_finite(each)), None)
+
+    def fault_in_state(self) -> str | None:
+        """Names a tensor of this rank's state from which the next update would not be finite."""
+        for name, state in self.state():
+            floats = {key: each for key, each in state.items() if torch.is_tensor(each) and each.is_floating_point()}
+            for key, bounds in _bounds(floats).items():
+                if not _are_finite(bounds):
+                    return f"the optimizer's {key} of {name} is not finite"
+                if key.startswith("exp_avg_sq") and bounds[0] < 0:  # Its root is taken.
+                    return f"the optimizer's {key} of {name} is negative"
+        return None
+
     def parameter(self, name: str) -> Tensor:
         """The named parameter, which under FSDP is a DTensor."""
         return self._slots[name].whole_parameter
@@ -160,6 +176,25 @@ class _Slot:
         if self._staging and self._host_gradient is not None:
             self._staging.download(gradient, self._host_gradient, add)
             self.gradient = self._host_gradient
+
+
+@torch.no_grad()
+def _bounds(tensors: Mapping[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+    """Each one's least and greatest value, which are NaN if any is. Unlike `isfinite`, it allocates nothing."""
+    return {name: torch.aminmax(each) for name, each in tensors.items() if each.numel()}
+
+
+def _are_finite(bounds: tuple[Tensor, Tensor]) -> bool:
+    return all(map(math.isfinite, bounds))
+
+
+def not_finite(fault: str) -> UserError:
+    """The error that ends a run whose numbers have overflowed. No launcher restarts it, as they would again."""
+    return UserError(
+        f"Training has diverged, as {fault}, so these weights are not saved",
+        "the earlier checkpoints are kept: pass --resume with a lower --lr, a higher --adam-epsilon, or no float16",
+        code="weights_not_finite",
+    )
 
 
 def _new_optimizer(master: Tensor, options: OptimizerOptions, is_embedding: bool) -> torch.optim.Optimizer:

@@ -2,10 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from grpo_trainer.errors import listed
+from grpo_trainer.runs.lines import line_start
 from grpo_trainer.runs.report.records import Record, Run, decode_record, is_figure
 
 MOST_GROUPS = 6
@@ -13,6 +15,8 @@ MOST_ANSWERS = 16
 MOST_MESSAGES = 9
 MOST_CHARACTERS = 3000
 """Of a prompt or an answer, over all its messages."""
+MOST_COUNTED_BYTES = 8 * 2**20
+"""In a longer file, lines are chosen by their offset, and not counted."""
 Item = TypeVar("Item")
 Message = tuple[str, str]
 """A role, and a text."""
@@ -43,24 +47,35 @@ class ShownGroup:
 
 
 def read_groups(run: Run) -> list[ShownGroup]:
-    """The file may be gigabytes long, so only the chosen lines are decoded. Damage to those is added to the run's."""
+    """The file may be gigabytes long, so only the chosen lines are read. Damage to those is added to the run's."""
     if not (path := run.path / "samples.jsonl").is_file():
         return []
     with open(path, "rb") as file:
-        lines, start = [], 0
-        for number, line in enumerate(file, 1):
-            # Half a last line is being written, or was when the run ended.
-            if not line.isspace() and (line.endswith(b"\n") or decode_record(line, path)):
-                lines.append((number, start))
-            start += len(line)
         groups = {}
-        for number, start in _spread(lines, MOST_GROUPS):
+        for place, start in _chosen_lines(file, path):
             file.seek(start)
             record = decode_record(file.readline(), path)
-            groups[number] = _group(record) if record and _is_group(record) else None
-    if bad := listed([str(number) for number, each in groups.items() if each is None]):
+            groups[place] = _group(record) if record and _is_group(record) else None
+    if bad := listed([place for place, each in groups.items() if each is None]):
         run.damage.append(f"Of {len(groups)} lines read from {path.name}, some hold no group, and are left out: {bad}.")
     return [each for each in groups.values() if each]
+
+
+def _chosen_lines(file: BinaryIO, path: Path) -> list[tuple[str, int]]:
+    """Each one's place in words, and its offset."""
+    end = path.stat().st_size
+    last = file.seek(line_start(file, end))
+    if not decode_record(file.readline(), path):  # Half a last line is being written, or was when the run ended.
+        end = last
+    if end > MOST_COUNTED_BYTES:
+        starts = {line_start(file, at * (end - 1) // (MOST_GROUPS - 1)) for at in range(MOST_GROUPS)}
+        return [(f"the line at byte {start}", start) for start in sorted(starts)]
+    lines, start = [], file.seek(0)
+    for number, line in enumerate(file, 1):
+        if start < end and not line.isspace():
+            lines.append((str(number), start))
+        start += len(line)
+    return _spread(lines, MOST_GROUPS)
 
 
 def _is_group(record: Record) -> bool:

@@ -1,6 +1,7 @@
 """Reads a run directory as it stands: still growing, or left by a crash."""
 
 import json
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -10,6 +11,7 @@ from typing import Any
 import yaml
 
 from grpo_trainer.config import files
+from grpo_trainer.config.yaml_text import read_yaml
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.runs import directory
 
@@ -93,7 +95,7 @@ def _read_metrics(run: Run) -> None:
     evaluations: dict[int, Record] = {}
     for number, line in _numbered_lines(path):
         if (record := decode_record(line, path)) is not None:
-            kept = {key: value for key, value in record.items() if is_figure(value)}
+            kept = {sys.intern(key): value for key, value in record.items() if is_figure(value)}
             if isinstance(skipped := record.get("train/skipped"), str):
                 kept["train/skipped"] = skipped
             (evaluations if "eval/accuracy" in record else steps)[record["step"]] = kept
@@ -115,8 +117,9 @@ def _read_settings(run: Run) -> None:
     """grpo-run's config has all that grpo-train's has."""
     if path := next(filter(Path.is_file, (run.path / name for name in files.STORED_CONFIGS.values())), None):
         try:
+            read_yaml(path)  # It refuses what is too deep or too large.
             settings = yaml.safe_load(path.read_bytes())
-        except (yaml.YAMLError, ValueError):
+        except (UserError, yaml.YAMLError, ValueError):
             settings = None
         if isinstance(settings, dict):
             _require_version(path, settings, files.FORMAT_VERSION)
