@@ -31,6 +31,8 @@ CODE_FIELDS = ("reward", "env", "objective", "advantage")
 OUTPUT_FIELDS = ("save_path", "state_dir")
 """Paths that a run writes to, and that have no fingerprint."""
 _MODEL = "model:"
+_NO_FILE = "no file"
+"""The fingerprint of a pipe, which can be read only once, and of a text that only looks like a path."""
 
 
 class Source(msgspec.Struct, omit_defaults=True):
@@ -132,6 +134,8 @@ def _find(field: str, label: str, source: Source, old_run_dir: Path, run_dir: Pa
     """Where a recorded file is now. One in another place than before counts only if it has the same fingerprint."""
     old = Path(str(source.path))
     moved = _absolute(run_dir / os.path.relpath(old, old_run_dir))
+    if source.fingerprint == _NO_FILE:
+        return old
     if old.is_relative_to(old_run_dir):
         return moved
     if field in OUTPUT_FIELDS:
@@ -198,7 +202,7 @@ def _fingerprint(field: str, source: Source, path: Path) -> str:
     try:
         if field == "model_name" or source.prefix == _MODEL:
             return model_files.fingerprint(str(path))
-        return fingerprints.fingerprint(path) if path.is_file() or path.is_dir() else "no file"  # A pipe is read once.
+        return fingerprints.fingerprint(path) if path.is_file() or path.is_dir() else _NO_FILE
     except (OSError, UserError):  # The role that reads it says why.
         return "unreadable"
 

@@ -64,4 +64,4 @@ def _identity(source: Source) -> tuple[str, str]:
 
 
 def _shown(sources: list[Source]) -> str:
-    return " ".join(f"{each.prefix}{each.path or each.value}{each.suffix}" for each in sources) or "not given"
+    return " ".join(f"{each.prefix}{each.path or each.value[:200]}{each.suffix}" for each in sources) or "not given"

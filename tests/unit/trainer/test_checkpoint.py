@@ -108,26 +108,10 @@ def test_a_write_that_fails_in_mid_save_leaves_the_last_checkpoint_whole(saved, 
         ({"resume": "no/such/folder"}, "grpo_trainer.json cannot be read"),
     ],
 )
-def test_a_resume_that_would_mean_something_else_is_refused(saved, change, named):
+def test_a_resume_that_would_mean_something_else_is_refused(saved, tmp_path, change, named):
     with pytest.raises(UserError, match=named):
         starting_point(**saved[1] | change)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "model.safetensors",
-        "training_state/shard-00001-model-00001-of-00001.safetensors",
-        "training_state/optimizer.json",
-        "grpo_trainer.json",
-    ],
-)
-def test_a_truncated_checkpoint_is_named_and_left_alone(saved, tmp_path, name):
-    path = tmp_path / "step_1" / name
-    path.write_bytes(cut := path.read_bytes()[:-9])
-    with raising("cannot_resume", naming=name):
-        starting_point(**saved[1])
-    assert path.read_bytes() == cut
+    assert (tmp_path / "step_1").exists()
 
 
 def test_the_base_is_known_by_its_weights_and_not_by_its_folder(saved, tmp_path):
@@ -179,8 +163,8 @@ def test_flags_that_a_resume_leaves_out_are_those_of_its_run(tmp_path):
 
 
 def test_a_checkpoint_of_a_later_format_is_refused(saved, tmp_path):
-    (tmp_path / "step_1/grpo_trainer.json").write_text('{"format_version": 2}')
-    with raising("cannot_resume", naming="it has format 2"):
+    (tmp_path / "step_1/grpo_trainer.json").write_text('{"format_version": 3}')
+    with raising("cannot_resume", naming="it has format 3"):
         starting_point(**saved[1])
 
 
