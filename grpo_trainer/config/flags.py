@@ -36,7 +36,7 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     files = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
     files.add_argument("--config", type=Path, action="append", nargs="?", default=[])
     named, rest = files.parse_known_args(argv)
-    if None in named.config:
+    if not all(named.config):
         raise UserError("--config has no value", "give it a YAML file", code="flag_without_value")
     for name in ("--reward", "--env", "--data"):  # The last would silently win.
         if sum(word.partition("=")[0] == name for word in rest) > 1:
@@ -46,7 +46,7 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
     for path, in_file in in_files.items():
         refuse_mistyped(config_type, command, in_file, place=f"In {path}: ")
     words = [*chain(*in_files.values()), *rest]
-    resume, save_path = _resume_flags(command, words)
+    resume, save_path = _resume_flags(words)
     if resolved := list(filter(is_resolved, named.config)):
         config: Any = parse_words(config_type, command, words)
         if resume is None or not is_in_run_directory(earlier := resolved[-1], command):
@@ -113,20 +113,14 @@ def _fields_in(config_type: type[Options], words: Iterable[str]) -> set[str]:
     return {each.field for each in flags_of(config_type) if not names.isdisjoint(each.names)}
 
 
-def _resume_flags(command: str, words: list[str]) -> tuple[str | None, Path]:
+def _resume_flags(words: list[str]) -> tuple[str | None, Path]:
     """--resume and --save-path, which say where the other flags may come from."""
-    flags = argparse.ArgumentParser(command, add_help=False, allow_abbrev=False)
-    flags.add_argument("--resume")
-    flags.add_argument(
-        "--save-path",
-        "--save_path",
-        type=Path,
-        nargs="?",
-        const=RecordOptions.save_path,
-        default=RecordOptions.save_path,
-    )
-    given, _ = flags.parse_known_args(_filled(words))
-    return given.resume, given.save_path
+    values = {}
+    for word, after in pairwise([*_filled(words), "--"]):
+        name, equals, value = word.partition("=")
+        if equals or not after.startswith("--"):
+            values[name.replace("_", "-")] = value if equals else after
+    return values.get("--resume"), Path(values.get("--save-path", RecordOptions.save_path))
 
 
 def _filled(words: list[str]) -> list[str]:

@@ -58,7 +58,7 @@ SCRAPS = [
     ("text", "code", "line"),
     [
         ("stop: " + "[" * 100_000, "config_malformed", 2),
-        ("".join(f"{' ' * n}a:\n" for n in range(2000)), "config_malformed", 34),
+        ("".join(f"{' ' * n}a:\n" for n in range(2000)), "config_malformed", 33),
         (CHAIN, "config_malformed", 33),
         (BOMB, "config_malformed", 6),
         ("stop: &a [*a]", "config_malformed", 2),

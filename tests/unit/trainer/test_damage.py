@@ -190,7 +190,7 @@ def first_state(learner):
     [
         (lambda learner: learner.optimizer.parameter(first_state(learner)[0]).data[0].fill_(math.nan), "weight is not"),
         (lambda learner: first_state(learner)[1]["exp_avg_sq"][0].fill_(math.inf), "exp_avg_sq of"),
-        (lambda learner: learner.model.module.get_output_embeddings().weight.data.fill_(3e38), "logits"),
+        (lambda learner: learner.model.base_tensors["model.norm.weight"].fill_(3e38), "logits"),
     ],
     ids=["weight", "state", "logits"],
 )
