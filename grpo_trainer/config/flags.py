@@ -42,16 +42,16 @@ def parse(config_type: type[Config], command: str, argv: list[str]) -> Config:
         if sum(word.partition("=")[0] == name for word in rest) > 1:
             remedy = "list the graders after one --reward" if name == "--reward" else "see grpo-run's --extra-envs"
             raise UserError(f"{name} is given twice", remedy, code="flag_repeated")
-    in_files = {path: flags_from_file(path, config_type) for path in named.config}
-    for path, in_file in in_files.items():
+    in_files = [flags_from_file(path, config_type) for path in named.config]
+    for path, in_file in zip(named.config, in_files, strict=True):
         refuse_mistyped(config_type, command, in_file, place=f"In {path}: ")
-    words = [*chain(*in_files.values()), *rest]
+    words = [*chain(*in_files), *rest]
     resume, save_path = _resume_flags(words)
     if resolved := list(filter(is_resolved, named.config)):
         config: Any = parse_words(config_type, command, words)
         if resume is None or not is_in_run_directory(earlier := resolved[-1], command):
             return config
-        later = [in_files[path] for path in named.config[named.config.index(earlier) + 1 :]]
+        later = in_files[named.config.index(earlier) + 1 :]
         return with_own_files(config, earlier, given=_fields_in(config_type, chain(*later, rest)))
     if not (stored := resumed_config(command, resume, save_path)):
         return parse_words(config_type, command, words)

@@ -203,7 +203,7 @@ def _fingerprint(field: str, source: Source, path: Path) -> str:
         if field == "model_name" or source.prefix == _MODEL:
             return model_files.fingerprint(str(path))
         return fingerprints.fingerprint(path) if path.is_file() or path.is_dir() else _NO_FILE
-    except (OSError, UserError):  # The role that reads it says why.
+    except (OSError, ValueError, UserError):  # The role that reads it says why.
         return "unreadable"
 
 

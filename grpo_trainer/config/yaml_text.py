@@ -1,10 +1,12 @@
 """Reads a YAML file with every value left as text, since YAML's own guesses misread 1e-5 and 010."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
 import yaml
+from yaml.reader import ReaderError
 
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire import limits
@@ -47,11 +49,20 @@ def read_yaml(path: Path) -> Any:
         cause = str(error).splitlines()[0]
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             cause = f"line {error.problem_mark.line + 1}: {error.problem!s:.200}"
+        elif isinstance(error, ReaderError):
+            cause = f"line {_line_of(error, content)}: {cause}"
         raise UserError(
             f"{path} is not valid YAML for a config ({cause})",
             "write one 'flag: value' a line, in UTF-8",
             code="config_malformed",
         ) from None
+
+
+def _line_of(error: ReaderError, content: bytes) -> int:
+    """Its position counts bytes where they did not decode, and characters where one is not allowed."""
+    if error.encoding != "unicode":
+        return content[: error.position].decode(error.encoding, "replace").count("\n") + 1
+    return content.decode(json.detect_encoding(content), "replace")[: error.position + 1].count("\n") + 1
 
 
 class _Extent(NamedTuple):

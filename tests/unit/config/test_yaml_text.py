@@ -79,6 +79,12 @@ def test_what_no_config_can_hold_gets_its_line(tmp_path, text, code, line):
     assert len(str(raised.value)) < 400
 
 
+@pytest.mark.parametrize("bad", ["\U0001f600".encode()[:2], b"\x1b"])
+def test_bytes_that_are_no_text_get_their_line(tmp_path, bad):
+    with raising("config_malformed", naming="line 3:"):
+        from_file(tmp_path, "model: éééééééééééééééé\nlr: 1\ndata: ".encode() + bad + b"\n" * 20)
+
+
 def test_a_huge_number_on_the_command_line_is_refused_by_its_flag():
     with raising("flag_invalid", naming="--training-steps"):
         run_config("--model", "m", "--training-steps", "9" * 400)
