@@ -21,6 +21,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import Tensor
 
+from grpo_trainer.config.training import NEWEST
 from grpo_trainer.distributed.fsdp import local, placed_like
 from grpo_trainer.distributed.out_of_memory import is_out_of_memory
 from grpo_trainer.distributed.ranks import Ranks
@@ -28,6 +29,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.storage import FILE_BYTES, load_into
 from grpo_trainer.runs.checkpoints import ABOUT_FILE, FORMAT_VERSION, Checkpoint, Damaged, Progress
 from grpo_trainer.runs.checksums import write_checksums
+from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.optimizer import Optimizer, not_finite
 from grpo_trainer.trainer.soundness import find_fault
@@ -74,18 +76,21 @@ def require_shared_disk(ranks: Ranks, folder: Path) -> None:
             )
 
 
-def resume_from(learner: Learner, checkpoint: Checkpoint) -> None:
-    """Have every rank restore a checkpoint. Raises `Damaged` if it is unusable, after which another may be tried."""
-    faults = learner.model.ranks.run_and_gather(_try_to_restore, learner, checkpoint)
-    if not (fault := next(filter(None, faults), None) or find_fault(learner)):
-        return
-    if not checkpoint.has_checksums:
-        raise Damaged(checkpoint.folder, fault)
-    raise UserError(
-        f"Cannot resume from {checkpoint.folder} ({fault})",
-        "its files are as they were written, so use the --dtype and the libraries that its run had",
-        code="cannot_resume",
-    )
+def restore_newest_usable(learner: Learner, checkpoint: Checkpoint, directory: RunDirectory) -> Checkpoint:
+    """Have every rank restore the checkpoint, or else one before it. Without checksums, some damage shows only now."""
+    while fault := _restore_and_examine(learner, checkpoint):
+        if checkpoint.has_checksums:
+            raise UserError(
+                f"Cannot resume from {checkpoint.folder} ({fault})",
+                "its files are as they were written, so use the --dtype and the libraries that its run had",
+                code="cannot_resume",
+            )
+        directory.set_aside(Damaged(checkpoint.folder, fault))
+        earlier = directory.starting_point(NEWEST)
+        assert earlier  # Where only damaged ones are left, it has raised.
+        checkpoint = earlier
+        directory.rewind(checkpoint.progress.step)
+    return checkpoint
 
 
 @torch.no_grad()
@@ -106,6 +111,11 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
     load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:
         learner.loss_scale = checkpoint.progress.loss_scale
+
+
+def _restore_and_examine(learner: Learner, checkpoint: Checkpoint) -> str | None:
+    faults = learner.model.ranks.run_and_gather(_try_to_restore, learner, checkpoint)
+    return next(filter(None, faults), None) or find_fault(learner)
 
 
 def _try_to_restore(learner: Learner, checkpoint: Checkpoint) -> str | None:

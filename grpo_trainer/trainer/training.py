@@ -12,9 +12,8 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.config.training import NEWEST
 from grpo_trainer.net.waiting import Patience
-from grpo_trainer.runs.checkpoints import Checkpoint, Damaged, Progress
+from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.starts import record_start
 from grpo_trainer.trainer.sources import Source, open_source
@@ -51,7 +50,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             from grpo_trainer.algorithms.algorithm import Algorithm
             from grpo_trainer.bridge.trainer.factory import connect
             from grpo_trainer.distributed.out_of_memory import explaining_out_of_memory
-            from grpo_trainer.trainer.checkpoint import require_shared_disk
+            from grpo_trainer.trainer.checkpoint import require_shared_disk, restore_newest_usable
             from grpo_trainer.trainer.learner import Learner
             from grpo_trainer.trainer.run import Run
 
@@ -75,7 +74,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             if checkpoint:
                 bridge.take_turn()
                 with bridge.updating(publish=False):
-                    checkpoint = _restore_newest_usable(learner, checkpoint, directory)
+                    checkpoint = restore_newest_usable(learner, checkpoint, directory)
                 progress = checkpoint.progress
                 bridge.publish_as(progress.resumes_as)
                 log.info("resumed from %s; the server holds its weights", checkpoint.folder, extra=NEWS)
@@ -84,22 +83,6 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             source.register(progress, bridge.version, model.module.config.get_text_config().vocab_size)
             with closing(Run(config, progress, source, learner, bridge)) as run:
                 yield Training(config, source, algorithm, learner, bridge, run)
-
-
-def _restore_newest_usable(learner: "Learner", checkpoint: Checkpoint, directory: RunDirectory) -> Checkpoint:
-    """Without checksums, some damage shows only when the tensors are loaded."""
-    from grpo_trainer.trainer.checkpoint import resume_from
-
-    while True:
-        try:
-            resume_from(learner, checkpoint)
-            return checkpoint
-        except Damaged as damage:
-            directory.set_aside(damage)
-        earlier = directory.starting_point(NEWEST)
-        assert earlier  # Where only damaged ones are left, it raises.
-        checkpoint = earlier
-        directory.rewind(checkpoint.progress.step)
 
 
 def _check_quickly(config: TrainConfig) -> None:

@@ -13,7 +13,7 @@ import torch
 from grpo_trainer.errors import UserError
 from grpo_trainer.runs.checkpoints import Damaged, read_checkpoint
 from grpo_trainer.runs.directory import RunDirectory
-from grpo_trainer.trainer.training import _restore_newest_usable
+from grpo_trainer.trainer.checkpoint import restore_newest_usable
 from tests.support.checkpoints import as_first_release, flip_bit, set_number
 from tests.support.errors import raising
 from tests.support.learning import config_of, learn, learner_of, weights
@@ -38,7 +38,7 @@ class Trained:
         return starting_point(**self.flags | flags)
 
     def restore(self, learner):
-        return _restore_newest_usable(learner, self.resume(), RunDirectory(config_of(**self.flags)))
+        return restore_newest_usable(learner, self.resume(), RunDirectory(config_of(**self.flags)))
 
     def names(self):
         return sorted(each.name for each in self.folder.glob("*step_*"))
@@ -176,6 +176,13 @@ def test_a_fault_of_the_machine_is_no_damage(run, monkeypatch, where, error, rai
     as_first_release(run.newest)
     monkeypatch.setattr(f"grpo_trainer.{where}", fail)
     with pytest.raises(raised):
+        run.restore(run.learner())
+    assert run.names() == ["step_1", "step_2"]
+
+
+def test_a_whole_checkpoint_that_does_not_load_here_is_refused_and_left(run, monkeypatch):
+    monkeypatch.delattr("grpo_trainer.trainer.checkpoint.dcp.HuggingFaceStorageReader")  # As in another torch.
+    with raising("cannot_resume", naming="HuggingFaceStorageReader"):
         run.restore(run.learner())
     assert run.names() == ["step_1", "step_2"]
 
