@@ -11,11 +11,11 @@ from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
-from grpo_trainer.config.files import STORED_CONFIGS, save_config
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.net.waiting import Patience
 from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.starts import record_start
 from grpo_trainer.trainer.sources import Source, open_source
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             from grpo_trainer.algorithms.algorithm import Algorithm
             from grpo_trainer.bridge.trainer.factory import connect
             from grpo_trainer.distributed.out_of_memory import explaining_out_of_memory
-            from grpo_trainer.trainer.checkpoint import require_shared_disk, restore
+            from grpo_trainer.trainer.checkpoint import require_shared_disk, restore_newest_usable
             from grpo_trainer.trainer.learner import Learner
             from grpo_trainer.trainer.run import Run
 
@@ -59,7 +59,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
         if config.records.resume and not checkpoint:
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", directory.path)
         directory.rewind(progress.step)
-        save_config(config, directory.path / STORED_CONFIGS["grpo-train"])
+        record_start("grpo-train", config, checkpoint)
         source = open_source(config, patience)
         torch.manual_seed(progress.seed)
 
@@ -74,7 +74,8 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             if checkpoint:
                 bridge.take_turn()
                 with bridge.updating(publish=False):
-                    model.ranks.run(restore, learner, checkpoint)
+                    checkpoint = restore_newest_usable(learner, checkpoint, directory)
+                progress = checkpoint.progress
                 bridge.publish_as(progress.resumes_as)
                 log.info("resumed from %s; the server holds its weights", checkpoint.folder, extra=NEWS)
 
