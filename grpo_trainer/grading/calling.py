@@ -51,8 +51,9 @@ class Signature(Struct):
 class RewardFunction:
     """A user's function, or a built-in one."""
 
-    def __init__(self, function: Callable[..., Any], timeout_seconds: float) -> None:
-        self._function, self._timeout_seconds = function, timeout_seconds
+    def __init__(self, function: Callable[..., Any], timeout_seconds: float, may_abstain: bool = False) -> None:
+        """Unless `may_abstain`, None for one completion is a failure, as it mostly comes of a forgotten return."""
+        self._function, self._timeout_seconds, self._may_abstain = function, timeout_seconds, may_abstain
         self.signature = _signature_of(function)
         self._is_verls = "solution_str" in self.signature.parameters
 
@@ -96,7 +97,7 @@ class RewardFunction:
                 if name != "score" and as_reward(value) is not None:
                     _log_metric(graded, name, value)
             result = result["score"]
-        return _checked(result)
+        return None if result is None and self._may_abstain else _checked(result)
 
     def _grade_batch(
         self, items: list[Item], request: ScoreRequest, convention: Convention, graded: Graded

@@ -44,7 +44,7 @@ def load_grader(spec: str, timeout_seconds: float, trust_remote_code: bool = Fal
             raise UserError(
                 f"The grader {spec} fails its self-test", "reinstall this package's dependencies", code="grader_broken"
             )
-    return RewardFunction(function, timeout_seconds)
+    return RewardFunction(function, timeout_seconds, may_abstain=spec in BUILT_IN)
 
 
 def _method_of(environment: Any) -> Callable[..., Any]:

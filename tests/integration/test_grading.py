@@ -52,6 +52,11 @@ async def test_a_weighted_sum_keeps_its_parts_and_passes_on_the_rows_columns():
     assert scores.totals == pytest.approx([1.5 - 2.6, 0.5 - 1.2, -0.8])
 
 
+async def test_math_does_not_apply_to_a_proof():
+    async with rubric_of("math", grader_workers=1) as rubric:
+        assert (await score(rubric, items(r"\boxed{2}", answer="It is twice 1."))).totals == [None]
+
+
 async def test_an_async_function_grades_a_group_at_once():
     async with rubric_of("together", grader_workers=1) as rubric:
         scores = await score(rubric, items("a", "bb", "", "dddd"))
