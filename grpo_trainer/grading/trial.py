@@ -200,7 +200,7 @@ def _warn_if_misleading(name: str, outcomes: list[Outcome], decides_accuracy: bo
             "the grader %s does not give full marks, 1 or more, to %d of %d reference answers, however they were "
             "written; for %.60r it gave %s at best. Check the grader with --dry-run",
             *(name, len(short), len(answered), short[0].problem.answer),
-            "only errors" if short[0].best is None else f"{short[0].best:g}",
+            "no score" if short[0].best is None else f"{short[0].best:g}",
         )
 
 

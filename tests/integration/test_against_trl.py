@@ -15,7 +15,7 @@ from grpo_trainer.wire.atropos import to_group, to_posted
 from grpo_trainer.wire.generation import GenerateReply
 from tests.support.in_process import InProcess, running_task
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = pytest.mark.anyio
 
 REWARDS = """
 from trl import rewards

@@ -145,8 +145,8 @@ async def test_thirty_steps_with_flaky_tools_and_a_flaky_service_need_no_restart
 
     flags = {"model": model_folder("llama"), "engine": "transformers", "training_steps": 30, "tool_timeout": 2}
     async with (judge := Judge(fault)).serving() as url:
-        flags |= {"env": f"{ENVIRONMENTS}:Flaky", "reward": url, "max_new_tokens": 30} | SMALL_STEPS | {"batch_size": 4}
-        run = start("grpo-run", **flags)
+        flags |= {"reward": url, "max_new_tokens": 30} | SMALL_STEPS | {"batch_size": 4}
+        run = start("grpo-run", "--env", f"{ENVIRONMENTS}:Flaky", **flags)
         await asyncio.to_thread(run.succeeds, 900)
     steps, _ = read_metrics(tmp_path / "run")
     shares, log = [each["episode/failed_share"] for each in steps], (tmp_path / "run/logs/env.log").read_text()
