@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.base.logs import printable
 from grpo_trainer.base.signals import is_stop
 from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.tasks import TaskOptions
@@ -83,7 +84,7 @@ def _as_messages(method: str, given: Any) -> Messages:
     try:
         encoded = msgspec.json.encode(messages)
     except (TypeError, ValueError, RecursionError) as error:
-        raise EpisodeFailed(Failure(f"{method}() gave what JSON cannot hold: {in_brief(error)}")) from None
+        raise EpisodeFailed(Failure(f"{method}() gave what JSON cannot hold: {printable(str(error))[:200]}")) from None
     if len(encoded) > OBSERVATION_BYTES or too_deep([[copied := msgspec.json.decode(encoded)]]):
         raise EpisodeFailed(Failure(f"{method}() gave over {OBSERVATION_BYTES} bytes, or over {NESTING} levels"))
     return copied

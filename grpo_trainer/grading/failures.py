@@ -20,7 +20,7 @@ def failure_from(error: BaseException) -> Failure:
     """An exception's last line and its traceback, both cut to a size that can be sent and logged."""
     described = traceback.TracebackException.from_exception(error)
     lines = [line if len(line) < 1000 else f"{line[:1000]}...\n" for line in described.format()]
-    cause = f"{type(error).__name__}: {described}"[:LONGEST_CAUSE]
+    cause = f"{type(error).__name__}: {described}"[:LONGEST_CAUSE].replace("\n", "\\n")
     return Failure(printable(cause), printable("".join(lines)[-LONGEST_TRACEBACK:]))
 
 
@@ -47,13 +47,14 @@ def in_brief(value: Any) -> str:
 
 
 class FailureLog:
-    """Logs the first failure of each kind. The metrics count them all."""
+    """Logs the first failure of each kind. An exception is of another kind if another line raises it."""
 
     def __init__(self) -> None:
         self._kinds: set[tuple[str, str]] = set()
 
     def note(self, who: str, failure: Failure) -> None:
-        kind = who, re.sub(r"\d{4,}", "", failure.cause.partition(":")[0])
+        raised_at = "".join(re.findall(r'(?m)^  File ".*", line \d+', failure.traceback)[-1:])
+        kind = who, failure.cause.partition(":")[0] + raised_at
         if kind not in self._kinds and len(self._kinds) < MOST_KINDS:
             self._kinds.add(kind)
             once = "that costs only its episode, and others of this kind are counted in episode/failed_share"
