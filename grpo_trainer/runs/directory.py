@@ -102,7 +102,7 @@ class RunDirectory:
         if group := next((each for each in groups if any(episode.messages for episode in each.episodes)), None):
             chats = [episode.messages for episode in group.episodes]
             record = {"step": step, "scores": group.rewards, "messages": chats}
-            notes = {
+            notes: dict[str, list[Any]] = {
                 "unscored": [not episode.scored for episode in group.episodes],
                 "failures": [episode.failure or episode.grader_error for episode in group.episodes],
                 "logged": [episode.logged for episode in group.episodes],
