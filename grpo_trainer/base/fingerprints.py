@@ -8,7 +8,7 @@ BUDGET_BYTES = 256 * 2**20
 """The most that is read for one fingerprint. Larger data is known by its size, and by evenly spread samples."""
 MOST_FILES = 1024
 SAMPLES_A_FILE = 256
-_SPLIT = re.compile(r"train|test|val|valid|validation|eval|dev", re.IGNORECASE)
+_SPLIT = re.compile(r"(train|test|val|valid|validation|eval|dev)\.(jsonl?|ndjson|[ct]sv|parquet)", re.IGNORECASE)
 _IMPORT = re.compile(rb"^[ \t]*(?:from +([\w.]+) +)?import +([\w., ]*)", re.MULTILINE)
 
 
@@ -37,7 +37,7 @@ def _sampled(path: Path, budget_bytes: int) -> str:
 
 def _data_files(folder: Path) -> list[Path]:
     """The files that are named for a split, beside which a whole project may lie; without any, all but the hidden."""
-    if splits := [each for each in folder.glob("*.*") if _SPLIT.fullmatch(each.stem) and each.suffix != ".py"]:
+    if splits := [each for each in folder.iterdir() if _SPLIT.fullmatch(each.name)]:
         return sorted(filter(Path.is_file, splits))
     shown = (each for each in folder.rglob("*") if not any(part[0] == "." for part in each.relative_to(folder).parts))
     return sorted(filter(Path.is_file, shown))

@@ -11,6 +11,8 @@ import pytest
 from grpo_trainer.base import fingerprints
 from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.data.sources import HELD_OUT_SPLITS
+from grpo_trainer.data.tables import SUFFIXES
 from grpo_trainer.launcher.role_configs import env_configs, extra_sources
 from grpo_trainer.runs.starts import record_start
 from grpo_trainer.scripting.call import read_keywords
@@ -147,6 +149,15 @@ def test_a_scripts_inputs_go_with_its_run_and_are_compared_by_their_code(tmp_pat
     shutil.copytree("run", "copy")
     assert {each.parent for each in launch("--resume --save-path copy", 3)[1:]} == {tmp_path / "copy/inputs"}
     assert warnings(caplog) == []
+
+
+@pytest.mark.parametrize("split", [f"{each}.csv" for each in HELD_OUT_SPLITS] + [f"train{each}" for each in SUFFIXES])
+def test_a_folder_of_data_is_known_by_its_splits_alone(tmp_path, split):
+    found = []
+    for name, text in ((split, "a"), ("train.log", "a"), (split, "b")):
+        (tmp_path / name).write_text(text)
+        found.append(fingerprints.fingerprint(tmp_path))
+    assert found[0] == found[1] != found[2]
 
 
 def test_large_data_is_known_by_samples(tmp_path, monkeypatch):
