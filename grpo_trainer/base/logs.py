@@ -104,7 +104,8 @@ class Tail:
         if not self._path.exists():
             return []
         with open(self._path, "rb") as file:
-            file.seek(self._read_bytes)
+            # A trainer that goes back to an earlier checkpoint cuts its records.
+            self._read_bytes = file.seek(min(self._read_bytes, file.seek(0, os.SEEK_END)))
             lines = [line for line in file if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
         return [line.decode(errors="replace").rstrip() for line in lines]

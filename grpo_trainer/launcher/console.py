@@ -1,5 +1,6 @@
 """What grpo-run shows while it runs: a live view on a terminal, and else a line a step."""
 
+import io
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -61,8 +62,8 @@ class _Live:
         self._screen: Screen | None = None
 
     def start_from(self, metrics_path: Path) -> None:
-        lines = metrics_path.read_bytes().splitlines() if metrics_path.exists() else []
-        self._view.start_from(filter(None, (decode_record(line, metrics_path) for line in lines)))
+        with open(metrics_path, "rb") if metrics_path.exists() else io.BytesIO() as lines:
+            self._view.start_from(filter(None, (decode_record(line, metrics_path) for line in lines)))
 
     def update(
         self,

@@ -9,13 +9,14 @@ from typing import Any
 
 from grpo_trainer.base.model_files import require_model
 from grpo_trainer.base.processes import Child, stop
-from grpo_trainer.config.files import INPUTS, STORED_CONFIGS, save_config
+from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.launcher.main import arrange
-from grpo_trainer.launcher.role_configs import role_variables
+from grpo_trainer.launcher.role_configs import extra_sources, role_variables
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.roles import failure, kind, start_role
+from grpo_trainer.runs.starts import record_start
 from grpo_trainer.scripting.call import read_keywords
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ def start_roles(model: str | os.PathLike[str], **flags: Any) -> Iterator[Roles]:
     with directory.claimed("run") as checkpoint:
         inputs.write(directory.path.absolute() / INPUTS)
         config, layout, _, configs = arrange(config)
-        save_config(config, directory.path / STORED_CONFIGS["grpo-run"])
+        record_start("grpo-run", config, checkpoint, extra_sources(config, configs))
         trainer, variables = configs.pop("train"), role_variables(config, layout)
         try:
             for role, own in configs.items():

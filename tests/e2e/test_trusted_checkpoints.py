@@ -78,6 +78,7 @@ def test_a_run_goes_back_past_a_flipped_bit_and_past_nan_without_checksums(start
     assert all(f"{prefix}_{step} is damaged" in resumed.output for step in (2, 3))
     assert f"resumed from run/{prefix}_1" in resumed.output and "Restarting" not in resumed.output
     assert steps_of(run) == [1, 2, 3, 4] and len(list(run.glob("*.damaged"))) == 2
+    assert all(f"step {step}/4" in resumed.output for step in (2, 3, 4))
 
 
 def test_a_trainer_by_hand_goes_back_past_a_flipped_bit(start, embedded_server, api, tmp_path):
