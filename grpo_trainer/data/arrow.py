@@ -2,13 +2,15 @@
 
 import tempfile
 from collections.abc import Collection, Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from grpo_trainer.data.tables import Row, Table
 from grpo_trainer.errors import UserError
 
-ROWS_A_BATCH = 1000
+ROWS_A_BATCH = 128
+"""Few, so that a batch is freed before the garbage collector has to look at it."""
 
 
 class ArrowTable(Table):
@@ -37,15 +39,15 @@ class ArrowTable(Table):
 
     def _rows(self, start: int, count: int, names: list[str]) -> list[Row]:
         try:
-            batch = self._data.fast_slice(start, count).select(names).to_pydict()
-            for name in self._holds_json.intersection(names):
-                batch[name] = self._features.decode_column(batch[name], name)
+            rows = self._data.fast_slice(start, count).select(names).to_pylist()
+            for name, row in product(self._holds_json.intersection(names), rows):
+                [row[name]] = self._features.decode_column([row[name]], name)
         except (ValueError, OverflowError) as error:
             where = f"row {start + 1}" if count == 1 else f"rows {start + 1} to {min(start + count, len(self))}"
             raise UserError(
                 f"{self._name}, {where}: a cell cannot be read ({error})", "write it again", code="data_malformed"
             ) from None
-        return [dict(zip(names, cells, strict=True)) for cells in zip(*batch.values(), strict=True)]
+        return rows
 
 
 def read_parquet(path: Path) -> ArrowTable:

@@ -151,6 +151,8 @@ class Layout:
                 raise _empty(self.prompt)
             return text, answer
         messages = chats.read_chat(cell)
+        if messages[-1].get("content") == "" and messages[-1]["role"] == "user":
+            note("its chat's question is empty")
         if self._system and (system := text_of(self._system.of(row))):
             if messages[0]["role"] in ("system", "developer"):
                 note("its chat has a system message, which stands in place of the column 'system'")

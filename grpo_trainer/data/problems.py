@@ -87,7 +87,7 @@ def check_table(table: Table, options: DataOptions, continues: bool) -> Split:
         hashed = (layout.prompt and released_prompt(layout.prompt.of(row))[0]) or prompt
         digests += hashlib.sha256(repr(hashed).encode()).digest()[:8]
     _warn(layout, doubts)
-    return Split(layout, answers, np.frombuffer(digests, ">u8"), np.ones(len(table), bool))
+    return Split(layout, answers, np.frombuffer(digests, ">u8").astype("<u8"), np.ones(len(table), bool))
 
 
 def _is_totals(layout: Layout, row: Row) -> bool:

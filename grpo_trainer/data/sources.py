@@ -117,7 +117,8 @@ def _download(name: str, purpose: Purpose) -> dict[str, Any]:
 
 def _hold_out(whole: Split, share: float | None) -> tuple[Split, Split]:
     """By a hash of the prompt, so that every run holds out the same, and no prompt is on both sides."""
-    distinct = np.unique(whole.digests)
+    ranked = np.sort(whole.digests)
+    distinct = ranked[np.append(True, ranked[1:] != ranked[:-1])]  # np.unique takes many times as long.
     count = min(int(len(distinct) * USUAL_SHARE), USUAL_MOST) if share is None else int(len(distinct) * share)
     trained = whole.digests >= distinct[count]
     return replace(whole, chosen=trained), replace(whole, chosen=~trained)

@@ -125,10 +125,16 @@ def _failing_item(text: str, start: int) -> int:
 
 
 def _list_in(whole: Any, known_columns: Collection[str]) -> list[Any] | None:
-    if isinstance(whole, dict) and not any(column_key(name) in known_columns for name in whole):
-        lists = [each for each in whole.values() if isinstance(each, list)]
-        return lists[0] if len(lists) == 1 else None
-    return whole if isinstance(whole, list) else None
+    """The rows that a file's only value lists. None if that value is itself a row."""
+
+    def is_row(value: Any) -> bool:
+        return isinstance(value, dict) and any(column_key(name) in known_columns for name in value)
+
+    if not isinstance(whole, dict):
+        return whole if isinstance(whole, list) else None
+    lists = [each for each in whole.values() if isinstance(each, list)]
+    holds_rows = not is_row(whole) or (lists == [whole.get("conversations")] and any(map(is_row, lists[0])))
+    return lists[0] if len(lists) == 1 and holds_rows else None
 
 
 def _check_rows(prefix: str, rows: Iterator[tuple[int, int, Any]]) -> list[str]:
@@ -168,7 +174,7 @@ def _read_csv(path: Path, text: str, known_columns: Collection[str]) -> TextTabl
             cells = [each.strip() for each in record]
             if at == header_at:
                 _check_header(header := cells)
-            elif at > header_at and any(cells) and cells != header:
+            elif at > header_at and any(cells) and cells not in (header, ["```"]):
                 _check_record(cells, header, delimiter)
                 lines.append(line)
                 records.append(record)

@@ -31,6 +31,8 @@ def last_number(text: str) -> Decimal | None:
 
 def marked_answer(text: str) -> str | None:
     """What the last closed \\boxed{} holds; or without one, the rest of the line after the last ####."""
+    if "\\boxed" not in text and "####" not in text:  # Quick, as a data set's million answers may come by.
+        return None
     return boxed_answer(text) or next((answer for answer, _ in _marks(text)), None)
 
 
@@ -62,14 +64,9 @@ def as_number(text: str) -> Decimal | None:
 
 def lacks_final_answer(reference: str) -> bool:
     """True for a reference that gives nothing to compare with: a proof, other prose, or a word for "none"."""
-    if marked_answer(reference):
-        return False
-    is_sentence = len(reference) > 60 or reference.endswith(
-        (".", "\u3002")
-    )  # A name, such as "Rio de Janeiro", is none.
-    return is_placeholder(reference) or (
-        is_sentence and bool(_PROSE.search(_LATEX_WORDS.sub("", reference[:LONGEST_ANSWER])))
-    )
+    if len(reference) <= 60 and not reference.endswith((".", "\u3002")):  # "Rio de Janeiro" is no sentence.
+        return is_placeholder(reference)
+    return not marked_answer(reference) and bool(_PROSE.search(_LATEX_WORDS.sub("", reference[:LONGEST_ANSWER])))
 
 
 def is_placeholder(reference: str) -> bool:

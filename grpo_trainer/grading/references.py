@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import filterfalse, islice
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.grading.answers import boxed_answer, is_placeholder, lacks_final_answer, marked_answer
+from grpo_trainer.grading.answers import is_placeholder, lacks_final_answer, marked_answer
 from grpo_trainer.grading.graders import COMPARING, NUMERIC, gold_number
 from grpo_trainer.grading.number_forms import NumberForms, read_numbers
 
@@ -21,6 +22,8 @@ _LATEX = re.compile(
     r"|cos|tan|cot|binom|overline|alpha|beta|theta)(?![a-zA-Z])|^\$.+\$$"
 )
 _NUMBER = r"-?(?:0|[1-9]\d*+)(?:\.\d+)?"
+_BEYOND_DOUBT = re.compile(r"-?(?:0|[1-9][0-9]*+)(?:\.(?:[0-9]{4,}|[0-9][0-9]?))?")
+_CODE_OR_WORD = re.compile(r"^0\d|[^\W\d]")
 _FRACTION_OR_POINT = re.compile(rf"{_NUMBER} ?/ ?[1-9]\d*|\({_NUMBER}(?:, ?{_NUMBER})++[])]|\[{_NUMBER}, ?{_NUMBER}\)")
 _SYMBOLS = re.compile(r"(?:[-+*/^=<>(){}\d., ]|[a-z](?![a-z]{2}))++")
 _OPERATION = re.compile(r"\^|[a-z]\)? ?[+*/=<>] ?[-(\w]|[\d)] ?[+*/=<>] ?\d*+[a-z]|\b[a-z] - \w|\d[a-df-z]-\d")
@@ -39,8 +42,8 @@ class References:
 
     @cached_property
     def counts(self) -> Counter[str]:
-        """How often each answer occurs, but for plain whole numbers, which need no closer look."""
-        return Counter(each for each in self.answers if not (each.isdecimal() and (each[0] != "0" or each == "0")))
+        """How often each answer occurs, but for numbers that have only one reading anywhere."""
+        return Counter(filterfalse(_BEYOND_DOUBT.fullmatch, self.answers))
 
     @cached_property
     def maths(self) -> list[str]:
@@ -49,8 +52,9 @@ class References:
 
     @cached_property
     def numbers(self) -> NumberForms:
-        found = read_numbers(self.counts, self.delimiter)
-        if not self.maths:
+        decimals = (each for each in self.answers if "." in each and each not in self.counts)
+        found = read_numbers([*self.counts, *islice(decimals, 1)], self.delimiter)  # One shows the decimal mark.
+        if not ((found.respelt or found.doubtful) and self.maths):
             return found
         # Beside formulas, 2,5 may be two roots, and 0- a limit.
         doubtful = {each: (each, value) for each, value in found.respelt.items() if re.search(",|-$", each)}
@@ -69,15 +73,18 @@ class References:
 
 def usual_grader(references: References, first_prompt: str) -> str:
     """The built-in grader that suits the answers. No one row decides it without being named."""
-    total, counts, maths, forms = len(references.answers), references.counts, references.maths, references.numbers
+    total, counts = len(references.answers), references.counts
+    boxed_rows = references.count([each for each in counts if "\\boxed" in each])
+    if boxed_rows * 2 >= total:
+        return "math"
+    maths, forms = references.maths, references.numbers
     formulas = set(maths)
     texts = [each for each in counts if not (each in formulas or each in forms.respelt or _is_plain_number(each))]
     maths_rows, text_rows = references.count(maths), references.count(texts)
-    boxed_rows = references.count([each for each in counts if "\\boxed" in each and boxed_answer(each)])
-    is_marked = boxed_rows * 2 >= total or _ASKS_FOR_MARK.search(first_prompt)
+    is_marked = _ASKS_FOR_MARK.search(first_prompt)
 
     is_lone_formula = maths_rows == 1 and not is_marked
-    if (maths or is_marked) and (text_rows * 2 <= total or boxed_rows > max(1, total * ODD_SHARE)):
+    if (maths or is_marked) and (text_rows * 2 < total or boxed_rows > max(1, total * ODD_SHARE)):
         if is_lone_formula and total * ODD_SHARE > 1:
             raise _no_grader(references, maths)
         if is_lone_formula and total > 1:
@@ -116,6 +123,8 @@ def require_answers(references: References, graders: set[str]) -> None:
             "fill it in, remove the row, or give --reward a function",
             code="cell_empty",
         )
+    if references.delimiter and "" in references.counts and any(references.answers):  # It may be a sheet's footer.
+        log.warning("%s is empty, so graders get None", references.name([""]))
     if graders & set(NUMERIC):
         respelt = references.numbers.respelt
         if others := [each for each in references.counts if each not in respelt and gold_number(each) is None]:
@@ -124,7 +133,8 @@ def require_answers(references: References, graders: set[str]) -> None:
                 "write it as 1234.5, or choose another --reward",
                 code="answer_not_number",
             )
-    if "math" in graders and (proofs := list(filter(lacks_final_answer, references.counts))):
+    unboxed = (each for each in references.counts if "\\boxed{" not in each)
+    if "math" in graders and (proofs := list(filter(lacks_final_answer, unboxed))):
         log.warning(
             "%s has no final answer to compare with, so math leaves its completions unscored; "
             "mark one with \\boxed{}, or remove the row",
@@ -134,7 +144,7 @@ def require_answers(references: References, graders: set[str]) -> None:
 
 def _is_plain_number(answer: str) -> bool:
     """007 is a code, and "3 May" a date."""
-    return gold_number(answer) is not None and not re.search(r"^0\d|[^\W\d]", marked_answer(answer) or answer)
+    return not _CODE_OR_WORD.search(marked_answer(answer) or answer) and gold_number(answer) is not None
 
 
 def _is_maths(answer: str) -> bool:

@@ -114,6 +114,7 @@ def test_a_message_that_cannot_be_used_is_refused_with_its_line(saved, message, 
         ({"Image URL": "a.png"}, "will not see the column 'Image URL'"),
         ({"system": "Be brief."}, "will not see the column 'system'"),
         ({"prompt": '[{"role": "user", "content": "cut'}, "line 2: its prompt begins as a chat does"),
+        ({"prompt": [{"role": "user", "content": ""}]}, "line 2: its chat's question is empty"),
         ({"weight": float("nan")}, "line 2: it holds NaN"),
     ],
 )
@@ -157,6 +158,10 @@ def test_an_empty_answer_loads_only_for_ones_own_reward(saved):
     for reward in [(), ("exact",), ("reward.py:reward", "math")]:
         with raising("cell_empty", naming="line 2"):
             saved(rows, reward=reward)
+
+
+def test_a_csv_files_footer_is_named_though_ones_own_reward_may_go_without_an_answer(task, warned):
+    assert len(task("a.csv", "prompt,answer\na,1\nExported on Monday\n", **OWN).train) == 2 and "line 3" in warned()
 
 
 def test_objects_in_a_csv_file_stay_text_unless_pandas_evidently_wrote_them(saved, warned):
