@@ -145,6 +145,12 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
             raise UserError(
                 f"grpo-train does not take '{self.serving.vllm_args[0]}'", "see grpo-train --help", code="flag_unknown"
             )
+        elif self.template != TemplateOptions():
+            raise UserError(
+                "grpo-train takes a chat template only for a server that it starts",
+                "give it to grpo-serve or grpo-env, and the checkpoints will have it",
+                code="flags_conflict",
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

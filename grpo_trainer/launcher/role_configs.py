@@ -12,6 +12,7 @@ from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.flags import parse_words
 from grpo_trainer.config.paths import Source, resumed_config, sources_of, with_own_files
+from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ApiConfig, EnvConfig, RouterConfig, RunConfig, TrainConfig
 from grpo_trainer.config.tasks import SamplingOptions
 from grpo_trainer.envs.task import load_task
@@ -48,7 +49,7 @@ def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) ->
     roles: dict[str, Any] = {
         f"serve-{number}" if number > 1 else "serve": each for number, each in enumerate(servers, 1)
     }
-    trainer: dict[str, Any] = vars(EngineOptions())
+    trainer: dict[str, Any] = vars(EngineOptions()) | vars(TemplateOptions())
     if config.bridge.weight_bridge_mode == "none":
         roles, trainer = (
             {},

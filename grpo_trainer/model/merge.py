@@ -9,6 +9,7 @@ from grpo_trainer.base.model_files import refuse_run_directory, require_model
 from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.runs.prompting import read_prompting, save_prompting
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +60,7 @@ def merge(config: MergeConfig) -> None:
     try:
         merged = adapted.merge_and_unload(safe_merge=True).to(getattr(torch, config.dtype))
         save_model(merged, ModelSpec(base, config.dtype, trust_remote_code=config.trust_remote_code), Ranks(), partial)
+        save_prompting(read_prompting(config.adapter), partial)
         partial.rename(config.output.resolve())
     except (OSError, SafetensorError) as error:
         raise UserError(

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.runs.checksums import CHECKSUMS_FILE, changed_file, is_listed
 from grpo_trainer.wire.episodes import Group
 from grpo_trainer.wire.problems import DataPosition, record_indices
+from grpo_trainer.wire.prompts import Prompting
 from grpo_trainer.wire.weights import WeightVersion
 
 FORMAT_VERSION = 2
@@ -55,6 +57,8 @@ class Progress(msgspec.Struct, kw_only=True):
     loss_scale: float = 1.0
     dropped_groups: int = 0
     data_positions: list[DataPosition] = []
+    prompting: Prompting = msgspec.field(default_factory=Prompting)
+    """That of the last group."""
 
     @classmethod
     def at_start(cls, config: TrainConfig) -> "Progress":
@@ -73,6 +77,8 @@ class Progress(msgspec.Struct, kw_only=True):
         for group in groups:
             if group.data_indices and not group.replayed:
                 record_indices(self.data_positions, group.env_name or "", group.data_indices)
+                with suppress(msgspec.ValidationError):  # Any client may post the field.
+                    self.prompting = msgspec.convert(group.prompting, Prompting)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,8 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         f"staleness {shown(metrics['staleness/max'], 'd')}",
         f"{metrics['time/step']:.1f} s",
         f"{metrics['queue/dropped']} groups dropped so far" if metrics["queue/dropped"] else "",
-        f"a grader failed on {share:.0%}" if (share := metrics.get("reward/error_share")) else "",
+        f"a grader failed on {share:.0%}" if (share := metrics.get("reward/error_share") or 0) else "",
+        f"{failed:.0%} of the episodes failed" if (failed := metrics.get("episode/failed_share", 0)) > share else "",
         SKIPPED.get(metrics["train/skipped"], ""),
     ]
     return "  ".join(filter(None, parts))

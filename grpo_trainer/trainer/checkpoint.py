@@ -30,6 +30,7 @@ from grpo_trainer.model.storage import FILE_BYTES, load_into
 from grpo_trainer.runs.checkpoints import ABOUT_FILE, FORMAT_VERSION, Checkpoint, Damaged, Progress
 from grpo_trainer.runs.checksums import write_checksums
 from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.prompting import save_prompting
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.optimizer import Optimizer, not_finite
 from grpo_trainer.trainer.soundness import find_fault
@@ -136,6 +137,7 @@ def _write(learner: Learner, progress: Progress, folder: Path) -> None:
     learner.save(folder)
     (folder / STATE_FOLDER).mkdir()
     learner.model.ranks.run(_save_state, learner, folder / STATE_FOLDER)
+    save_prompting(progress.prompting, folder)
     about = msgspec.structs.replace(progress, format_version=FORMAT_VERSION, loss_scale=learner.loss_scale)
     (folder / ABOUT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(about)) + b"\n")
     write_checksums(folder, last=ABOUT_FILE)
