@@ -29,7 +29,7 @@ def main() -> None:
             bridge.take_turn()  # Only a colocated server cares: it sleeps until the update is published.
             samples = algorithm.prepare(groups, learner)  # Annotate, then advantages.
             stats = learner.forward_backward(samples, algorithm.loss, step)
-            with bridge.updating():  # Pause, write, publish, prove. A signal to stop waits for all that.
+            with bridge.updating():  # Pause, write, publish, prove. A signal to stop never tears the weights.
                 learner.optimizer_step()
             source.acknowledge(step, bridge.version)
             record = run.record(step, groups, stats)

@@ -35,6 +35,7 @@ from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, 
 from grpo_trainer.wire.limits import BODY_BYTES
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 from vllm_patching.adapters import lora_request
+from vllm_patching.liveness import end_with_engine
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, installed_version, unadaptable_layers
 
 log = logging.getLogger(__name__)
@@ -194,6 +195,7 @@ class EndpointPlugin:
     async def init_state(self, engine_client: Any, state: State, args: Namespace) -> None:
         """vLLM calls this before it listens. `launch.serve` has added the settings of ours to `args`."""
         self._token = token_demanded_on(args.host, args.grpo_trusted_network)
+        end_with_engine(engine_client)
         self._engine.connect(engine_client, args.model)
         log.info("the patches to vLLM are in place")
         await self._updates.start(args.grpo_awaits_trainer)

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 
@@ -79,7 +80,7 @@ class Child:
 
     def kill_group(self) -> None:
         """End whatever is left of the group, and wait until it has gone."""
-        _kill_all_but_trackers(self.pid)
+        _kill_all_but_trackers(_members(self.pid))
         _wait_for_group(self.pid, TRACKER_SECONDS)
         os.killpg(self.pid, signal.SIGKILL)
         _wait_for_group(self.pid, GRACE_SECONDS)
@@ -114,7 +115,7 @@ class Parent:
                     while watched.is_running() and watched.status() != psutil.STATUS_ZOMBIE:
                         time.sleep(0.5)
                 _wait_for_group(group, GRACE_SECONDS)
-                _kill_all_but_trackers(group)
+                _kill_all_but_trackers(_members(group))
             finally:
                 os._exit(0)
 
@@ -124,6 +125,15 @@ def print_error(command: str, error: ExplainedError, parent: Parent | None) -> N
     print(printable(f"{command}: error: {error}"), file=sys.stderr, flush=True)
     if parent:
         os.write(parent.report_descriptor, f"{encode_error(error)}\n".encode())
+
+
+def exit_at_once(command: str, error: UserError) -> NoReturn:
+    """From any thread: show the error, and end this process and its descendants, with no clean-up that could hang."""
+    try:
+        print_error(command, error, None)
+        _kill_all_but_trackers(psutil.Process().children(recursive=True))
+    finally:
+        os._exit(error.EXIT_CODE)
 
 
 def stop(children: Iterable[Child], grace_seconds: float = GRACE_SECONDS, then: Iterable[Child] = ()) -> None:
@@ -157,9 +167,9 @@ def _members(group: int) -> list[psutil.Process]:
     return found
 
 
-def _kill_all_but_trackers(group: int) -> None:
+def _kill_all_but_trackers(processes: list[psutil.Process]) -> None:
     """multiprocessing's tracker removes the others' shared memory once they have gone, and then leaves."""
-    for process in _members(group):
+    for process in processes:
         with suppress(psutil.Error):
             if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
                 process.kill()

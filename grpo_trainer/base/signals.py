@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -10,6 +11,13 @@ from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 AGAIN_AFTER_SECONDS = 0.2
+
+_held: list[int] = []
+"""The signals that `signals_deferred` is holding back."""
+
+
+class Stopping(SystemExit):
+    """Ends a wait that a stop must not sit through. Unless it is caught, the held signal then acts."""
 
 
 class _Exit(SystemExit):
@@ -53,16 +61,33 @@ def exit_on_signals() -> Iterator[None]:
 @contextmanager
 def signals_deferred() -> Iterator[None]:
     """Hold a signal back until the block has ended. If the block raises, its error takes the signal's place."""
-    received: list[int] = []
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    # Within another such block there is nothing left to hold, and the outer one delivers.
+    numbers = tuple(number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, _hold))
+    handlers = {number: signal.signal(number, _hold) for number in numbers}
+    delivers = True
     try:
         yield
+    except BaseException as error:
+        delivers = isinstance(error, Stopping)
+        raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if received:
-        signal.raise_signal(received[0])
+        if handlers and _held:
+            first, _held[:] = _held[0], []
+            if delivers:
+                signal.raise_signal(first)
+
+
+def _hold(number: int, _frame: object) -> None:
+    _held.append(number)
+
+
+def raise_if_stopping() -> None:
+    """Call in a long wait. Raises `Stopping` if a signal is being held back, or the caller is cleaning up after one."""
+    if _held or isinstance(sys.exception(), SystemExit | KeyboardInterrupt):
+        raise Stopping(128 + (_held[0] if _held else signal.SIGTERM))
 
 
 async def until_signalled() -> None:

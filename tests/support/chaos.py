@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 import psutil
 
 from grpo_trainer.base.signals import STOP_SIGNALS, exit_on_signals
-from tests.support.roles import read_metrics, running
+from tests.support.roles import fault_switch, read_metrics, running
 
 
 def role_of(launcher, name):
@@ -17,6 +17,32 @@ def role_of(launcher, name):
         with suppress(psutil.Error):
             if child.cmdline()[5:6] == [name]:
                 return child
+
+
+def vllm_processes(front_end, kind):
+    """Those of the kind "EngineCore" or "Worker", by the titles that vLLM gives them."""
+    return [each for each in running(front_end.children(recursive=True)) if f"VLLM::{kind}" in each.cmdline()[0]]
+
+
+class Hold:
+    """Holds a trainer just before its call to a route. Start the trainer, or its launcher, with `variables`."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        self.variables = {"PYTHONPATH": fault_switch(folder)["PYTHONPATH"], "GRPO_TEST_HOLD": str(folder)}
+        self.release()
+
+    def release(self, until=""):
+        """Let the trainer go on, as far as its next call to the route `until`."""
+        (self._folder / "hold").write_text(until)
+        (self._folder / "held").unlink(missing_ok=True)
+
+    def reached(self):
+        return (self._folder / "held").exists()
+
+    def run_to(self, route, role):
+        self.release(until=route)
+        role.until(self.reached)
 
 
 def steps_done(folder):

@@ -1,9 +1,11 @@
-"""What the server's side of a bridge needs from an engine's front end."""
+"""What the server's side of a bridge needs from an engine's front end, and how a server ends with its engine."""
 
-from typing import Protocol
+from typing import NoReturn, Protocol
 
+from grpo_trainer.base.processes import exit_at_once
 from grpo_trainer.bridge.server.adapters import Adapters
 from grpo_trainer.bridge.server.worker import Workers
+from grpo_trainer.errors import PeerFailure
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 
 
@@ -29,3 +31,8 @@ class UpdatableEngine(Protocol):
 
     async def wake_weights(self) -> None:
         """Take their memory back, and stay paused."""
+
+
+def end_server(cause: str) -> NoReturn:
+    """End a server whose engine has died. Its callers lose their connections, as they would if it were killed."""
+    exit_at_once("grpo-serve", PeerFailure(cause, "see the lines above, and start it again", code="engine_died"))

@@ -1,5 +1,6 @@
 """The update protocol, which every bridge follows: pause, write, publish the version, resume, and prove."""
 
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from grpo_trainer.base.signals import signals_deferred
+from grpo_trainer.base.signals import Stopping, signals_deferred
 from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.model.model import Model
 from grpo_trainer.wire.weights import WeightVersion
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Bridge(ABC):
 
     @contextmanager
     def updating(self, publish: bool = True) -> Iterator[None]:
-        """Change the model's weights within this block, and nowhere else. A signal to stop waits for its end.
+        """Change the model's weights within this block, and nowhere else. A stop waits for all but its probe.
 
         The block ends with a `publish`, unless more updates are to go into the same version.
         """
@@ -109,9 +112,18 @@ class Bridge(ABC):
         sent_bytes += self._deliver()
         pause_seconds = max(servers.each(lambda link: link.publish(version)))
         self.version = self.model.version = version
-        gap = self._probe.check(servers)
-        servers.open()
+        gap = self._prove()
         return SyncReport(sent_bytes, time.monotonic() - started, pause_seconds, gap)
+
+    def _prove(self) -> float | None:
+        """Probe the servers, and open those that were closed until then. Returns the gap, or None at a stop."""
+        try:
+            gap = self._probe.check(self._servers)
+        except Stopping:  # A checkpoint holds the trainer's weights, so it needs no proof of the servers'.
+            log.info("stopping, so the probe of version %d is not awaited", self.version.number)
+            return None
+        self._servers.open()
+        return gap
 
     def _pause(self) -> None:
         """Stop every server's forward passes, and make it forget its cache. It does nothing inside a pause."""

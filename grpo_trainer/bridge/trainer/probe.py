@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedModel
 
+from grpo_trainer.base.signals import raise_if_stopping
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.distributed.fsdp import gathering
 from grpo_trainer.errors import UserError
@@ -72,7 +73,10 @@ class Probe:
         self._ahead = self._own_scores()
 
     def check(self, servers: Servers) -> float:
-        """The largest mean gap between a server's log-probs and the trainer's. No server may be paused."""
+        """The largest mean gap between a server's log-probs and the trainer's. No server may be paused.
+
+        A busy server may keep the probe waiting for long, so a signal to stop ends the wait with `Stopping`.
+        """
         ahead, self._ahead = self._ahead, None
         own, served = self._score_both(servers, ahead)
         doubted = not all(_gap(scores, own) <= self._tolerance(link) for link, scores in served)
@@ -90,7 +94,7 @@ class Probe:
         return max(gaps)
 
     def _score_both(self, servers: Servers, ahead: Scores | None) -> tuple[Scores, list[tuple[ServerLink, Scores]]]:
-        replies = servers.each(lambda link: (link, link.score(Scoring(self._prompt, self._seed))))
+        replies = servers.each(lambda link: (link, link.score(Scoring(self._prompt, self._seed))), raise_if_stopping)
         self._prompt, self._sampled_ids = replies[0][1].prompt_token_ids, replies[0][1].token_ids[0]
         served = []
         for link, reply in replies:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 from grpo_trainer.base.devices import release_cached_gpu_memory
 from grpo_trainer.base.processes import stop
+from grpo_trainer.base.signals import raise_if_stopping
 from grpo_trainer.bridge.common.checksums import added
 from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.broadcast import BucketPacker
@@ -37,7 +38,7 @@ class OwnedServer:
         config = self._config.with_flags(model_name=model)
         self._child = start_role("serve", config, self._logs, flags=["--awaits-trainer"])
         self._running.callback(stop, [self._child])
-        self.link.wait_for(model, self.require_running)
+        self.link.wait_for(model, self._check_while_starting)
         self._running.enter_context(self.link.attached())
 
     def stop(self) -> None:
@@ -47,6 +48,11 @@ class OwnedServer:
 
     def require_running(self) -> None:
         require_running("serve", self._child)
+
+    def _check_while_starting(self) -> None:
+        """A start can take minutes, which a stop may not have."""
+        raise_if_stopping()
+        self.require_running()
 
 
 class RestartBridge(Bridge):

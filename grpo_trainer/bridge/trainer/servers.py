@@ -56,7 +56,8 @@ class ServerLink:
         """What ends with the attachment."""
         self.dropped = threading.Event()
         self.paused_at: float | None = None
-        self._heard_at = time.monotonic()
+        self._unanswered_since: float | None = None
+        """When the first heartbeat was sent that has had no answer, so that a stall of the trainer's is no silence."""
         self._lost: Exception | None = None
 
     def wait_for(self, model_name: str, check: Callable[[], None] = lambda: None) -> Self:
@@ -77,17 +78,18 @@ class ServerLink:
         return self
 
     def require_heard(self, seconds: float) -> None:
-        if self._lost or time.monotonic() - self._heard_at > seconds:
-            raise self._lost or PeerFailure(
-                f"{self.peer} has been silent for --sync-timeout", "see its log", code="peer_silent"
-            )
+        """Raise if the heartbeats have found the server gone, or have had no answer for so long."""
+        if self._lost:
+            raise self._lost
+        if (since := self._unanswered_since) and time.monotonic() - since > seconds:
+            raise PeerFailure(f"{self.peer} has been silent for --sync-timeout", "see its log", code="peer_silent")
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Be the server's one trainer. Leaving inside a pause marks its weights as torn."""
         attached = self._attach()
         self.pristine, self.workers = attached.pristine, attached.workers
-        leaving, self._heard_at = threading.Event(), time.monotonic()
+        leaving, self._unanswered_since, self._lost = threading.Event(), None, None
         threading.Thread(target=self._beat, args=(leaving,), daemon=True).start()
         try:
             with self.stack:
@@ -130,14 +132,10 @@ class ServerLink:
             self.post(f"{WEIGHTS_PATH}/part", FilePart(self.attempt, offset, file[offset : offset + PART_BYTES]))
 
     def score(self, request: Scoring) -> GenerateReply:
-        """The probe. A busy server may take long to find it a place, so it waits while heartbeats are answered."""
+        """The probe. A busy server may take long to find it a place, so only --stall-timeout limits the wait."""
         waiting = Waiting(self._patience, quiet_seconds=REPEAT_SECONDS)
         reply = in_background(lambda: self.post(f"{WEIGHTS_PATH}/score", request, GenerateReply, timeout=None))
-        while not wait([reply], RETRY_SECONDS).done:
-            if time.monotonic() - self._heard_at > TIMEOUT_SECONDS:
-                raise PeerFailure(
-                    f"{self.peer} answers neither the probe nor heartbeats", "see its log", code="peer_silent"
-                )
+        while not (wait([reply], RETRY_SECONDS).done or self.dropped.is_set()):
             waiting.say(f"{self.peer} to find a place for the probe")
         return reply.result()
 
@@ -164,13 +162,16 @@ class ServerLink:
     def _beat(self, leaving: threading.Event) -> None:
         answered = True
         while not leaving.wait(HEARTBEAT_SECONDS):
+            self._unanswered_since = self._unanswered_since or time.monotonic()
             try:
                 self.post(f"{WEIGHTS_PATH}/heartbeat", Claim(self.attempt), timeout=TRAINER_SILENCE_SECONDS)
-                answered, self._heard_at = True, time.monotonic()
-            except (UserError, Refused) as error:  # If it lasts, the next update fails.
+                answered, self._unanswered_since, self._lost = True, None, None
+            except (UserError, Refused) as error:
+                if leaving.is_set():  # The link may be attached to the server's successor by now.
+                    return
                 if isinstance(error, Refused) or error.code == "peer_not_listening":
                     self._lost = error
-                if answered and not leaving.is_set():
+                if answered:
                     log.warning("%s", error)
                 answered = False
 
@@ -238,17 +239,16 @@ class Servers:
             self.each(ServerLink.open)
 
     def drop_the_lost(self) -> None:
-        if self.several:
-            self.in_turn(lambda link: link.require_heard(self._config.bridge.sync_timeout))
+        """Drop the servers that have gone or fallen silent, and raise if that leaves none."""
+        self.in_turn(lambda link: link.require_heard(self._config.bridge.sync_timeout))
 
-    def each(self, work: Callable[[ServerLink], Result]) -> list[Result]:
-        """Do the work on all servers at once. Returns the results of those that remain."""
-        if not self.several:
-            return [work(self.links[0])]
+    def each(self, work: Callable[[ServerLink], Result], check: Callable[[], None] = lambda: None) -> list[Result]:
+        """Do the work on all servers at once. Returns the results of those that remain. `check` may end the wait."""
         futures = {link: in_background(partial(work, link)) for link in self.links}
 
         def outcome(link: ServerLink) -> Result:
             while not wait([futures[link]], RETRY_SECONDS).done:
+                check()
                 link.require_heard(self._config.bridge.sync_timeout)
             return futures[link].result()
 

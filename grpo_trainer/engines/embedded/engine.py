@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.base.devices import synchronize
 from grpo_trainer.bridge.server.adapters import Adapters
+from grpo_trainer.bridge.server.engine import end_server
 from grpo_trainer.bridge.server.worker import Worker, Workers
 from grpo_trainer.engines.embedded.kernels import use_decoding_kernels
 from grpo_trainer.engines.embedded.model import EmbeddedModel, LowRank
@@ -131,11 +132,19 @@ class EmbeddedEngine:
                 await self._forward(lambda: self._scheduler.step(self._version))
             except Exception as error:
                 log.exception("generation failed")
+                await self._recover()
                 self._fail_all(error)
-                await self._on_thread(self._scheduler.forget_cache)
             for done, sequences in self._requests.items():
                 if not done.done() and all(each.finish_reason for each in sequences):
                     done.set_result(None)
+
+    async def _recover(self) -> None:
+        """Start afresh after a failed step. After some faults, such as a GPU's illegal access, no call works again."""
+        try:
+            await self._on_thread(self._scheduler.forget_cache)
+            await self._on_thread(synchronize, self._model.device)
+        except Exception as error:
+            end_server(f"The engine cannot go on after a failed step ({error!r})")
 
     async def _gather_arrivals(self) -> None:
         """A step's requests come moments apart. Starting on the first alone would cost the rest a prefill more."""

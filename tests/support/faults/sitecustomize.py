@@ -1,6 +1,7 @@
 """With this folder on PYTHONPATH, a server's last worker has the fault that the file GRPO_TEST_FAULT names.
 
 With GRPO_TEST_MEMORY_TOKENS, a trainer's rank runs out of memory in every larger pass from step 3 on.
+With GRPO_TEST_HOLD, a trainer stops before each call to the route that `hold` in that folder names.
 """
 
 import os
@@ -31,6 +32,8 @@ def is_faulty(rank):
 
 
 def break_receiver(module):
+    if "GRPO_TEST_FAULT" not in os.environ:
+        return
     construct = module.Receiver.__init__
 
     def with_fault(receiver, model):
@@ -60,7 +63,26 @@ def starve_learner(module):
     module.Learner._gradient = _gradient
 
 
-PATCHES = {"grpo_trainer.bridge.server.receiver": break_receiver, "grpo_trainer.trainer.learner": starve_learner}
+def hold_calls(module):
+    if "GRPO_TEST_HOLD" not in os.environ:
+        return
+    folder, call = Path(os.environ["GRPO_TEST_HOLD"]), module.Client.call
+
+    def held_call(client, method, path, *arguments, **options):
+        if (folder / "hold").read_text() == path:
+            (folder / "held").touch()
+            while (folder / "held").exists():
+                sleep(0.05)
+        return call(client, method, path, *arguments, **options)
+
+    module.Client.call = held_call
+
+
+PATCHES = {
+    "grpo_trainer.bridge.server.receiver": break_receiver,
+    "grpo_trainer.trainer.learner": starve_learner,
+    "grpo_trainer.net.client": hold_calls,
+}
 
 
 class PatchOnImport:
