@@ -67,8 +67,7 @@ class Supervisor:
                     self._stop([role], 0)
                     self._given_up.add(role)
                     return None
-                # A mistake, or a crash before anything has worked, would only happen again.
-                if not (code < 0 or (isinstance(error, PeerFailure) and self._has_worked)):
+                if not self._may_work_again(role, code):
                     raise UserError(error.cause + self._findings(), error.remedy, code=error.code)
                 lost_peer = role == "train" and code == PeerFailure.EXIT_CODE
                 return self._restart(role, str(error), everything=lost_peer)
@@ -79,6 +78,14 @@ class Supervisor:
             if not self._has_worked:
                 raise UserError(cause + self._findings(), code="stalled")
             self._restart("train", cause, everything=True)
+
+    def _may_work_again(self, role: str, code: int) -> bool:
+        """A mistake, or a crash before anything has worked, would only happen again. A kill need not."""
+        if code == UserError.EXIT_CODE:
+            return False
+        # A server cannot tell whether its engine was killed or has crashed, so it gets one more try.
+        lost_engine = kind(role) == "serve" and code == PeerFailure.EXIT_CODE
+        return code < 0 or self._has_worked or (lost_engine and not self._restarts[role])
 
     def _restart(self, role: str, cause: str, everything: bool) -> None:
         cause += self._findings()

@@ -18,7 +18,7 @@ from grpo_trainer.base.processes import Child, stop
 from grpo_trainer.net.ports import free_ports
 from tests.support.chaos import assert_whole, role_of, steps_done, stopping_at_sigterm
 from tests.support.models import gap, load
-from tests.support.roles import BIN, UnstartedServer, read_metrics, running, words
+from tests.support.roles import BIN, UnstartedServer, fault_switch, read_metrics, running, words
 from tests.support.training import (
     BRIDGES,
     ENVIRONMENTS,
@@ -51,6 +51,18 @@ def test_a_run_outlives_the_death_of_each_role_and_repeats_no_prompt(start, usua
     assert max(each["policy/logprob_gap_max"] or 0 for each in read_metrics(tmp_path / "run")[0]) < 1e-3
     [position] = json.loads((tmp_path / "run/step_60/grpo_trainer.json").read_text())["data_positions"]
     assert position["next_index"] - len(position["skipped"]) == 120
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lasts", [False, True])
+def test_an_engine_that_dies_before_the_first_step_gets_one_more_try(start, usual, tmp_path, lasts):
+    (fault := tmp_path / "fault").write_text("lost device")
+    launcher = start("grpo-run", *usual(training_steps=2), env=fault_switch(fault))
+    launcher.until_it_says("Restarting grpo-serve (1 of 5)")
+    if not lasts:
+        fault.unlink()
+    assert launcher.wait() == (2 if lasts else 0), launcher.output
+    assert launcher.output.count("Restarting") == 1 and steps_done(tmp_path / "run") == (0 if lasts else 2)
 
 
 def test_a_hang_is_reported_with_the_role_and_what_was_awaited(start, usual, tmp_path):

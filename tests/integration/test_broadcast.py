@@ -138,4 +138,5 @@ def test_a_receiver_that_dies_ends_the_trainer(faulty_server, engine, start, api
     message = trainer.refusal()
     assert time.monotonic() - began < 20, "it waited for the deadline"
     assert "see its log" in message or "its log has the cause" in message
+    assert server.wait(30) == (75 if engine == "vllm" else -9)  # The embedded engine's worker is the server itself.
     server.stop()

@@ -25,8 +25,8 @@ from tests.support.models import load
 from tests.support.training import begin_write, bridge_to, nudge, update
 
 
-def servers_of(server):
-    servers = Servers(config_of(vllm_port=server.port), False)
+def servers_of(server, **flags):
+    servers = Servers(config_of(vllm_port=server.port, **flags), False)
     servers.lone_link().wait_for(server.model)
     return servers
 
@@ -103,8 +103,10 @@ def test_behind_a_full_queue_of_long_answers_the_probe_waits_for_one_free_place_
 
 def test_the_probe_waits_for_as_long_as_heartbeats_are_answered(embedded_server, monkeypatch):
     monkeypatch.setattr(link_module, "HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr(link_module, "TIMEOUT_SECONDS", 1.5)
-    link, post = servers_of(embedded_server).links[0], ServerLink.post
+    servers, post = servers_of(embedded_server, sync_timeout=1.5), ServerLink.post
+
+    def score():
+        return servers.each(lambda link: link.score(Scoring([1, 2, 3])))[0]
 
     def slow_to_score(link, path, *arguments, **options):
         if path.endswith("/score"):
@@ -113,12 +115,12 @@ def test_the_probe_waits_for_as_long_as_heartbeats_are_answered(embedded_server,
         return post(link, path, *arguments, **options)
 
     monkeypatch.setattr(ServerLink, "post", slow_to_score)
-    with link.attached(), ThreadPoolExecutor() as pool:
-        assert len(link.score(Scoring([1, 2, 3])).prompt_logprobs) == 3
+    with servers.links[0].attached(), ThreadPoolExecutor() as pool:
+        assert len(score().prompt_logprobs) == 3
         embedded_server.process.send_signal(signal.SIGSTOP)
         try:
             with raising("peer_silent", PeerFailure):
-                pool.submit(link.score, Scoring([1, 2, 3])).result(60)
+                pool.submit(score).result(60)
         finally:
             embedded_server.process.send_signal(signal.SIGCONT)
 

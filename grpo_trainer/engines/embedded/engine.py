@@ -91,8 +91,7 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(self._scheduler.forget_cache)
-        await self._on_thread(synchronize, self._model.device)
+        await self._forget_cache()
 
     async def resume(self, version: WeightVersion | None) -> None:
         self._version = version
@@ -132,19 +131,20 @@ class EmbeddedEngine:
                 await self._forward(lambda: self._scheduler.step(self._version))
             except Exception as error:
                 log.exception("generation failed")
-                await self._recover()
+                await self._forget_cache()
                 self._fail_all(error)
             for done, sequences in self._requests.items():
                 if not done.done() and all(each.finish_reason for each in sequences):
                     done.set_result(None)
 
-    async def _recover(self) -> None:
-        """Start afresh after a failed step. After some faults, such as a GPU's illegal access, no call works again."""
+    async def _forget_cache(self) -> None:
+        """Empty the batch, and wait for the device. If that fails, as after an illegal access, all else will too."""
         try:
             await self._on_thread(self._scheduler.forget_cache)
             await self._on_thread(synchronize, self._model.device)
-        except Exception as error:
-            end_server(f"The engine cannot go on after a failed step ({error!r})")
+        except Exception:
+            log.exception("the engine cannot start afresh")
+            end_server("The engine has failed for good")
 
     async def _gather_arrivals(self) -> None:
         """A step's requests come moments apart. Starting on the first alone would cost the rest a prefill more."""

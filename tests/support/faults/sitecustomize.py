@@ -45,6 +45,24 @@ def break_receiver(module):
     module.Receiver.__init__ = with_fault
 
 
+def break_embedded_engine(module):
+    """A step fails under "bad step". Under "lost device", so does every wait for the device, as on a broken GPU."""
+    if "GRPO_TEST_FAULT" not in os.environ:
+        return
+    switch = Path(os.environ["GRPO_TEST_FAULT"])
+
+    def failing(function, *faults):
+        def call(*arguments):
+            if switch.exists() and switch.read_text() in faults:
+                raise RuntimeError("the test's own fault")
+            return function(*arguments)
+
+        return call
+
+    module.Scheduler.step = failing(module.Scheduler.step, "bad step", "lost device")
+    module.synchronize = failing(module.synchronize, "lost device")
+
+
 def starve_learner(module):
     if "GRPO_TEST_MEMORY_TOKENS" not in os.environ:
         return
@@ -80,6 +98,7 @@ def hold_calls(module):
 
 PATCHES = {
     "grpo_trainer.bridge.server.receiver": break_receiver,
+    "grpo_trainer.engines.embedded.engine": break_embedded_engine,
     "grpo_trainer.trainer.learner": starve_learner,
     "grpo_trainer.net.client": hold_calls,
 }
