@@ -63,8 +63,8 @@ def signals_deferred() -> Iterator[None]:
     """Hold a signal back until the block has ended. If the block raises, its error takes the signal's place."""
     numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     # Within another such block there is nothing left to hold, and the outer one delivers.
-    numbers = tuple(number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, _hold))
-    handlers = {number: signal.signal(number, _hold) for number in numbers}
+    unheld = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, _hold)]
+    handlers = {number: signal.signal(number, _hold) for number in unheld}
     delivers = True
     try:
         yield
