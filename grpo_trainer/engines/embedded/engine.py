@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from grpo_trainer.base.devices import synchronize
 from grpo_trainer.bridge.server.adapters import Adapters
+from grpo_trainer.bridge.server.engine import end_server
 from grpo_trainer.bridge.server.worker import Worker, Workers
 from grpo_trainer.engines.embedded.kernels import use_decoding_kernels
 from grpo_trainer.engines.embedded.model import EmbeddedModel, LowRank
@@ -90,8 +91,7 @@ class EmbeddedEngine:
 
     async def pause(self) -> None:
         self._unpaused.clear()
-        await self._on_thread(self._scheduler.forget_cache)
-        await self._on_thread(synchronize, self._model.device)
+        await self._forget_cache()
 
     async def resume(self, version: WeightVersion | None) -> None:
         self._version = version
@@ -131,11 +131,20 @@ class EmbeddedEngine:
                 await self._forward(lambda: self._scheduler.step(self._version))
             except Exception as error:
                 log.exception("generation failed")
+                await self._forget_cache()
                 self._fail_all(error)
-                await self._on_thread(self._scheduler.forget_cache)
             for done, sequences in self._requests.items():
                 if not done.done() and all(each.finish_reason for each in sequences):
                     done.set_result(None)
+
+    async def _forget_cache(self) -> None:
+        """Empty the batch, and wait for the device. If that fails, as after an illegal access, all else will too."""
+        try:
+            await self._on_thread(self._scheduler.forget_cache)
+            await self._on_thread(synchronize, self._model.device)
+        except Exception:
+            log.exception("the engine cannot start afresh")
+            end_server("The engine has failed for good")
 
     async def _gather_arrivals(self) -> None:
         """A step's requests come moments apart. Starting on the first alone would cost the rest a prefill more."""

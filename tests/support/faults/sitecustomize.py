@@ -1,6 +1,7 @@
 """With this folder on PYTHONPATH, a server's last worker has the fault that the file GRPO_TEST_FAULT names.
 
 With GRPO_TEST_MEMORY_TOKENS, a trainer's rank runs out of memory in every larger pass from step 3 on.
+With GRPO_TEST_HOLD, a trainer stops before each call to the route that `hold` in that folder names.
 """
 
 import os
@@ -31,6 +32,8 @@ def is_faulty(rank):
 
 
 def break_receiver(module):
+    if "GRPO_TEST_FAULT" not in os.environ:
+        return
     construct = module.Receiver.__init__
 
     def with_fault(receiver, model):
@@ -40,6 +43,24 @@ def break_receiver(module):
         construct(receiver, model)
 
     module.Receiver.__init__ = with_fault
+
+
+def break_embedded_engine(module):
+    """A step fails under "bad step". Under "lost device", so does every wait for the device, as on a broken GPU."""
+    if "GRPO_TEST_FAULT" not in os.environ:
+        return
+    switch = Path(os.environ["GRPO_TEST_FAULT"])
+
+    def failing(function, *faults):
+        def call(*arguments):
+            if switch.exists() and switch.read_text() in faults:
+                raise RuntimeError("the test's own fault")
+            return function(*arguments)
+
+        return call
+
+    module.Scheduler.step = failing(module.Scheduler.step, "bad step", "lost device")
+    module.synchronize = failing(module.synchronize, "lost device")
 
 
 def starve_learner(module):
@@ -60,7 +81,27 @@ def starve_learner(module):
     module.Learner._gradient = _gradient
 
 
-PATCHES = {"grpo_trainer.bridge.server.receiver": break_receiver, "grpo_trainer.trainer.learner": starve_learner}
+def hold_calls(module):
+    if "GRPO_TEST_HOLD" not in os.environ:
+        return
+    folder, call = Path(os.environ["GRPO_TEST_HOLD"]), module.Client.call
+
+    def held_call(client, method, path, *arguments, **options):
+        if (folder / "hold").read_text() == path:
+            (folder / "held").touch()
+            while (folder / "held").exists():
+                sleep(0.05)
+        return call(client, method, path, *arguments, **options)
+
+    module.Client.call = held_call
+
+
+PATCHES = {
+    "grpo_trainer.bridge.server.receiver": break_receiver,
+    "grpo_trainer.engines.embedded.engine": break_embedded_engine,
+    "grpo_trainer.trainer.learner": starve_learner,
+    "grpo_trainer.net.client": hold_calls,
+}
 
 
 class PatchOnImport:
