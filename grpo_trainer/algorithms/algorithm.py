@@ -150,16 +150,17 @@ class Algorithm:
         self.annotate(
             [sample for _, episode in trained for sample in episode.samples if len(sample.positions)], learner
         )
-        by_episode = {episode: values for group in groups for episode, values in self.advantages(group, groups).items()}
+        weights = dict(zip((episode for _, episode in trained), self._weights(trained), strict=True))
 
         samples = []
-        for (_, episode), weight in zip(trained, self._weights(trained), strict=True):
-            ends = np.cumsum([len(sample.positions) for sample in episode.samples])
-            for sample, values in zip(episode.samples, np.split(by_episode[episode], ends[:-1]), strict=True):
-                if len(sample.positions):  # Per-token advantages from the environment override the computed ones.
-                    samples.append(
-                        sample.with_arrays(advantages=sample.arrays.get("advantages", values), weights=weight)
-                    )
+        for group in groups:  # One at a time, so that the step's advantages are never held twice.
+            by_episode = self.advantages(group, groups)
+            for episode in filter(self._is_trained, group.episodes):
+                ends = np.cumsum([len(sample.positions) for sample in episode.samples])
+                for sample, values in zip(episode.samples, np.split(by_episode[episode], ends[:-1]), strict=True):
+                    if len(sample.positions):  # Per-token advantages from the environment override the computed ones.
+                        given = sample.arrays.get("advantages", values)
+                        samples.append(sample.with_arrays(advantages=given, weights=weights[episode]))
         return samples
 
     def annotate(self, samples: list[Sample], learner: Annotator) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any
 
 import numpy as np
@@ -27,39 +27,66 @@ BLOCK_TOKENS = 256
 _NAME = "grpo_packed"
 
 
-def _no_ints() -> Ints:
-    return np.empty(0, np.int64)
-
-
 @dataclass(eq=False)
 class Pack:
-    """Some samples as one row of tokens: a micro-batch."""
+    """Some samples as one row of tokens: a micro-batch. Its arrays are made at each use, as a step has many packs."""
 
     samples: list[Sample] = field(default_factory=list)
-    tokens: Ints = field(default_factory=_no_ints)
-    positions: Ints = field(default_factory=_no_ints)
-    """Of each token, within its own sequence."""
-    ends: Ints = field(default_factory=_no_ints)
-    """For each token, one past the last place in the row that attends to it."""
-    predictors: Ints = field(default_factory=_no_ints)
-    """For each trained token of each sample, where the token before it lies."""
+    shared: list[int] = field(default_factory=list)
+    """How many tokens each sample has in common with the one before it."""
+
+    @property
+    def tokens(self) -> Ints:
+        """The row's ids."""
+        return np.concatenate([_inputs(each)[shared:] for each, shared in zip(self.samples, self.shared, strict=True)])
+
+    @property
+    def positions(self) -> Ints:
+        """Of each token, within its own sequence."""
+        return np.concatenate(
+            [np.arange(shared, len(path)) for shared, path in zip(self.shared, self._paths(), strict=True)]
+        )
+
+    @property
+    def ends(self) -> Ints:
+        """For each token, one past the last place in the row that attends to it."""
+        ends = np.empty_like(self.tokens)
+        for path in self._paths():
+            ends[path] = path[-1] + 1
+        return ends
+
+    @property
+    def predictors(self) -> Ints:
+        """For each trained token of each sample, where the token before it lies."""
+        return np.concatenate(
+            [path[each.positions - 1] for each, path in zip(self.samples, self._paths(), strict=True)]
+        )
 
     def repeated(self, values: list[float]) -> np.ndarray:
         """From a value for each sample, to one for each trained token."""
         return np.repeat(values, [len(sample.positions) for sample in self.samples])
 
+    def _paths(self) -> Iterator[Ints]:
+        """For each sample, where its tokens lie in the row."""
+        path, width = np.arange(0), 0
+        for sample, shared in zip(self.samples, self.shared, strict=True):
+            new = np.arange(width, width + len(_inputs(sample)) - shared)
+            path, width = np.concatenate([path[:shared], new]), width + len(new)
+            yield path
+
 
 def packs_of(samples: list[Sample], max_tokens: int) -> list[Pack]:
     """Cut samples into packs. Each pack is within the budget, or else holds one sample."""
-    rows: list[list[tuple[Sample, int]]] = []
+    packs: list[Pack] = []
     width = 0
     for sample, shared in _in_tree_order(samples):
-        if not rows or width + len(_inputs(sample)) - shared > max_tokens:
-            rows.append([])
+        if not packs or width + len(_inputs(sample)) - shared > max_tokens:
+            packs.append(Pack())
             width = shared = 0
-        rows[-1].append((sample, shared))
+        packs[-1].samples.append(sample)
+        packs[-1].shared.append(shared)
         width += len(_inputs(sample)) - shared
-    return [_laid_out(row) for row in rows]
+    return packs
 
 
 def share_of(samples: list[Sample], rank: int, size: int) -> list[Sample]:
@@ -73,22 +100,9 @@ def share_of(samples: list[Sample], rank: int, size: int) -> list[Sample]:
 def _in_tree_order(samples: list[Sample]) -> list[tuple[Sample, int]]:
     """Each with the number of tokens that it shares with the one before it."""
     # Big-endian bytes sort as the ids do, so common beginnings become neighbours.
-    ordered = sorted(samples, key=lambda each: _inputs(each).astype(">i8").tobytes())
+    ordered = sorted(samples, key=lambda each: _inputs(each).astype(">i4").tobytes())
     shared = [_common_length(*map(_inputs, pair)) for pair in pairwise(ordered)]
     return list(zip(ordered, [0, *shared], strict=False))
-
-
-def _laid_out(row: list[tuple[Sample, int]]) -> Pack:
-    tokens = np.concatenate([_inputs(sample)[shared:] for sample, shared in row])
-    positions, ends, predictors = np.empty_like(tokens), np.empty_like(tokens), []
-    path, width = _no_ints(), 0  # The path is where each of a sample's tokens lies.
-    for sample, shared in row:
-        new = np.arange(width, width + len(_inputs(sample)) - shared)
-        path, width = np.concatenate([path[:shared], new]), width + len(new)
-        positions[new] = np.arange(shared, len(path))
-        ends[path] = width
-        predictors.append(path[sample.positions - 1])
-    return Pack([sample for sample, _ in row], tokens, positions, ends, np.concatenate(predictors))
 
 
 def _inputs(sample: Sample) -> Ints:
@@ -108,10 +122,10 @@ _current: ContextVar[tuple[Pack, str]] = ContextVar("pack and kernel")
 
 @dataclass(frozen=True)
 class Blocks:
-    """Each block of queries' keys and mask. It stands where the model expects a mask."""
+    """Makes a block of queries' keys and mask, from its first place. It stands where the model expects a mask."""
 
-    keys: list[Tensor]
-    masks: list[Tensor]
+    keys: Callable[[int], Ints]
+    mask: Callable[[int, Tensor], Tensor]
     eager: bool
 
 
@@ -130,18 +144,19 @@ def packed_attention(model: PreTrainedModel, pack: Pack) -> Iterator[None]:
 
 def _mask(mask_function: Callable[..., Tensor], device: torch.device, **_: Any) -> Blocks | BlockMask:
     pack, kernel = _current.get()
-    ends, positions = torch.tensor(pack.ends, device=device), torch.tensor(pack.positions, device=device)
+    host_ends = pack.ends  # Searching a GPU's tensor would wait for the GPU in every block.
+    ends, positions = torch.tensor(host_ends, device=device), torch.tensor(pack.positions, device=device)
     if kernel == "flex":
         return flex.block_mask(ends, positions, flex.oldest_seen(mask_function, positions))
-    blocks, zero = Blocks([], [], kernel == "eager"), ends.new_zeros(())
-    for start in range(0, len(ends), BLOCK_TOKENS):
-        stop = min(start + BLOCK_TOKENS, len(ends))
-        queries = torch.arange(start, stop, device=device)[:, None]
-        keys = (ends[:stop] > start).nonzero().squeeze(1)
+    zero = ends.new_zeros(())
+
+    def mask(start: int, keys: Tensor) -> Tensor:
+        keys = keys.to(device)
+        queries = torch.arange(start, min(start + BLOCK_TOKENS, len(ends)), device=device)[:, None]
         allowed = mask_function(zero, zero, positions[queries], positions[keys][None])
-        blocks.keys.append(keys)
-        blocks.masks.append(((keys <= queries) & (queries < ends[keys]) & allowed)[None, None])
-    return blocks
+        return ((keys <= queries) & (queries < ends[keys]) & allowed)[None, None]
+
+    return Blocks(lambda start: np.flatnonzero(host_ends[: start + BLOCK_TOKENS] > start), mask, kernel == "eager")
 
 
 def _attend(
@@ -152,16 +167,19 @@ def _attend(
     blocks = attention_mask
     kernel = eager_attention(module) if blocks.eager else AttentionInterface()["sdpa"]
 
-    def attend(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
-        keys, mask = keys.to(key.device), mask.to(key.device)
+    def attend(queries: Tensor, start: int) -> Tensor:
+        keys = torch.tensor(blocks.keys(start), device=key.device)
+        mask = blocks.mask(start, keys).to(key.device)
         if blocks.eager:
             mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
         return kernel(module, queries, key.index_select(2, keys), value.index_select(2, keys), mask, **options)[0]
 
-    # Keeping a long past for the backward pass, once for each block, would take memory by the square.
+    # Keeping a long past and its mask for the backward pass, once for each block, would take memory by the square.
     outputs = [
-        checkpoint(attend, *each, use_reentrant=False) if len(each[1]) > 2 * BLOCK_TOKENS else attend(*each)
-        for each in zip(query.split(BLOCK_TOKENS, dim=2), blocks.keys, blocks.masks, strict=True)
+        checkpoint(attend, queries, start, use_reentrant=False)
+        if len(blocks.keys(start)) > 2 * BLOCK_TOKENS
+        else attend(queries, start)
+        for queries, start in zip(query.split(BLOCK_TOKENS, dim=2), count(0, BLOCK_TOKENS))
     ]
     return torch.cat(outputs, dim=1), None
 

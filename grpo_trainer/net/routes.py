@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,11 @@ from grpo_trainer.errors import ExplainedError, Refused, Unsupported, UserError,
 from grpo_trainer.wire.limits import BODY_BYTES
 
 JSON = "application/json"
+Write = Callable[[bytes], Awaitable[None]]
+"""Sends a part of a reply, and returns once the caller has taken most of it."""
+SEARCHED_BYTES = 2**23
+"""Searching a larger body for the field that spoils it would hold up other requests. Its error names a byte."""
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,13 @@ class Route:
     lenient: bool = False
     """Whether 1.0 may stand for 1, and "1" for a number, as Atropos's server allows."""
     content_type: str = JSON
+    streams: bool = False
+    """Whether the handler also gets a `Write`. What it returns then ends the reply. Only aiohttp serves these."""
 
-    async def answer(self, body: bytes, query: Mapping[str, str]) -> tuple[int, bytes]:
+    async def answer(self, body: bytes, query: Mapping[str, str], write: Write | None = None) -> tuple[int, bytes]:
         """The status and body of the reply: JSON, unless the handler returns plain text."""
         try:
-            work = self.handler(*self._arguments(body, query))
+            work = self.handler(*self._arguments(body, query), *([write] if self.streams else []))
             reply = await (work if self.cancellable else _to_the_end(work))
             return 200, reply.encode() if isinstance(reply, str) else msgspec.json.encode(reply)
         except Refused as error:
@@ -64,21 +72,24 @@ def _to_the_end(work: Awaitable[Any]) -> Awaitable[Any]:
     return asyncio.shield(task)
 
 
-def _first_non_finite(body: bytes) -> str | None:
-    """Python's json writes NaN and Infinity, which are no JSON. Find the field, for the error message."""
+def _unsendable(body: bytes) -> tuple[str, str] | None:
+    """Python's json writes NaN, Infinity and half an emoji, which we cannot read. Find the field, and the remedy."""
 
-    def search(value: Any, path: str) -> Iterator[str]:
+    def search(value: Any, path: str) -> Iterator[tuple[str, str]]:
         if isinstance(value, float) and not math.isfinite(value):
-            yield path
+            yield f"{path} is not finite", "send only finite numbers"
+        elif isinstance(value, str) and _SURROGATE.search(value):
+            yield f"{path} holds half of a character, as when an emoji is cut in two", "remove or replace it"
         elif isinstance(value, dict):
             for key, item in value.items():
-                yield from search(item, f"{path}.{key}")
+                yield from search(key, f"A key of {path}")
+                yield from search(item, f"{path}.{key:.60}")
         elif isinstance(value, list):
             for index, item in enumerate(value):
                 yield from search(item, f"{path}[{index}]")
 
     try:
-        return next(search(json.loads(body), "$"), None)
+        return next(search(json.loads(body), "$"), None) if len(body) <= SEARCHED_BYTES else None
     except (ValueError, RecursionError):
         return None
 
@@ -98,6 +109,6 @@ def _refusal(error: Exception, body: bytes) -> Refused:
         return Refused(422, str(error), code="request_invalid")
     if isinstance(error, RecursionError):
         return Refused(400, "The body is nested too deeply.", code="over_limit")
-    if where := _first_non_finite(body):
-        return Refused(422, f"{where} is not finite", "send only finite numbers", code="request_invalid")
+    if found := _unsendable(body):
+        return Refused(422, *found, code="request_invalid")
     return Refused(400, f"The body is not valid JSON: {error}", code="request_invalid")

@@ -5,8 +5,9 @@ import re
 import uuid
 from collections import Counter
 
+from grpo_trainer.rollout_api.batching import Entry
 from grpo_trainer.rollout_api.producers import Producer, Producers
-from grpo_trainer.rollout_api.queue import Entry, GroupQueue
+from grpo_trainer.rollout_api.queue import GroupQueue
 
 SMALLEST_WEIGHT = 0.01
 
@@ -86,16 +87,19 @@ class Pacing:
         producer.reserved.update(group_ids)
         return group_ids
 
-    def take(self, acknowledged: bool) -> list[bytes] | None:
-        """The next batch. No group overtakes an older one that is still being sampled: that one would grow stale,
-        and a run would learn from its short answers alone."""
+    def take(self, acknowledged: bool) -> int | None:
+        """Make the next batch, and return its step.
+
+        No group overtakes an older one that is still being sampled: that one would grow stale, and a run would learn
+        from its short answers alone.
+        """
         reserved = (group_id for producer in self._producers.alive() for group_id in producer.reserved)
         granted_under = [int(match[1]) for each in reserved if (match := re.match(r"([0-9]{1,15})-", each))]
         taken = self._queue.take(self.minimums, acknowledged, newest=min(granted_under, default=math.inf))
         if taken is None:
             return None
-        self._charge(taken[0])
-        return taken[1]
+        self._charge(taken)
+        return self._queue.ledger.step
 
     def _charge(self, batch: list[Entry]) -> None:
         """Only what is trained on counts, so a dropped group costs its environment nothing."""

@@ -15,6 +15,7 @@ from grpo_trainer.wire.weights import WeightVersion
 SILENCE_SECONDS = 15.0
 """An environment that has not called for this long counts as dead."""
 RESTART_GRACE_SECONDS = 3.0
+MOST_ALIVE = 1024
 PATIENCE_SECONDS = 300.0
 """One that was asked for groups for this long, and posted none, is no longer waited for."""
 
@@ -56,9 +57,13 @@ class Producers:
         for earlier in list(self._by_id.values()):
             if settings.instance and earlier.settings.instance == settings.instance:
                 self.disconnect(earlier.env_id)
+        if len(alive := self.alive()) >= MOST_ALIVE:
+            cause = f"The rollout API has {MOST_ALIVE} live environments, which is its limit"
+            raise Refused(503, cause, "start fewer", code="too_many_environments")
         # Atropos numbers each name apart, and an environment finds its own checkpoints by that name.
         names = (f"{settings.desired_name or 'env'}_{number}" for number in range(len(self._by_id) + 1))
-        name = next(name for name in names if all(name != each.name for each in self.alive()))
+        taken = {each.name for each in alive}
+        name = next(name for name in names if name not in taken)
         with self._store.transaction() as ledger:
             env_id = ledger.environments_registered
             ledger.environments_registered += 1

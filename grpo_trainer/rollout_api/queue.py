@@ -4,14 +4,15 @@ import copy
 import logging
 import math
 import random
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Literal, get_args
 
 import msgspec
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
+from grpo_trainer.rollout_api.batching import Entry, choose_batch, oldest_exact_fill
 from grpo_trainer.rollout_api.replay import Replay
 from grpo_trainer.rollout_api.store import Deduplicator, Ledger, Store
 from grpo_trainer.wire.atropos import Post, PostedGroup, malformed, read_post, unfit_for
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 
 NO_ENV = -1
+SWEEP_BYTES = 2 * 2**20
+SWEEP_GROUPS = 256
 DropReason = Literal["stale", "other_attempt", "earlier_run", "unfit"]
 DROP_REASONS = get_args(DropReason)
 
@@ -30,23 +33,19 @@ Minimums = Callable[[int], Mapping[int, int]]
 """Given a batch's number of fresh episodes: how many must come from each environment."""
 
 
-class Entry(NamedTuple):
-    """A waiting group. Entries sort oldest first: by version, then by arrival."""
-
-    version: int
-    id: int
-    env_id: int
-    size: int
-
-
 class GroupQueue:
-    """Takes groups in, and hands out batches of them until they are acknowledged."""
+    """Takes groups in, and hands out batches of them until they are acknowledged.
+
+    Deleting a large batch takes seconds. So a group that is trained on or dropped is only counted and marked as
+    spent, and `sweep` deletes it later.
+    """
 
     def __init__(self, store: Store, options: QueueOptions, seed: int | None = None) -> None:
         self._store = store
         self._options = options
         self._replay = Replay(store, options, random.Random(seed))
         self.deduplicator = Deduplicator(store)
+        self._steps_being_sent: list[int] = []
 
     @property
     def ledger(self) -> Ledger:
@@ -61,16 +60,19 @@ class GroupQueue:
             return
         resumes = earlier is not None and run.starting_step > 0 and run.checkpoint_dir == earlier.checkpoint_dir
         with self._store.transaction() as ledger:
-            ledger.run, ledger.finished, ledger.version = run, False, run.weight_version
+            old, new = ledger.version, run.weight_version
+            ledger.run, ledger.finished, ledger.version = run, False, new
             ledger.step = ledger.published_step = run.starting_step
             ledger.data_positions = copy.deepcopy(run.data_positions)
             self._replay.clear()
-            self._store.execute("DELETE FROM groups WHERE replayed")
-            self._store.execute("UPDATE groups SET step = NULL WHERE step IS NOT NULL")
+            self._store.execute("UPDATE groups SET step = 0 WHERE replayed OR step < 0")
+            self._store.execute("UPDATE groups SET step = NULL WHERE step > 0")
             if earlier is not None and not resumes:
-                self._count_drop("earlier_run", self._store.execute("DELETE FROM groups").rowcount)
+                self._drop_waiting("earlier_run")
                 self.deduplicator.clear()  # A script that numbers its groups begins again.
-            for (id_,) in self._store.execute("SELECT id FROM groups").fetchall():
+            elif old and new and old.attempt != new.attempt:  # Every group has the old one, so none need be read.
+                self._drop_waiting("other_attempt")
+            for (id_,) in self._store.execute("SELECT id FROM groups WHERE step IS NULL").fetchall():
                 post = read_post(self._body(id_))
                 self._store.execute("DELETE FROM groups WHERE id = ?", id_)
                 if unfit_for(run, post.group):
@@ -95,10 +97,8 @@ class GroupQueue:
             for post in fresh:
                 self._enqueue(post, (begun_under or {}).get(_env_id(post.group), ledger.version))
 
-    def take(
-        self, minimums: Minimums, acknowledged: bool, newest: float = math.inf
-    ) -> tuple[list[Entry], list[bytes]] | None:
-        """Hand out the next batch: its fresh groups' entries, none above version `newest`, and all of its bodies."""
+    def take(self, minimums: Minimums, acknowledged: bool, newest: float = math.inf) -> list[Entry] | None:
+        """Make the next step's batch. Returns its fresh groups' entries, of which none is above version `newest`."""
         run = self.ledger.run
         if run is None:
             return None
@@ -115,16 +115,15 @@ class GroupQueue:
                 self._store.execute("UPDATE groups SET step = ? WHERE id = ?", ledger.step, entry.id)
             for size, body in replayed:
                 self._insert((None, NO_ENV, size, None, ledger.step, True), body)
-            bodies = self.handed_out(ledger.step)
             if acknowledged:
                 self._settle(ledger.step, ledger.step)
-        return chosen, bodies
+        return chosen
 
     def acknowledge(self, step: int) -> None:
         if step > self.ledger.step:
             raise Refused(409, f"The batch of step {step} has not been handed out.", code="step_not_held")
         with self._store.transaction():
-            self._settle(0, step)
+            self._settle(1, step)
 
     def publish(self, version: WeightVersion) -> None:
         """End a round of steps. The same version again means that they were skipped, and returns their room."""
@@ -139,14 +138,40 @@ class GroupQueue:
                     code="version_went_back",
                 )
             ledger.version, ledger.published_step = version, ledger.step
-            oldest = version.number - ledger.run.max_staleness
-            stale = self._store.execute("DELETE FROM groups WHERE step IS NULL AND version < ?", oldest)
-            self._count_drop("stale", stale.rowcount)
+            self._drop_waiting("stale", "version < ?", version.number - ledger.run.max_staleness)
 
     def finish(self) -> None:
         with self._store.transaction() as ledger:
             ledger.finished = True
             self._replay.clear()
+
+    def sweep(self) -> bool:
+        """Delete a few megabytes of spent groups, and offer the trained ones to replay. False if none is left."""
+        spared = ", ".join(str(-step) for step in self._steps_being_sent)
+        # SQLite fills a gap with the file's last pages, so a step's last groups go first, and are not moved in vain.
+        sql = f"SELECT id, step, replayed FROM groups WHERE step <= 0 AND step NOT IN ({spared})"
+        if not (spent := self._store.execute(f"{sql} ORDER BY step DESC, id DESC LIMIT ?", SWEEP_GROUPS).fetchall()):
+            return False
+        with self._store.transaction():
+            swept_bytes = 0
+            for id_, step, replayed in spent:
+                swept_bytes += self._store.value("SELECT length(json) FROM bodies WHERE id = ?", id_)
+                body = self._body(id_) if step < 0 and not replayed and self._options.replay_fraction else None
+                self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+                if body:
+                    self._replay.keep(body, -step)
+                if swept_bytes >= SWEEP_BYTES:
+                    break
+        return True
+
+    @contextmanager
+    def sending(self, step: int) -> Iterator[None]:
+        """Keep a step's groups from being swept, while a client reads them."""
+        self._steps_being_sent.append(step)
+        try:
+            yield
+        finally:
+            self._steps_being_sent.remove(step)
 
     # Questions
 
@@ -160,12 +185,24 @@ class GroupQueue:
                 code="other_trainer",
             )
 
-    def handed_out(self, step: int) -> list[bytes]:
-        sql = "SELECT json FROM groups JOIN bodies USING (id) WHERE step = ? ORDER BY id"
-        return [body for (body,) in self._store.execute(sql, step)]
+    def holds(self, step: int) -> bool:
+        """True if this step's batch has been handed out, and is not yet acknowledged."""
+        return step > 0 and bool(self._store.value("SELECT 1 FROM groups WHERE step = ? LIMIT 1", step))
+
+    def handed_out(self, step: int, start: int = 0) -> Iterator[bytes]:
+        """The JSON of a step's groups, from the one at `start`. Each is read only when it is wanted."""
+        sql = "SELECT id FROM groups WHERE step IN (?, ?) ORDER BY id LIMIT -1 OFFSET ?"
+        for (id_,) in self._store.execute(sql, step, -step, start).fetchall():
+            body = self._store.value(
+                "SELECT json FROM groups JOIN bodies USING (id) WHERE id = ? AND abs(step) = ?", id_, step
+            )
+            if body is None:
+                raise Refused(409, "The rollout API was reset, or now serves another trainer.", code="other_trainer")
+            yield body
 
     def newest(self) -> bytes | None:
-        return self._store.value("SELECT json FROM bodies ORDER BY id DESC LIMIT 1")
+        sql = "SELECT json FROM groups JOIN bodies USING (id) WHERE step IS NULL OR step > 0 ORDER BY id DESC LIMIT 1"
+        return self._store.value(sql)
 
     def waiting(self) -> dict[tuple[int, int], int]:
         """How many groups wait, by environment and size."""
@@ -176,7 +213,7 @@ class GroupQueue:
         return sum(size * count for (each, size), count in self.waiting().items() if env_id in (None, each))
 
     def unacknowledged(self) -> int:
-        return self._store.value("SELECT count(*) FROM groups WHERE step IS NOT NULL AND NOT replayed")
+        return self._store.value("SELECT count(*) FROM groups WHERE step > 0 AND NOT replayed")
 
     def fresh_per_batch(self) -> int:
         run = self.ledger.run
@@ -245,15 +282,14 @@ class GroupQueue:
         self._store.execute("INSERT INTO bodies VALUES (?, ?)", id_, body)
 
     def _settle(self, first_step: int, last_step: int) -> None:
-        sql = "SELECT id, step, replayed FROM groups WHERE step BETWEEN ? AND ? ORDER BY id"
-        for id_, step, replayed in self._store.execute(sql, first_step, last_step).fetchall():
-            if replayed:
-                self.ledger.replayed += 1
-            else:
-                self.ledger.trained += 1
-                if self._options.replay_fraction:
-                    self._replay.keep(self._body(id_), step)
-            self._store.execute("DELETE FROM groups WHERE id = ?", id_)
+        sql = "SELECT count(*) FROM groups WHERE step BETWEEN ? AND ? AND replayed = ?"
+        self.ledger.trained += self._store.value(sql, first_step, last_step, False)
+        self.ledger.replayed += self._store.value(sql, first_step, last_step, True)
+        self._store.execute("UPDATE groups SET step = -step WHERE step BETWEEN ? AND ?", first_step, last_step)
+
+    def _drop_waiting(self, reason: DropReason, condition: str = "1", *values: int) -> None:
+        dropped = self._store.execute(f"UPDATE groups SET step = 0 WHERE step IS NULL AND {condition}", *values)
+        self._count_drop(reason, dropped.rowcount)
 
     def _body(self, id_: int) -> bytes:
         return self._store.value("SELECT json FROM bodies WHERE id = ?", id_)
@@ -269,40 +305,3 @@ class GroupQueue:
 
 def _env_id(group: PostedGroup) -> int:
     return NO_ENV if group.env_id is None else group.env_id
-
-
-def choose_batch(entries: list[Entry], total: int, minimums: Mapping[int, int]) -> list[Entry] | None:
-    """The oldest groups that fill the batch, with at least `minimums[env_id]` episodes from those environments."""
-    owed = Counter(minimums)
-    required: list[Entry] = []
-    rest: list[Entry] = []
-    for entry in entries:
-        (required if owed[entry.env_id] > 0 else rest).append(entry)
-        owed[entry.env_id] -= entry.size
-    if +owed:
-        return None
-    # If the sizes leave no way to keep the minimums, they give way.
-    for taken, pool in ((required, rest), ([], entries)):
-        chosen = oldest_exact_fill((entry.size for entry in pool), total - sum(entry.size for entry in taken))
-        if chosen is not None:
-            return sorted(taken + [pool[index] for index in chosen])
-    return None
-
-
-def oldest_exact_fill(sizes: Iterable[int], total: int) -> list[int] | None:
-    """The indices of sizes that add up to `total`, reaching no further into the queue than they must."""
-    if total <= 0:
-        return [] if total == 0 else None
-    seen: list[tuple[int, int]] = []  # Each size, and the sums that were reachable before it, as a set of bits.
-    reachable = 1
-    for size in sizes:
-        seen.append((size, reachable))
-        reachable = (reachable | reachable << size) & ((2 << total) - 1)
-        if reachable >> total:
-            chosen = []
-            for index, (size, without) in reversed(list(enumerate(seen))):
-                if not without >> total & 1:
-                    chosen.append(index)
-                    total -= size
-            return chosen[::-1]
-    return None

@@ -9,16 +9,19 @@ import msgspec
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
-from grpo_trainer.net.routes import Route
+from grpo_trainer.net.routes import Route, Write
 from grpo_trainer.rollout_api.producers import Producer
 from grpo_trainer.rollout_api.state import PendingEvaluation, State
 from grpo_trainer.rollout_api.status import CONTENT_TYPE, ForAnyone, why_no_batch
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.atropos import Post, PostedGroup, read_post, read_posts, size_problem
+from grpo_trainer.wire.atropos import BatchReply, Post, PostedGroup, read_post, read_posts, size_problem
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
+
+PAGE_BYTES = 2 * 2**20
+"""A page of a batch ends with the group that takes it past this."""
 
 
 class RolloutService:
@@ -40,7 +43,7 @@ class RolloutService:
             route("GET", "/latest_example", anyone.latest_example),
             route("GET", "/reset_data", anyone.reset_data, content_type="text/plain"),
             route("POST", "/register", trainer.register, wire.Registration),
-            route("GET", "/batch", trainer.batch, wire.BatchRequest, cancellable=True),
+            route("GET", "/batch", trainer.batch, wire.BatchRequest, cancellable=True, streams=True),
             route("POST", "/acknowledge", trainer.acknowledge, wire.Acknowledgement),
             route("POST", "/publish", trainer.publish, WeightVersion),
             route("POST", "/evaluate", trainer.evaluate, wire.EvaluationRequest, cancellable=True),
@@ -186,24 +189,29 @@ class ForTrainer:
         state.evaluation, state.last_refusal = PendingEvaluation(), None
         log.info("a trainer registered, with %d episodes a step", run.batch_size)
         state.polls.notify()
+        await state.sweep()
         return {"uuid": uuid.uuid4().int}
 
-    async def batch(self, request: wire.BatchRequest) -> dict[str, Any]:
+    async def batch(self, request: wire.BatchRequest, write: Write) -> dict[str, Any] | BatchReply | str:
         state = self._state
         state.trainer_heard = True
-        find = partial(self._batch_for, request)
-        bodies = await state.polls.poll(find) if request.wait else find()
+        if request.start is not None and request.step is None:
+            raise Refused(422, "A batch comes in pages only with a step", "send one", code="request_invalid")
+        await state.sweep()  # What a crash or a client that hung up has left.
+        find = partial(self._step_for, request)
+        step = await state.polls.poll(find) if request.wait else find()
         if state.queue.ledger.run is None:
             return {"status": "error", "message": "No trainer has registered; call /register first.", "batch": []}
-        if bodies is None:
+        if step is None:
             why = why_no_batch(state.queue, state.producers, state.pacing)
             return {"batch": None, "waiting_for": why + self._refusal_note()}
-        return {"batch": [msgspec.Raw(body) for body in bodies]}
+        return await self._whole_batch(step, write) if request.start is None else self._page(step, request.start)
 
     async def acknowledge(self, acknowledgement: wire.Acknowledgement) -> None:
         state = self._state
         state.queue.require_attempt(acknowledgement.attempt)
         state.queue.acknowledge(acknowledgement.step)
+        await state.sweep()
         state.polls.notify()
 
     async def publish(self, version: WeightVersion) -> None:
@@ -212,6 +220,7 @@ class ForTrainer:
         state.queue.publish(version)
         state.atropos_pacing.version_changed(earlier)
         state.polls.notify()
+        await state.sweep()
 
     async def evaluate(self, request: wire.EvaluationRequest) -> wire.EvaluationReply:
         state = self._state
@@ -230,21 +239,40 @@ class ForTrainer:
         state.queue.finish()
         state.polls.notify()
 
-    def _batch_for(self, request: wire.BatchRequest) -> list[bytes] | None:
+    async def _whole_batch(self, step: int, write: Write) -> str:
+        """Send one JSON object, a group at a time. Returns its last characters."""
+        queue = self._state.queue
+        with queue.sending(step):
+            for index, body in enumerate(queue.handed_out(step)):
+                await write((b"," if index else b'{"batch":[') + body)
+        await self._state.sweep()
+        return "]}"
+
+    def _page(self, step: int, start: int) -> BatchReply:
+        groups: list[msgspec.Raw] = []
+        size = 0
+        for body in self._state.queue.handed_out(step, start):
+            groups.append(msgspec.Raw(body))
+            if (size := size + len(body)) >= PAGE_BYTES:
+                return BatchReply(groups, next_start=start + len(groups))
+        return BatchReply(groups)
+
+    def _step_for(self, request: wire.BatchRequest) -> int | None:
+        """The step whose batch answers the request. None while there is no batch."""
         state = self._state
         queue = state.queue
         queue.require_attempt(request.attempt)
-        if request.step not in (None, queue.ledger.step + 1):
-            if again := queue.handed_out(request.step):
-                return again
+        if request.step is not None and request.step != queue.ledger.step + 1:
+            if queue.holds(request.step):
+                return request.step
             raise Refused(
                 409,
                 f"The next batch is step {queue.ledger.step + 1}'s, and step {request.step}'s is not held.",
                 code="step_not_held",
             )
-        if bodies := state.pacing.take(acknowledged=request.step is None):
+        if step := state.pacing.take(acknowledged=request.step is None):
             state.polls.notify()
-        return bodies
+        return step
 
     def _evaluation_awaits(self) -> str | None:
         """Before the first batch nobody knows whether an environment will evaluate, so one must show itself."""

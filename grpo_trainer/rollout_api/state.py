@@ -19,6 +19,8 @@ from grpo_trainer.wire.rollouts import LONG_POLL_SECONDS, EvaluationResult
 log = logging.getLogger(__name__)
 
 
+SWEEP_PAUSE_SECONDS = 0.002
+"""A request takes several turns of the event loop, and should not wait for a sweep in each."""
 Found = TypeVar("Found")
 
 
@@ -71,6 +73,12 @@ class State:
     def reset(self) -> None:
         self._store.erase()
         self._load()
+
+    async def sweep(self) -> None:
+        """Delete the spent groups, and let other requests be answered meanwhile."""
+        with suppress(Refused):  # The disk is full. They have been counted, and the next sweep tries again.
+            while self.queue.sweep():
+                await asyncio.sleep(SWEEP_PAUSE_SECONDS)
 
     def note_refusal(self, refusal: Refused) -> Refused:
         """Atropos's clients log only the status, so the reason goes to our log and to the waiting trainer."""

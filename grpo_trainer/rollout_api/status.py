@@ -1,5 +1,6 @@
 """The rollout API's account of itself: /status and its kin, /metrics, and why there is no batch."""
 
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +36,11 @@ class ForAnyone:
     async def health(self) -> wire.Greeting:
         return wire.Greeting(wire.API_NAME)
 
-    async def status(self) -> wire.QueueStatus:
+    async def status(self) -> str:
+        """People read it in a terminal, so all but printable ASCII is escaped: clients choose the names in it."""
+        return json.dumps(msgspec.to_builtins(self._status()), separators=(",", ":"))
+
+    def _status(self) -> wire.QueueStatus:
         state = self._state
         ledger, waiting = state.queue.ledger, sum(state.queue.waiting().values())
         return wire.QueueStatus(
@@ -54,7 +59,7 @@ class ForAnyone:
         )
 
     async def metrics(self) -> str:
-        return metrics_text(await self.status())
+        return metrics_text(self._status())
 
     async def info(self) -> wire.RunInfo:
         run = self._state.queue.ledger.run
@@ -75,6 +80,7 @@ class ForAnyone:
     async def reset_data(self) -> str:
         self._state.reset()
         log.warning("/reset_data erased the queue and every registration")
+        await self._state.sweep()
         return "Reset successful"
 
 

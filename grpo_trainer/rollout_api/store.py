@@ -30,7 +30,8 @@ CREATE TABLE ledger (json BLOB NOT NULL);
 INSERT INTO ledger VALUES ('{{}}');
 CREATE TABLE environments (id INTEGER PRIMARY KEY, json BLOB NOT NULL);
 
--- `step` is null while a group waits, and set while a trainer holds it. Bodies lie apart, so that this stays small.
+-- `step` is null while a group waits, and positive while a trainer holds it. A group that is spent waits to be deleted,
+-- with its step negated if it was trained on, or else with 0. Bodies lie apart, so that this table stays small.
 CREATE TABLE groups (
     id INTEGER PRIMARY KEY, env_id INTEGER NOT NULL, episodes INTEGER NOT NULL, version INTEGER, step INTEGER,
     replayed INTEGER NOT NULL DEFAULT 0
@@ -154,8 +155,10 @@ class Store:
             raise
 
     def erase(self) -> None:
+        """Forget everything. The groups are left as spent, for the queue to sweep."""
         with self.transaction():
-            for table in ("groups", "waiting", "environments", "receipts", "replay"):
+            self.execute("UPDATE groups SET step = 0")
+            for table in ("waiting", "environments", "receipts", "replay"):
                 self.execute(f"DELETE FROM {table}")
             self.ledger = Ledger()
 

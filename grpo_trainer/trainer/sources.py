@@ -4,8 +4,7 @@ import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import msgspec
 
@@ -65,7 +64,8 @@ class Source(ABC):
         """Let the environments end."""
 
     @abstractmethod
-    def _fetch(self, step: int) -> list[PostedGroup]: ...
+    def _fetch(self, step: int) -> Iterator[PostedGroup]:
+        """The step's groups, each decoded only when it is wanted, so that a whole batch is never held as lists."""
 
     def _registration(self, progress: Progress, version: WeightVersion, vocab_size: int) -> wire.Registration:
         config, records = self._config, self._config.records
@@ -124,15 +124,23 @@ class QueueSource(Source):
     def finish(self) -> None:
         self._call("POST", "/finish", Claim(self._attempt))
 
-    def _fetch(self, step: int) -> list[PostedGroup]:
-        request, waiting = wire.BatchRequest(True, self._attempt, step), Waiting(self._api.patience, QUIET_SECONDS)
-        while not (reply := self._call("GET", "/batch", request, BatchReply)).batch:
+    def _fetch(self, step: int) -> Iterator[PostedGroup]:
+        start: int | None = 0
+        while start is not None:
+            page = self._page(step, start)
+            yield from (msgspec.json.decode(text, type=PostedGroup) for text in page.batch or [])
+            start = page.next_start
+        self.dropped_groups = self._dropped_by_api() - self._dropped_before
+
+    def _page(self, step: int, start: int) -> BatchReply:
+        request = wire.BatchRequest(True, self._attempt, step, start)
+        waiting = Waiting(self._api.patience, QUIET_SECONDS)
+        while (reply := self._call("GET", "/batch", request, BatchReply)).batch is None:
             self.check()
             forgotten = step > self._acknowledged + self._config.bridge.steps_per_publish
             hint = f"; the loop has not called acknowledge() since step {self._acknowledged}" if forgotten else ""
             waiting.say(f"{reply.waiting_for}{hint}", news=True)
-        self.dropped_groups = self._dropped_by_api() - self._dropped_before
-        return reply.batch
+        return reply
 
     def _dropped_by_api(self) -> int:
         return sum(self._call("GET", "/status")["dropped"].values())
@@ -169,22 +177,22 @@ class AtroposSource(Source):
     def finish(self) -> None:
         """Environments end when they see the last step."""
 
-    def _fetch(self, step: int) -> list[PostedGroup]:
+    def _fetch(self, step: int) -> Iterator[PostedGroup]:
         waiting = Waiting(self._api.patience, QUIET_SECONDS)
-        while not (posted := self._api.call("GET", "/batch", reply_type=dict[str, Any]).get("batch")):
+        while not (posted := self._api.call("GET", "/batch", reply_type=BatchReply).batch):
             what = f"a batch from {self._api.peer}; is an environment running, with a group size that divides it?"
             waiting.say(what, news=True)
             self.check()
             time.sleep(RETRY_SECONDS)
-        return [group for group in map(self._checked, posted) if group]
+        return filter(None, map(self._checked, posted))
 
-    def _checked(self, posted: Any) -> PostedGroup | None:
+    def _checked(self, text: msgspec.Raw) -> PostedGroup | None:
         """Atropos's API checks nothing that it is sent."""
         try:
-            group = msgspec.convert(posted, PostedGroup)
+            group = msgspec.json.decode(text, type=PostedGroup)
             if not (problem := malformed(group) or unfit_for(self._run, group)):
                 return group
-        except msgspec.ValidationError as error:
+        except (msgspec.DecodeError, UnicodeError) as error:
             problem = str(error)
         self.dropped_groups += 1
         log.warning("left a group out of the step: %s", problem)

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import repeat
-from math import hypot, isnan
+from itertools import chain, repeat
+from math import hypot, isfinite, isnan
 from operator import indexOf, ne
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple
@@ -55,11 +55,11 @@ class PostedGroup(Struct):
     """Each grader's scores, before its weight. None where it did not apply."""
     grader_errors: dict[int, str] = {}
     """The cause, for each sequence that a grader failed on."""
-    failures: dict[int, str] = {}
+    failures: dict[int, str] | None = None
     """The cause, for each sequence whose episode was broken off."""
     logged: list[dict[str, Any]] | None = None
-    logged_metrics: dict[str, list[float]] = {}
-    prompting: dict[str, Any] = {}
+    logged_metrics: dict[str, list[float]] | None = None
+    prompting: dict[str, Any] | None = None
     draws: DataIndices | None = None
     group_id: str | None = None
     """From /reserve, or any unique text. A second post with the same id is not queued again."""
@@ -136,10 +136,12 @@ def mean_absolute_advantage(posted: PostedGroup) -> float:
 
 
 class BatchReply(Struct):
-    """The answer to GET /batch."""
+    """The answer to GET /batch. Groups stay text until each is wanted, as lists take several times the memory."""
 
-    batch: list[PostedGroup] | None
+    batch: list[msgspec.Raw] | None = None
     waiting_for: str | None = None
+    next_start: int | None = None
+    """Where the next page begins. None on the last."""
 
 
 class _PerToken(msgspec.Struct):
@@ -188,10 +190,11 @@ def read_posts(body: bytes) -> list[Post]:
 
 def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
     """Read a group that has passed the checks below. `temperature` is for one that does not state its own."""
-    episodes, parts = [], (posted.reward_parts or {}).items()
+    episodes, parts, failures = [], (posted.reward_parts or {}).items(), posted.failures or {}
     for rows in posted.episode_rows:
         first, last = rows[0], rows[-1]
         errors = [posted.grader_errors[row] for row in rows if row in posted.grader_errors]
+        causes = [failures[row] for row in rows if row in failures]
         episodes.append(
             Episode(
                 samples=[_sample_at(posted, row, temperature) for row in rows],
@@ -201,13 +204,14 @@ def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
                 reward_parts={name: score for name, scores in parts if (score := scores[first]) is not None},
                 grader_error=errors[0] if errors else None,
                 supervised=all(map(posted.is_supervised, rows)),
-                scored=not posted.override(first, "unscored"),
-                failure=posted.failures.get(first),
+                scored=not any(posted.override(row, "unscored") for row in rows),
+                failure=causes[0] if causes else None,
                 logged=_item_at(posted.logged, first) or {},
             )
         )
     origin = posted.env_id, posted.env_name, posted.draws, posted.version_estimated, posted.replayed
-    return Group(episodes, posted.generation_params or {}, *origin, posted.logged_metrics, posted.prompting)
+    metrics = {name: values for name, values in (posted.logged_metrics or {}).items() if values}
+    return Group(episodes, posted.generation_params or {}, *origin, metrics, posted.prompting or {})
 
 
 def to_posted(group: Group) -> PostedGroup:
@@ -222,10 +226,11 @@ def to_posted(group: Group) -> PostedGroup:
         masks=[_spread(sample, sample.tokens[sample.positions], MASKED) for sample in samples],
         scores=[episode.reward for episode in episodes],
         inference_logprobs=[
-            _spread(sample, np.nan_to_num(sample.arrays["sampler_logprobs"], nan=NO_LOGPROB), NO_LOGPROB)
+            _spread(sample, np.nan_to_num(sample.arrays.get("sampler_logprobs", ()), nan=NO_LOGPROB), NO_LOGPROB)
             for sample in samples
         ],
-        messages=[episode.messages for episode in episodes],
+        # Only an episode's last row is read, and a long chat in each of its rows would double the body.
+        messages=[episode.messages if sample is episode.samples[-1] else [] for _, episode, sample in rows],
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
@@ -294,8 +299,19 @@ def malformed(group: PostedGroup) -> str | None:
     for part in (group.reward_parts or {}).values():
         if len(part) != size or not _in_range([score or 0.0 for score in part]):
             return f"reward_parts must have null or a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
-    if not all(map(_in_range, group.logged_metrics.values())):
+    if not all(map(_in_range, (group.logged_metrics or {}).values())):
         return f"logged_metrics holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
+    if not all(0 <= row < size for row in group.failures or {}):
+        return f"failures has a key that is no sequence's; they count from 0 to {size - 1}."
+    # The text "nan" is read as a number, and would be stored as a null that no trainer could read.
+    distilled = chain.from_iterable(group.distill_logprobs or [])
+    for field, rows in (
+        ("advantages", group.advantages),
+        ("ref_logprobs", group.ref_logprobs),
+        ("distill_logprobs", distilled),
+    ):
+        if not all(map(isfinite, chain.from_iterable(rows or []))):
+            return f"{field} holds a value that is not finite."
     for field, values in (("scores", group.scores), ("masks", group.masks)):
         if len(values) != size:
             return f"{field} has {len(values)} items for {size} sequences; send one for each."
@@ -330,13 +346,15 @@ def unfit_for(run: Registration, group: PostedGroup) -> str | None:
     if 0 < run.max_token_len < longest:
         return f"tokens has a sequence of {longest}, over the trainer's {run.max_token_len}; raise its --seq-len."
     if highest >= run.vocab_size:
-        return f"tokens holds id {highest}, outside the model's {run.vocab_size}; use the trained model's tokenizer."
+        return (
+            f"tokens holds id {highest!s:.40}, outside the model's {run.vocab_size}; use the trained model's tokenizer."
+        )
     if group.images and (not isinstance(group.images, list) or any(group.images)):
         return "images is set, but the trainer learns from text alone."
     for row in range(len(group.tokens)):
         temperature = group.temperature(row, default=1.0)
         if not isinstance(temperature, int | float) or not 0 < temperature < LARGEST_NUMBER:
-            return f"temperature is {temperature!r}; training data must be sampled at a temperature above 0."
+            return f"temperature is {temperature!r:.40}; training data must be sampled at a temperature above 0."
     return _misaligned(group, "advantages", group.advantages)
 
 

@@ -11,16 +11,16 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.weights import WeightVersion
 
-Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+Ints = NDArray[np.integer]
+Floats = NDArray[np.floating]
 
 
 @dataclass(eq=False)
 class Sample:
     """One sequence of token ids to train on, with named per-token arrays.
 
-    An array has an entry for each trained token. The sampler gives `sampler_logprobs`, which are NaN where unknown.
-    The algorithm adds `advantages`, `weights` and perhaps `reference_logprobs`, and the learner `old_logprobs`.
+    An array has a float32 for each trained token, as the loss sees it. The sampler gives `sampler_logprobs`, NaN where
+    unknown. The algorithm adds `advantages`, `weights` and perhaps `reference_logprobs`; the learner, `old_logprobs`.
     """
 
     tokens: Ints
@@ -32,8 +32,8 @@ class Sample:
     """Of the weights that sampled its oldest token."""
 
     def __post_init__(self) -> None:
-        self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int64)
-        self.arrays = {name: np.asarray(values, np.float64) for name, values in self.arrays.items()}
+        self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int32)
+        self.arrays = {name: np.asarray(values, np.float32) for name, values in self.arrays.items()}
         for name, values in self.arrays.items():
             if values.shape != self.positions.shape:
                 raise ValueError(f"{name} has the shape {values.shape}, for {len(self.positions)} trained tokens")
@@ -50,7 +50,7 @@ class Sample:
 
     def with_arrays(self, **arrays: ArrayLike) -> "Sample":
         """A copy with more arrays. A number stands for that value at every trained token."""
-        spread = {name: np.full(len(self.positions), values, np.float64) for name, values in arrays.items()}
+        spread = {name: np.full(len(self.positions), values, np.float32) for name, values in arrays.items()}
         return dataclasses.replace(self, arrays=self.arrays | spread)
 
 

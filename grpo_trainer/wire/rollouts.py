@@ -76,6 +76,8 @@ class BatchRequest(Struct):
     """Where given, the request is refused once another trainer has registered."""
     step: _Index | None = None
     """Where given, the batch is kept until it is acknowledged, and asking again gives the same one."""
+    start: _Index | None = None
+    """Where given, the reply is one page of the step's batch: a few megabytes of groups, from this one on."""
 
 
 class Acknowledgement(Struct):
@@ -89,7 +91,7 @@ class EnvRegistration(Struct):
 
     group_size: Annotated[int, Meta(ge=1, le=limits.SEQUENCES_A_GROUP)]
     max_token_length: int = -1
-    desired_name: str | None = None
+    desired_name: Annotated[str, Meta(max_length=4096)] | None = None
     weight: Annotated[float, Meta(ge=-1e9, le=1e9)] = 1.0
     min_batch_allocation: Annotated[float, Meta(ge=0, le=1)] | None = None
     evaluates: bool = False

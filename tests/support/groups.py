@@ -41,8 +41,15 @@ def decoded(bodies):
 
 
 def take(queue, acknowledged=True):
-    taken = queue.take(lambda _: {}, acknowledged)
-    return taken and decoded(taken[1])
+    """The next batch, as the API sends it before it sweeps."""
+    batch = queue.take(lambda _: {}, acknowledged) and decoded(queue.handed_out(queue.ledger.step))
+    sweep(queue)
+    return batch
+
+
+def sweep(queue):
+    while queue.sweep():
+        pass
 
 
 def assert_conserved(api):

@@ -15,14 +15,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
 from grpo_trainer.rollout_api.atropos_pacing import AtroposPacing
+from grpo_trainer.rollout_api.batching import oldest_exact_fill
 from grpo_trainer.rollout_api.pacing import Pacing
 from grpo_trainer.rollout_api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
-from grpo_trainer.rollout_api.queue import GroupQueue, oldest_exact_fill
+from grpo_trainer.rollout_api.queue import GroupQueue
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.errors import raising
-from tests.support.groups import BATCH, decoded, group, registration, take
+from tests.support.groups import BATCH, decoded, group, registration, sweep, take
 from tests.support.posts import add
 
 
@@ -45,8 +46,11 @@ class Api:
         self.producers.find(each.env_id).reserved.discard(each.group_id)
 
     def take(self, acknowledged):
-        bodies = self.pacing.take(acknowledged)
-        return bodies and decoded(bodies)
+        sweep(self.queue)
+        step = self.pacing.take(acknowledged)
+        batch = step and decoded(self.queue.handed_out(step))
+        sweep(self.queue)
+        return batch
 
     def run_steps(self, producers, steps):
         """Sequences by environment, for each step."""
@@ -151,7 +155,8 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def groups_are_conserved(self):
         ledger, queue = self.api.queue.ledger, self.api.queue
-        stored = self.store.value("SELECT count(*) FROM groups JOIN bodies USING (id) WHERE NOT replayed")
+        unspent = "NOT replayed AND coalesce(step, 1) > 0"
+        stored = self.store.value(f"SELECT count(*) FROM groups JOIN bodies USING (id) WHERE {unspent}")
         assert stored == sum(queue.waiting().values()) + queue.unacknowledged()
         assert len(self.posted) == ledger.accepted == ledger.trained + stored + sum(ledger.dropped.values())
         assert len(set(self.trained)) == len(self.trained) == ledger.trained

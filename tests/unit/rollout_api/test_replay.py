@@ -4,7 +4,7 @@ import pytest
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.rollout_api.queue import GroupQueue
-from tests.support.groups import group, registration, take
+from tests.support.groups import group, registration, sweep, take
 from tests.support.posts import add
 
 TIED = [0.5, 0.5]
@@ -87,4 +87,5 @@ def test_a_late_acknowledgement_does_not_renew_a_groups_age(store):
     for _ in range(4):
         take(queue, acknowledged=False)
     queue.acknowledge(4)
+    sweep(queue)
     assert step(queue)[1] == []
