@@ -86,9 +86,7 @@ class Server:
         posted = time.perf_counter()
         reply = self._call("GET", "/batch")
         fetched, cpu_seconds = time.perf_counter(), self._cpu_seconds() - cpu_before
-        if sorted(map(_content, msgspec.json.decode(reply, type=BatchReply).batch or [])) != sorted(
-            map(_content, groups)
-        ):
+        if sorted(map(_content, _groups_in(reply))) != sorted(map(_content, groups)):
             raise SystemExit("The batch is not what was posted.")
         return Cost(*(each / len(groups) for each in (posted - began, fetched - posted, cpu_seconds)))
 
@@ -103,6 +101,11 @@ class Server:
         """In nanoseconds from the scheduler, since psutil's figure moves in steps of 10 ms."""
         threads = Path(f"/proc/{self._process.pid}/task").glob("*/schedstat")
         return sum(int(each.read_text().split()[0]) for each in threads) / 1e9
+
+
+def _groups_in(reply: bytes) -> Iterator[PostedGroup]:
+    texts = msgspec.json.decode(reply, type=BatchReply).batch or []
+    return (msgspec.json.decode(text, type=PostedGroup) for text in texts)
 
 
 def _content(group: PostedGroup) -> tuple[object, ...]:
@@ -155,12 +158,14 @@ def compare_servers(groups: list[PostedGroup], rounds: int, gzipped: bool) -> No
 def trainer_stages(reply: bytes, config: TrainConfig) -> dict[str, float]:
     """CPU seconds."""
     marks = [time.process_time()]
-    groups = list(map(to_group, msgspec.json.decode(reply, type=BatchReply).batch or []))
+    groups = list(map(to_group, _groups_in(reply)))
     marks.append(time.process_time())
     rollout_metrics(groups, WeightVersion("benchmark", 0))
     marks.append(time.process_time())
     samples = [sample for group in groups for episode in group.episodes for sample in episode.samples]
     packs = packs_of(samples, config.token_budget)
+    for pack in packs:
+        _ = pack.tokens, pack.positions, pack.ends, pack.predictors  # They are made at each use.
     marks.append(time.process_time())
     assert sum(len(each.samples) for each in packs) == len(groups) * GROUP_SIZE
     stages = {name: marks[at + 1] - marks[at] for at, name in enumerate(("decode", "report", "packs"))}
@@ -169,7 +174,7 @@ def trainer_stages(reply: bytes, config: TrainConfig) -> dict[str, float]:
 
 def time_trainer(groups: list[PostedGroup], rounds: int) -> None:
     config = TrainConfig.from_flags(model_name="unused", seq_len=len(groups[0].tokens[0]), batch_size=GROUP_SIZE)
-    replies = [msgspec.json.encode(BatchReply(groups[:size])) for size in BATCHES]
+    replies = [msgspec.json.encode({"batch": groups[:size]}) for size in BATCHES]
     runs = [[trainer_stages(reply, config) for reply in replies] for _ in range(rounds)]
     print(f"\n{'trainer, CPU ms':16}", *(f"{size * GROUP_SIZE:6} sequences" for size in BATCHES), "  growth")
     for stage in runs[0][0]:

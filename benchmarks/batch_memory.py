@@ -50,9 +50,10 @@ class Cost:
 
 
 def random_body(episodes: int, tokens: int) -> bytes:
-    """A group as our environments post it, with four characters of text for each token, but without its id."""
+    """A group as our environments post it, with four characters of text for each token. Its first id is 0."""
     rng = np.random.default_rng(0)
     prompt, positions = rng.integers(VOCABULARY, size=PROMPT_TOKENS), np.arange(PROMPT_TOKENS, tokens)
+    prompt[0] = 0
     messages = [{"role": "assistant", "content": "abc " * tokens}]
 
     def sample() -> Sample:
@@ -113,8 +114,8 @@ def measure(url: str, api: psutil.Process, groups: int, episodes: int, tokens: i
     session.trust_env = False
 
     def post(number: int) -> None:
-        named = body.replace(b'"group_id":null', b'"group_id":"%d"' % number)
-        Client("grpo-api", url).call("POST", "/scored_data", msgspec.Raw(named))
+        own = body.replace(b"[0,", b"[%d," % number)  # A prompt of its own, or the groups would share one pack.
+        Client("grpo-api", url).call("POST", "/scored_data", msgspec.Raw(own))
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as trainer:
         trainer.submit(train, config, False).result()
@@ -152,7 +153,8 @@ def main(groups: int = 256, episodes: int = 16, tokens: int = 5120, posters: int
             figures = f"{cost.peak_bytes / 1e6:8.0f}{cost.peak_bytes / (count * episodes * tokens):15.1f}"
             health = f"{cost.health_seconds:12.2f}" if cost.health_seconds else ""
             print(f"{name:26}{count:7}{figures}{cost.cpu_seconds:8.2f}{health}")
-        memory, seconds = large.peak_bytes / max(small.peak_bytes, 1), large.cpu_seconds / small.cpu_seconds
+        memory = large.peak_bytes / max(small.peak_bytes, 2**20)
+        seconds = large.cpu_seconds / small.cpu_seconds
         print(f"{'':26}{'ratio':>7}{memory:8.1f}{'':15}{seconds:8.1f}")
 
 

@@ -24,20 +24,23 @@ class CappedListener(socket.socket):
 
     def __init__(self, listener: socket.socket) -> None:
         super().__init__(fileno=listener.detach())
-        self._most = min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES)
-        remedy = "close idle ones, or try again" if self._most == MOST_CONNECTIONS else "raise its ulimit -n"
-        cause = f"This role has {self._most} connections and files open, which is its limit"
-        body = error_body(Refused(503, cause, remedy, code="too_many_connections"))
-        head = f"Content-Type: {JSON}\r\nContent-Length: {len(body)}\r\nRetry-After: 1\r\nConnection: close"
-        self._refusal = f"HTTP/1.1 503 Service Unavailable\r\n{head}\r\n\r\n".encode() + body
 
     def accept(self) -> tuple[socket.socket, Any]:
         connection, address = super().accept()
-        if connection.fileno() < self._most:  # The system gives the lowest free number, so that many are in use.
+        most = min(MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - SPARE_FILES)
+        if connection.fileno() < most:  # The system gives the lowest free number, so that many are in use.
             return connection, address
         with connection, suppress(OSError):
-            connection.send(self._refusal)
+            connection.send(_refusal(most))
         raise ConnectionAbortedError  # asyncio takes it for a caller that has hung up, and goes on.
+
+
+def _refusal(most: int) -> bytes:
+    cause = f"This role has {most} connections and files open, which is its limit"
+    remedy = "close idle connections" + (", or raise its ulimit -n" if most < MOST_CONNECTIONS else "")
+    body = error_body(Refused(503, cause, remedy, code="too_many_connections"))
+    headers = f"Content-Type: {JSON}\r\nContent-Length: {len(body)}\r\nRetry-After: 1\r\nConnection: close"
+    return f"HTTP/1.1 503 Service Unavailable\r\n{headers}\r\n\r\n".encode() + body
 
 
 def bodies_in_turn() -> Middleware:

@@ -162,6 +162,7 @@ class GroupQueue:
                     self._replay.keep(body, -step)
                 if swept_bytes >= SWEEP_BYTES:
                     break
+        self._store.shrink()
         return True
 
     @contextmanager

@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from grpo_trainer.wire.weights import WeightVersion
 FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"GRPO")
 FILE_NAME = "queue.sqlite"
+SLACK_BYTES = 2**22
 
 _SCHEMA = f"""
 BEGIN;
@@ -154,6 +155,13 @@ class Store:
                 ) from None
             raise
 
+    def shrink(self) -> None:
+        """Give deleted groups' space back. SQLite does so only at a checkpoint, which deleting seldom sets off."""
+        used_bytes = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        if self.path.stat().st_size > used_bytes + SLACK_BYTES:
+            with suppress(sqlite3.OperationalError):  # The disk is full, which the next post will say.
+                self.value("PRAGMA wal_checkpoint")
+
     def erase(self) -> None:
         """Forget everything. The groups are left as spent, for the queue to sweep."""
         with self.transaction():
@@ -188,7 +196,7 @@ class Store:
         self._read_ledger()
         self._lock.truncate(1)
         self.value("PRAGMA journal_mode = WAL")
-        self.value(f"PRAGMA journal_size_limit = {2**22}")
+        self.value(f"PRAGMA journal_size_limit = {SLACK_BYTES}")
 
     def _read_ledger(self) -> None:
         self.ledger = msgspec.json.decode(self.value("SELECT json FROM ledger") or b"", type=Ledger)

@@ -4,9 +4,12 @@ import json
 
 from tests.support.groups import ENV, TRAINER
 
+UNWRITABLE = {"<long>": b"9" * 5000, "<nearly as long>": b"9" * 4000, "<huge>": b"1e400", "<tiny>": b"-1e-400"}
+"""Texts that stand for numbers which Python's json cannot write."""
 ODD = [
     *(None, True, False, 0, -1, 1, 2, 300, 2**31, 2**63, -(2**63) - 1, 10**40, 0.5, -0.0, 1e-320, 1e308, float("nan")),
     *("", "a", "-1", "\0", "\ud800", "é" * 3000, "../../x", "float32", [], [[]], [None], [-1], [2**40], [[1]] * 9),
+    *("nan", "-inf", "1e400", "half \ud83d", {"\ud83d": float("inf")}, 2**64, "\x1b[2J\n\x9b\x7f", *UNWRITABLE),
     *({}, {"": None}, {"1": 1e300}, {"role": 1}, [{"role": "user", "content": None}], json.loads("[" * 60 + "]" * 60)),
 ]
 VERSION = {"attempt": "a", "number": 0}
@@ -18,10 +21,18 @@ GROUP = {
     "advantages": [[0, 1, 1]],
     "messages": [[{"role": "user", "content": "a"}]] * 2,
     "generation_params": {"temperature": 0.7, "max_tokens": 5, "top_p": 1},
-    "overrides": [{"temperature": 1.0}, {"sft": False}],
+    "overrides": [{"temperature": 1.0}, {"sft": False, "unscored": True}],
     "group_overrides": {"sft": False},
     "finish_reasons": ["stop", "length"],
-    "reward_parts": {"a": [0, 1]},
+    "reward_parts": {"a": [0, 1], "b": [1, None]},
+    "episode_ids": [0, "b"],
+    "ref_logprobs": [[1, -0.25, -1e-7]],
+    "distill_token_ids": [[[1, 2]]],
+    "distill_logprobs": [[[-1.0, -2]]],
+    "failures": {"1": "a"},
+    "logged": [{"a": 1}, {}],
+    "logged_metrics": {"a": [0.5]},
+    "prompting": {"prompt_format": "chat"},
     "grader_errors": {"0": "a"},
     "draws": {"seed": 1, "indices": [3], "too_long": 0},
     "env_id": 0,
@@ -36,6 +47,7 @@ API_REQUESTS = [
     ("POST", "/register", TRAINER | PACING | {"data_positions": [POSITION]}),
     ("POST", "/register-env", ENV | {"instance": "a"}),
     ("GET", "/batch", {"attempt": "a", "step": 1}),
+    ("GET", "/batch", {"attempt": "a", "step": 1, "start": 1}),
     ("POST", "/acknowledge", {"attempt": "a", "step": 0}),
     ("POST", "/publish", VERSION),
     ("GET", "/status-env", {"env_id": 0}),
@@ -100,5 +112,7 @@ def mutated_bytes(value, rng):
     for _ in range(rng.randint(1, 3)):
         value = mutated(value, rng)
     body = json.dumps(value).encode()
+    for text, number in UNWRITABLE.items():
+        body = body.replace(json.dumps(text).encode(), number)
     at = rng.randrange(len(body))
     return rng.choices([body, body[:at], body[:at] + rng.randbytes(1) + body[at + 1 :]], [8, 1, 1])[0]

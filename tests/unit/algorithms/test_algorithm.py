@@ -78,7 +78,8 @@ def advantages_by(name):
 
 def test_the_example_advantages_rank_the_episodes():
     found = advantages_by(f"{ROOT}/examples/custom_advantage.py:by_rank")
-    assert found == [[2 / 3] * 2, [2 / 3] * 3, [2 / 3] * 4, [-2 / 3], [0.0]]
+    high = pytest.approx(2 / 3)
+    assert found == [[high] * 2, [high] * 3, [high] * 4, [pytest.approx(-2 / 3)], [0.0]]
     assert advantages_by(f"{ROOT}/examples/custom_advantage.py:shorter_wins_ties") == found
 
 

@@ -52,7 +52,7 @@ def ours(given, lengths=LENGTHS, **flags):
 def assert_same_gradient(given, loss, expected):
     found, wanted = (torch.autograd.grad(each, given.now, retain_graph=True)[0] for each in (loss, expected))
     assert wanted.count_nonzero() > 5
-    torch.testing.assert_close(found, wanted, rtol=1e-9, atol=1e-12)
+    torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-8)  # The samples' arrays are float32.
 
 
 def clipped(ratio, advantage, low, high, dual=None):
@@ -155,7 +155,7 @@ def test_each_objective_agrees_with_trl(given, flags, theirs):
     if "cap" in theirs:
         given.sampler = given.old + given.noise(1.0)
     loss, expected = ours(given, **flags), by_trl(given, **theirs)
-    assert loss.item() == pytest.approx(expected.item(), rel=1e-9)
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-6)
     assert_same_gradient(given, loss, expected)
 
 

@@ -61,7 +61,7 @@ def test_samples_hold_the_plain_values(group):
             sent = plain_values(group.inference_logprobs, row, positions, 1.0)
             logprobs = [math.nan if value > 0 else value for value in sent]
             advantages = plain_values(group.advantages, row, positions, advantage)
-            expected.append([group.tokens[row], positions, logprobs, advantages])
+            expected.append([group.tokens[row], positions, np.float32(logprobs), np.float32(advantages)])
     samples, _ = samples_of([group], config_of())
     found = [
         [each.tokens, each.positions, each.arrays["sampler_logprobs"], each.arrays["advantages"]] for each in samples

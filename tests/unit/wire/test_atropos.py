@@ -16,12 +16,7 @@ from grpo_trainer.wire.atropos import LARGEST_NUMBER, PostedGroup, malformed, re
 from tests.support.fuzz import GROUP, mutated_bytes
 from tests.support.groups import registration, take
 
-EVERY_FIELD = GROUP | {
-    "ref_logprobs": [[1, -0.25, -1e-7]],
-    "distill_token_ids": [[[1, 2]]],
-    "distill_logprobs": [[[-1.0, -2]]],
-    "unknown": {"tokens": [[9]]},
-}
+EVERY_FIELD = GROUP | {"unknown": {"tokens": [[9]]}}
 ODDLY_WRITTEN = [
     b'{"tokens": [[-5]], "masks": [[1]], "scores": [1], "tokens": [[5]]}',
     b'{"tokens": [[5]], "masks": [[1]], "scores": [1], "t\\u006fkens": [[-5]]}',
