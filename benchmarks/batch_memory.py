@@ -68,7 +68,7 @@ def measured(process: psutil.Process, url: str) -> Iterator[Cost]:
     cost, done = Cost(), threading.Event()
 
     def ask_for_health() -> None:
-        while not done.wait(0.05):
+        while not done.wait(0.1):
             asked = time.monotonic()
             Client("grpo-api", url).call("GET", "/health")
             cost.health_seconds = max(cost.health_seconds, time.monotonic() - asked)
@@ -103,7 +103,6 @@ def train(config: TrainConfig, takes_batch: bool) -> Cost:
             laid_out = ((pack.tokens, pack.positions, pack.ends, pack.predictors) for pack in packs)
             trained_tokens = sum(len(predictors) for *_, predictors in laid_out)
         assert trained_tokens == config.episodes_per_step * (config.seq_len - PROMPT_TOKENS)
-        source.acknowledge(1, VERSION.next())
     return cost
 
 
@@ -123,6 +122,8 @@ def measure(url: str, api: psutil.Process, groups: int, episodes: int, tokens: i
             list(threads.map(post, range(2 * groups)))
         with measured(api, url) as costs["API, for our trainer"]:
             costs["trainer"] = trainer.submit(train, config, True).result()
+    with measured(api, url) as costs["API, deleting that batch"]:
+        Client("grpo-api", url).call("POST", "/acknowledge", {"step": 1})
     with measured(api, url) as costs["API, for a JSON client"], session.get(f"{url}/batch", stream=True) as reply:
         received_bytes = sum(map(len, reply.iter_content(2**20)))
     assert received_bytes > groups * len(body)

@@ -1,6 +1,7 @@
 """The fast path, against the model's own forward pass over one sequence at a time."""
 
 import functools
+import gc
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +134,18 @@ def test_saved_activations_do_not_grow_with_tokens_times_vocabulary(monkeypatch)
 
     assert growth(3000, chunks=True) == growth(300, chunks=True)
     assert growth(3000, chunks=False) - growth(300, chunks=False) >= 200 * 2700 * 4  # The gauge does see logits.
+
+
+def test_the_masks_that_a_pass_keeps_do_not_grow_with_the_square_of_the_row():
+    scorer = Scorer(random_model("qwen2", num_hidden_layers=1))
+
+    def mask_bytes(length):
+        [pack] = packs_of([sample([first] * length) for first in (1, 2)], 9999)
+        with scorer.scoring(pack):
+            tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+            return sum(each.numel() for each in tensors if each.dtype == torch.bool)
+
+    assert mask_bytes(800) < 5 * mask_bytes(200) + 1000
 
 
 def test_a_chunk_of_logits_does_not_wait_for_the_device(monkeypatch):

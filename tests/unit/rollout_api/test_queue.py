@@ -17,7 +17,7 @@ from grpo_trainer.errors import Refused
 from grpo_trainer.rollout_api.atropos_pacing import AtroposPacing
 from grpo_trainer.rollout_api.batching import oldest_exact_fill
 from grpo_trainer.rollout_api.pacing import Pacing
-from grpo_trainer.rollout_api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
+from grpo_trainer.rollout_api.producers import MOST_ALIVE, PATIENCE_SECONDS, SILENCE_SECONDS, Producers
 from grpo_trainer.rollout_api.queue import GroupQueue
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.rollouts import EnvRegistration
@@ -102,6 +102,10 @@ class Run(RuleBasedStateMachine):
     def a_post_is_retried(self, pick):
         this_run = self.posted[self.before_this_run :]
         self.api.post(this_run[pick % len(this_run)])
+
+    @rule()
+    def some_spent_groups_are_deleted(self):
+        self.api.queue.sweep()
 
     @rule()
     def producers_die(self):
@@ -252,6 +256,35 @@ def test_a_resumed_run_gets_back_the_batch_that_it_never_trained_on(store, folde
     take(queue), take(queue, acknowledged=False)
     queue.register(registration(None, checkpoint_dir=folder, starting_step=1))
     assert [batch[0].group_id for batch in iter(lambda: take(queue), None)] == kept
+
+
+def test_a_resume_under_a_new_attempt_drops_the_old_ones_groups_and_brings_back_none_that_was_trained_on(store):
+    queue = Api(store, replay_fraction=0.5).queue
+    queue.register(registration("first"))
+    add(queue, [group(BATCH) for _ in range(3)])
+    queue.take(lambda _: {}, acknowledged=True), queue.take(lambda _: {}, acknowledged=False)  # Nothing is swept.
+    queue.register(registration("second", starting_step=1))
+    assert (queue.ledger.trained, queue.ledger.dropped, queue.waiting()) == (1, {"other_attempt": 2}, {})
+    sweep(queue)
+    assert [store.value(f"SELECT count(*) FROM {table}") for table in ("bodies", "replay")] == [0, 0]
+
+
+def test_one_sweep_deletes_only_a_few_megabytes(store):
+    queue = Api(store).queue
+    queue.register(registration())
+    add(queue, [group(2, images="x" * 2**20) for _ in range(6)])
+    queue.take(lambda _: {}, acknowledged=True)
+    assert [store.value("SELECT count(*) FROM bodies") for _ in iter(queue.sweep, False)] == [4, 2, 0]
+
+
+def test_environments_beyond_the_limit_are_refused_until_others_have_gone(store):
+    api = Api(store)
+    for _ in range(MOST_ALIVE):
+        api.producers.register(EnvRegistration(2))
+    with raising("too_many_environments", Refused):
+        api.producers.register(EnvRegistration(2))
+    api.now += SILENCE_SECONDS
+    assert api.producers.register(EnvRegistration(2)).name == "env_0"
 
 
 def test_a_trainer_without_versions_loses_nothing_to_staleness(store):

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.rollout_api.queue import GroupQueue
-from grpo_trainer.wire.atropos import LARGEST_NUMBER, PostedGroup, malformed, read_post, read_posts
+from grpo_trainer.wire.atropos import LARGEST_NUMBER, PostedGroup, malformed, read_post, read_posts, to_group
 from tests.support.fuzz import GROUP, mutated_bytes
-from tests.support.groups import registration, take
+from tests.support.groups import posted, registration, take
 
 EVERY_FIELD = GROUP | {"unknown": {"tokens": [[9]]}}
 ODDLY_WRITTEN = [
@@ -62,6 +62,32 @@ def test_numbers_keep_their_text_through_the_queue_and_replay_and_a_client_canno
     assert [each.replayed for each in take(queue)] == [False, False]
     assert [each.replayed for each in take(queue, acknowledged=False)] == [False, True]
     assert [text in each for each in queue.handed_out(2)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"advantages": [[0, "nan"]]},
+        {"ref_logprobs": [["-inf"]]},
+        {"distill_logprobs": [[["nan"]]]},
+        {"logged_metrics": {"a": ["inf"]}},
+        {"failures": {"2": "of no sequence"}},
+    ],
+)
+def test_an_optional_field_that_no_trainer_could_read_is_refused_by_name(fields):
+    assert malformed(read_post(json.dumps(posted(**fields)).encode()).group).split()[0] in fields
+
+
+def test_a_failure_or_an_unscored_mark_on_any_sequence_is_its_episodes():
+    fields = {"episode_ids": [0, 0], "scores": [1, 1], "failures": {"1": "late"}, "overrides": [{}, {"unscored": True}]}
+    [episode] = to_group(read_post(json.dumps(posted(**fields)).encode()).group).episodes
+    assert (episode.failure, episode.scored) == ("late", False)
+
+
+def test_the_fields_about_graders_and_prompts_may_be_null():
+    fields = dict.fromkeys(["failures", "logged", "logged_metrics", "prompting", "reward_parts"])
+    group = to_group(read_post(json.dumps(posted(**fields)).encode()).group)
+    assert (group.logged_metrics, group.prompting, group.episodes[0].failure) == ({}, {}, None)
 
 
 @given(st.lists(st.floats() | st.floats(-1.1e9, 1.1e9), min_size=1, max_size=5))
