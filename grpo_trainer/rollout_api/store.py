@@ -6,7 +6,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from grpo_trainer.wire.weights import WeightVersion
 FORMAT_VERSION = 2
 APPLICATION_ID = int.from_bytes(b"GRPO")
 FILE_NAME = "queue.sqlite"
+SLACK_BYTES = 2**22
 
 _SCHEMA = f"""
 BEGIN;
@@ -30,7 +31,8 @@ CREATE TABLE ledger (json BLOB NOT NULL);
 INSERT INTO ledger VALUES ('{{}}');
 CREATE TABLE environments (id INTEGER PRIMARY KEY, json BLOB NOT NULL);
 
--- `step` is null while a group waits, and set while a trainer holds it. Bodies lie apart, so that this stays small.
+-- `step` is null while a group waits, and positive while a trainer holds it. A group that is spent waits to be deleted,
+-- with its step negated if it was trained on, or else with 0. Bodies lie apart, so that this table stays small.
 CREATE TABLE groups (
     id INTEGER PRIMARY KEY, env_id INTEGER NOT NULL, episodes INTEGER NOT NULL, version INTEGER, step INTEGER,
     replayed INTEGER NOT NULL DEFAULT 0
@@ -153,9 +155,18 @@ class Store:
                 ) from None
             raise
 
+    def shrink(self) -> None:
+        """Give deleted groups' space back. SQLite does so only at a checkpoint, which deleting seldom sets off."""
+        used_bytes = self.value("PRAGMA page_count") * self.value("PRAGMA page_size")
+        if self.path.stat().st_size > used_bytes + SLACK_BYTES:
+            with suppress(sqlite3.OperationalError):  # The disk is full, which the next post will say.
+                self.value("PRAGMA wal_checkpoint")
+
     def erase(self) -> None:
+        """Forget everything. The groups are left as spent, for the queue to sweep."""
         with self.transaction():
-            for table in ("groups", "waiting", "environments", "receipts", "replay"):
+            self.execute("UPDATE groups SET step = 0")
+            for table in ("waiting", "environments", "receipts", "replay"):
                 self.execute(f"DELETE FROM {table}")
             self.ledger = Ledger()
 
@@ -185,7 +196,7 @@ class Store:
         self._read_ledger()
         self._lock.truncate(1)
         self.value("PRAGMA journal_mode = WAL")
-        self.value(f"PRAGMA journal_size_limit = {2**22}")
+        self.value(f"PRAGMA journal_size_limit = {SLACK_BYTES}")
 
     def _read_ledger(self) -> None:
         self.ledger = msgspec.json.decode(self.value("SELECT json FROM ledger") or b"", type=Ledger)

@@ -15,14 +15,15 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.errors import Refused
 from grpo_trainer.rollout_api.atropos_pacing import AtroposPacing
+from grpo_trainer.rollout_api.batching import oldest_exact_fill
 from grpo_trainer.rollout_api.pacing import Pacing
-from grpo_trainer.rollout_api.producers import PATIENCE_SECONDS, SILENCE_SECONDS, Producers
-from grpo_trainer.rollout_api.queue import GroupQueue, oldest_exact_fill
+from grpo_trainer.rollout_api.producers import MOST_ALIVE, PATIENCE_SECONDS, SILENCE_SECONDS, Producers
+from grpo_trainer.rollout_api.queue import GroupQueue
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.rollouts import EnvRegistration
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.errors import raising
-from tests.support.groups import BATCH, decoded, group, registration, take
+from tests.support.groups import BATCH, decoded, group, registration, sweep, take
 from tests.support.posts import add
 
 
@@ -45,8 +46,11 @@ class Api:
         self.producers.find(each.env_id).reserved.discard(each.group_id)
 
     def take(self, acknowledged):
-        bodies = self.pacing.take(acknowledged)
-        return bodies and decoded(bodies)
+        sweep(self.queue)
+        step = self.pacing.take(acknowledged)
+        batch = step and decoded(self.queue.handed_out(step))
+        sweep(self.queue)
+        return batch
 
     def run_steps(self, producers, steps):
         """Sequences by environment, for each step."""
@@ -100,6 +104,10 @@ class Run(RuleBasedStateMachine):
         self.api.post(this_run[pick % len(this_run)])
 
     @rule()
+    def some_spent_groups_are_deleted(self):
+        self.api.queue.sweep()
+
+    @rule()
     def producers_die(self):
         self.api.now += SILENCE_SECONDS
         self.in_flight.clear()
@@ -151,7 +159,8 @@ class Run(RuleBasedStateMachine):
     @invariant()
     def groups_are_conserved(self):
         ledger, queue = self.api.queue.ledger, self.api.queue
-        stored = self.store.value("SELECT count(*) FROM groups JOIN bodies USING (id) WHERE NOT replayed")
+        unspent = "NOT replayed AND coalesce(step, 1) > 0"
+        stored = self.store.value(f"SELECT count(*) FROM groups JOIN bodies USING (id) WHERE {unspent}")
         assert stored == sum(queue.waiting().values()) + queue.unacknowledged()
         assert len(self.posted) == ledger.accepted == ledger.trained + stored + sum(ledger.dropped.values())
         assert len(set(self.trained)) == len(self.trained) == ledger.trained
@@ -247,6 +256,35 @@ def test_a_resumed_run_gets_back_the_batch_that_it_never_trained_on(store, folde
     take(queue), take(queue, acknowledged=False)
     queue.register(registration(None, checkpoint_dir=folder, starting_step=1))
     assert [batch[0].group_id for batch in iter(lambda: take(queue), None)] == kept
+
+
+def test_a_resume_under_a_new_attempt_drops_the_old_ones_groups_and_brings_back_none_that_was_trained_on(store):
+    queue = Api(store, replay_fraction=0.5).queue
+    queue.register(registration("first"))
+    add(queue, [group(BATCH) for _ in range(3)])
+    queue.take(lambda _: {}, acknowledged=True), queue.take(lambda _: {}, acknowledged=False)  # Nothing is swept.
+    queue.register(registration("second", starting_step=1))
+    assert (queue.ledger.trained, queue.ledger.dropped, queue.waiting()) == (1, {"other_attempt": 2}, {})
+    sweep(queue)
+    assert [store.value(f"SELECT count(*) FROM {table}") for table in ("bodies", "replay")] == [0, 0]
+
+
+def test_one_sweep_deletes_only_a_few_megabytes(store):
+    queue = Api(store).queue
+    queue.register(registration())
+    add(queue, [group(2, images="x" * 2**20) for _ in range(6)])
+    queue.take(lambda _: {}, acknowledged=True)
+    assert [store.value("SELECT count(*) FROM bodies") for _ in iter(queue.sweep, False)] == [4, 2, 0]
+
+
+def test_environments_beyond_the_limit_are_refused_until_others_have_gone(store):
+    api = Api(store)
+    for _ in range(MOST_ALIVE):
+        api.producers.register(EnvRegistration(2))
+    with raising("too_many_environments", Refused):
+        api.producers.register(EnvRegistration(2))
+    api.now += SILENCE_SECONDS
+    assert api.producers.register(EnvRegistration(2)).name == "env_0"
 
 
 def test_a_trainer_without_versions_loses_nothing_to_staleness(store):
