@@ -43,7 +43,7 @@ class BridgeOptions(Options):
     sync_bucket_mb: float = 64.0
     """How much of the model is copied at a time."""
     sync_timeout: float = 60.0
-    """How many seconds either side waits for a bucket."""
+    """How many seconds either side waits for a bucket, and a server may leave heartbeats unanswered."""
     sparse_sync: bool = False
     """With a broadcast: send only the weights that changed, which in 16 bits are few. For slow links."""
 

@@ -51,6 +51,11 @@ class Dataset(Environment):
     def eval_problems(self) -> Sequence[Problem]:
         return LazyList(partial(self._problem, self._held_out), self._held_out.rows)
 
+    def place(self, index: int, is_held_out: bool) -> str:
+        """Where one of the problems stands in its file."""
+        split = self._held_out if is_held_out else self._train
+        return split.layout.table.place(int(split.rows[index]))
+
     def column_uses(self) -> dict[str, str]:
         return self._train.layout.uses()
 

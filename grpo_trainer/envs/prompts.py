@@ -72,12 +72,12 @@ class Prompts:
             which = "the" if all(found) else "the held-out" if self._openings[True] else "the training"
             log.info("%s prompts are already templated, so they are taken as raw text", which, extra=NEWS)
 
-    async def check(self, problems: Iterable[tuple[Problem, bool]]) -> None:
+    async def check(self, problems: list[Problem], is_held_out: bool, place: Callable[[int, bool], str]) -> None:
         """Build one prompt of each shape, so that a chat that the template loses is refused before any training."""
         shapes: set[tuple[Any, ...]] = set()
-        for problem, is_held_out in problems:
+        for index, problem in enumerate(problems):
             fields = [(each["role"], type(each.get("content")), *each) for each in problem.messages[-20:]]
-            if (shape := (is_held_out, *fields, *problem.chat_template_kwargs)) in shapes or len(shapes) == MOST_SHAPES:
+            if (shape := (*fields, *problem.chat_template_kwargs)) in shapes or len(shapes) == MOST_SHAPES:
                 continue
             shapes.add(shape)
             try:
@@ -85,9 +85,7 @@ class Prompts:
             except PromptTooLong:
                 continue
             except UserError as error:
-                asked = next((each for each in problem.messages if each["role"] == "user"), problem.messages[0])
-                where = problem.as_given.get("place") or f"The problem {str(asked.get('content'))[:60]!r}"
-                raise UserError(f"{where}: {error.cause}", error.remedy, code=error.code) from None
+                raise UserError(f"{place(index, is_held_out)}: {error.cause}", error.remedy, code=error.code) from None
 
     def opening(self, problem: Problem, messages: Messages, is_held_out: bool) -> Opening:
         """What to ask the server for, to begin an episode of this problem with these messages."""

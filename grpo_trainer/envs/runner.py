@@ -6,7 +6,7 @@ import statistics
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -112,8 +112,8 @@ class EpisodeRunner:
         train, held_out = (list(islice(each, PROBLEMS_CHECKED)) for each in (self._task.train, self._task.held_out))
         await self.sampler.prompts.settle(train, held_out)
         if isinstance(self._rollout, OneQuestion):
-            problems = chain(((each, False) for each in train), ((each, True) for each in held_out))
-            await self.sampler.prompts.check(problems)
+            await self.sampler.prompts.check(train, False, self._task.place)
+            await self.sampler.prompts.check(held_out, True, self._task.place)
 
     async def _play(self, group: GroupRequests) -> list[tuple[Episode, Failure | None]]:
         """Raises PromptTooLong only if that is so for every episode."""

@@ -49,6 +49,12 @@ class Task:
     def train_count(self) -> int:
         return self.service.count if self.service else len(self.train)
 
+    def place(self, index: int, is_held_out: bool) -> str:
+        """Names one of the problems, for a message."""
+        if isinstance(self.environment, Dataset):
+            return self.environment.place(index, is_held_out)
+        return f"{self.name}, {'held-out ' * is_held_out}problem {index + 1}"
+
 
 def load_task(options: TaskOptions, graded: bool = True) -> Task:
     """Unless `graded`, it may be left without a grader."""

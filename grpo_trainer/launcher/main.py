@@ -82,6 +82,7 @@ def arrange(config: RunConfig) -> Arrangement:
 
 def _require_files(config: RunConfig) -> None:
     """Before a run directory exists, whose config a --resume would inherit."""
+    config.template.template_text()
     for spec in config.graders.reward:
         require_grader(spec)
     for path in map(Path, filter(None, (config.dataset.data, config.dataset.eval_data))):
