@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
 from itertools import count
 from typing import Any, NamedTuple
@@ -46,6 +48,7 @@ class RemoteGrader:
         self._session, self._url = session, url.rstrip("/").removesuffix("/score")
         self._slots = asyncio.Semaphore(options.grader_workers)
         self._deadline_seconds = DEADLINE_IN_TIMEOUTS * options.grader_timeout
+        self._deadlines: list[asyncio.Timeout] = []
         self._quiet_until = 0.0
         self._waiting = Waiting()
 
@@ -76,7 +79,7 @@ class RemoteGrader:
     async def _try(self, body: bytes, size: int) -> Graded | _Setback:
         try:
             async with (
-                asyncio.timeout(self._deadline_seconds),
+                self._deadline(),
                 self._session.post(f"{self._url}/score", data=body, headers=request_headers()) as reply,
             ):
                 content = bytearray()
@@ -94,6 +97,19 @@ class RemoteGrader:
             return _read(content, size)
         self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
         return _setback_of(reply.status, content[:LONGEST_CAUSE].decode(errors="replace"))
+
+    @asynccontextmanager
+    async def _deadline(self) -> AsyncIterator[None]:
+        """A request may wait in the service behind our earlier ones, so its time begins anew when one is answered."""
+        async with asyncio.timeout(self._deadline_seconds) as own:
+            self._deadlines.append(own)
+            try:
+                yield
+                for later in self._deadlines[self._deadlines.index(own) + 1 :]:
+                    if not later.expired():
+                        later.reschedule(asyncio.get_running_loop().time() + self._deadline_seconds)
+            finally:
+                self._deadlines.remove(own)
 
 
 def _setback_of(status: int, said: str) -> _Setback:

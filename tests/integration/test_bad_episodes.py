@@ -171,19 +171,21 @@ def test_a_multi_turn_step_of_256_by_16_runs_with_1024_descriptors(servers, star
 
 @pytest.mark.slow
 def test_a_judge_of_four_slow_workers_grades_256_groups_a_step_without_a_timeout(start, model_folder, tmp_path):
-    """The step takes 13 times the deadline of a request."""
+    """The step takes 50 times the deadline of a request."""
     (tmp_path / "judge.py").write_text(
-        "import time\ndef judge(completion):\n    time.sleep(0.3)\n    return len(completion)"
+        "import time\ndef judge(completion):\n    open('calls', 'a').write('.')\n"
+        "    time.sleep(0.3)\n    return len(completion)"
     )
     service = start("grpo-reward", reward="judge.py:judge").ready()
     flags = {"model": model_folder("llama"), "engine": "transformers", "reward": service.url, "grader_timeout": 0.6}
     flags |= {
         "batch_size": 256,
-        "gradient_accumulation_steps": 4,
-        "group_size": 4,
+        "gradient_accumulation_steps": 16,
+        "group_size": 16,
         "training_steps": 1,
         "eval_limit": 0,
     }
     start("grpo-run", **flags, max_new_tokens=8, save_path="run").succeeds(900)
     [step], _ = read_metrics(tmp_path / "run")
-    assert (step["batch/sequences_by_env"], step["episode/failed_share"], step["weight_version"]) == ({"0": 1024}, 0, 1)
+    assert (step["batch/sequences_by_env"], step["episode/failed_share"], step["weight_version"]) == ({"0": 4096}, 0, 1)
+    assert len((tmp_path / "calls").read_text()) == 4096 + 2  # A request that timed out would have been sent again.

@@ -14,8 +14,8 @@ from tests.support.environments import noise
 class Judge:
     """`fault` gets the request's number and its items, and returns a reply to send in place of the rewards, if any."""
 
-    def __init__(self, fault, seconds=0.0):
-        self.fault, self.seconds = fault, seconds
+    def __init__(self, fault, seconds=0.0, workers=100):
+        self.fault, self.seconds, self.workers = fault, seconds, asyncio.Semaphore(workers)
         self.times, self.at_once, self.most_at_once = [], 0, 0
 
     async def score(self, request):
@@ -23,7 +23,8 @@ class Judge:
         self.times.append(time.monotonic())
         self.at_once += 1
         self.most_at_once = max(self.most_at_once, self.at_once)
-        await asyncio.sleep(self.seconds)
+        async with self.workers:
+            await asyncio.sleep(self.seconds)
         self.at_once -= 1
         reply = self.fault(len(self.times), items)
         if reply == "hang up":

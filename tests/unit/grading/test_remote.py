@@ -76,7 +76,8 @@ async def test_a_lasting_fault_fails_the_items_and_raises_nothing(reply):
 
 
 async def test_requests_are_few_at_a_time_and_their_wait_counts_towards_no_deadline():
-    """Together they take twice the deadline."""
-    async with grader_of(judge := Judge(lambda *_: None, 0.05), grader_workers=3, grader_timeout=0.1) as grades:
-        assert await asyncio.gather(*(grades() for _ in range(120))) == [RIGHT] * 120
-    assert (judge.most_at_once, len(judge.times)) == (3, 120)
+    """The service takes them one by one, so those in flight alone take longer than the deadline."""
+    judge = Judge(lambda *_: None, seconds=0.05, workers=1)
+    async with grader_of(judge, grader_workers=30, grader_timeout=0.1) as grades:
+        assert await asyncio.gather(*(grades() for _ in range(40))) == [RIGHT] * 40
+    assert (judge.most_at_once, len(judge.times)) == (30, 40)
