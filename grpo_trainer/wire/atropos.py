@@ -230,7 +230,7 @@ def to_posted(group: Group) -> PostedGroup:
             for sample in samples
         ],
         # Only an episode's last row is read, and a long chat in each of its rows would double the body.
-        messages=[episode.messages if sample is episode.samples[-1] else [] for _, episode, sample in rows],
+        messages=[chat for each in group.episodes for chat in [[]] * (len(each.samples) - 1) + [each.messages]],
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
