@@ -99,7 +99,8 @@ def train(config: TrainConfig, takes_batch: bool) -> Cost:
     if takes_batch:
         with used_by(psutil.Process(), cost):
             groups = source.next_batch(1)
-            packs = packs_of(share_of(algorithm.prepare(groups, None), 0, 1), config.token_budget)
+            samples = algorithm.prepare(groups, None)  # type: ignore[arg-type]  # Only a KL term needs a learner.
+            packs = packs_of(share_of(samples, 0, 1), config.token_budget)
             laid_out = ((pack.tokens, pack.positions, pack.ends, pack.predictors) for pack in packs)
             trained_tokens = sum(len(predictors) for *_, predictors in laid_out)
         assert trained_tokens == config.episodes_per_step * (config.seq_len - PROMPT_TOKENS)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -24,6 +25,7 @@ from grpo_trainer.model.internals import attention_kernel, eager_attention, set_
 from grpo_trainer.wire.episodes import Ints, Sample
 
 BLOCK_TOKENS = 256
+LONG_PAST_TOKENS = 4096
 _NAME = "grpo_packed"
 
 
@@ -174,14 +176,14 @@ def _attend(
             mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, torch.finfo(query.dtype).min)
         return kernel(module, queries, key.index_select(2, keys), value.index_select(2, keys), mask, **options)[0]
 
-    # Keeping a long past and its mask for the backward pass, once for each block, would take memory by the square.
-    outputs = [
-        checkpoint(attend, queries, start, use_reentrant=False)
-        if len(blocks.keys(start)) > 2 * BLOCK_TOKENS
-        else attend(queries, start)
-        for queries, start in zip(query.split(BLOCK_TOKENS, dim=2), count(0, BLOCK_TOKENS))
-    ]
-    return torch.cat(outputs, dim=1), None
+    queries = dict(zip(count(0, BLOCK_TOKENS), query.split(BLOCK_TOKENS, dim=2)))
+    pasts, outputs = {start: len(blocks.keys(start)) for start in queries}, {}
+    # Long pasts go longest first: malloc cannot reuse a block's buffers for a larger one, and would hold them all.
+    for start in sorted(queries, key=lambda start: -max(pasts[start], LONG_PAST_TOKENS)):
+        # Keeping a past and its mask for the backward pass, once for each block, would take memory by the square.
+        run = partial(checkpoint, attend, use_reentrant=False) if pasts[start] > 2 * BLOCK_TOKENS else attend
+        outputs[start] = run(queries[start], start)
+    return torch.cat([outputs[start] for start in queries], dim=1), None
 
 
 AttentionInterface.register(_NAME, _attend)

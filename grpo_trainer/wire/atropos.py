@@ -218,6 +218,7 @@ def to_posted(group: Group) -> PostedGroup:
     """Write a sampled group in the shape that the rollout API takes."""
     rows = [(number, episode, sample) for number, episode in enumerate(group.episodes) for sample in episode.samples]
     episodes, samples = [episode for _, episode, _ in rows], [sample for *_, sample in rows]
+    last_rows = {episode: row for row, episode in enumerate(episodes)}
     graders = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
     # Any trainer of Atropos's knows the second of these, and its API passes both on.
     overrides = [{} if each.scored else {"unscored": True, "set_advantage_to_zero": True} for each in episodes]
@@ -230,7 +231,7 @@ def to_posted(group: Group) -> PostedGroup:
             for sample in samples
         ],
         # Only an episode's last row is read, and a long chat in each of its rows would double the body.
-        messages=[chat for each in group.episodes for chat in [[]] * (len(each.samples) - 1) + [each.messages]],
+        messages=[each.messages if last_rows[each] == row else [] for row, each in enumerate(episodes)],
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
@@ -303,15 +304,8 @@ def malformed(group: PostedGroup) -> str | None:
         return f"logged_metrics holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     if not all(0 <= row < size for row in group.failures or {}):
         return f"failures has a key that is no sequence's; they count from 0 to {size - 1}."
-    # The text "nan" is read as a number, and would be stored as a null that no trainer could read.
-    distilled = chain.from_iterable(group.distill_logprobs or [])
-    for field, rows in (
-        ("advantages", group.advantages),
-        ("ref_logprobs", group.ref_logprobs),
-        ("distill_logprobs", distilled),
-    ):
-        if not all(map(isfinite, chain.from_iterable(rows or []))):
-            return f"{field} holds a value that is not finite."
+    if spoilt := _not_finite(group):
+        return f"{spoilt} holds a value that is not finite."
     for field, values in (("scores", group.scores), ("masks", group.masks)):
         if len(values) != size:
             return f"{field} has {len(values)} items for {size} sequences; send one for each."
@@ -388,6 +382,13 @@ def _misaligned(group: PostedGroup, field: str, rows: Sequence[Sequence[float]] 
         if field != "masks" and not _in_range(values):
             return f"{field}[{row}] holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     return None
+
+
+def _not_finite(group: PostedGroup) -> str | None:
+    """The field, if any. The text "nan" is read as a number, and would be stored as a null that no trainer reads."""
+    distilled = list(chain.from_iterable(group.distill_logprobs or []))
+    fields = {"advantages": group.advantages, "ref_logprobs": group.ref_logprobs, "distill_logprobs": distilled}
+    return next((name for name, rows in fields.items() if not all(map(isfinite, chain(*rows or [])))), None)
 
 
 def _in_range(values: Sequence[float]) -> bool:

@@ -71,6 +71,7 @@ def assert_equals_plain(scorer, model):
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("grpo_trainer.model.packing.BLOCK_TOKENS", 24)
+    monkeypatch.setattr("grpo_trainer.model.packing.LONG_PAST_TOKENS", 60)
     monkeypatch.setattr("grpo_trainer.model.logprobs.LOGITS_PER_CHUNK", 300 * 50)
 
 
