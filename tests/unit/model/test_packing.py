@@ -142,7 +142,7 @@ def test_the_masks_that_a_pass_keeps_do_not_grow_with_the_square_of_the_row():
 
     def mask_bytes(length):
         [pack] = packs_of([sample([first] * length) for first in (1, 2)], 9999)
-        with scorer.scoring(pack):
+        with scorer.scoring(pack) as _graph_kept:
             tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
             return sum(each.numel() for each in tensors if each.dtype == torch.bool)
 
