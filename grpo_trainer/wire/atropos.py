@@ -314,10 +314,11 @@ def malformed(group: PostedGroup) -> str | None:
     if group.episode_ids is not None:
         if len(group.episode_ids) != size:
             return f"episode_ids has {len(group.episode_ids)} items for {size} sequences; send one for each."
-        parts = (group.reward_parts or {}).values()
+        columns: list[tuple[str, Sequence[float | None]]] = [("scores", group.scores)]
+        columns += [("reward_parts", part) for part in (group.reward_parts or {}).values()]
         for first, *others in group.episode_rows:
-            for field, values in (("scores", group.scores), *(("reward_parts", part) for part in parts)):
-                if any(values[row] != values[first] for row in others):
+            for field, column in columns:
+                if any(column[row] != column[first] for row in others):
                     return f"{field} differ within episode {group.episode_ids[first]!r:.40}; give its sequences one."
     for row, tokens in enumerate(group.tokens):
         if not tokens or min(tokens) < 0:
