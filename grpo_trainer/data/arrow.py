@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Iterator
-from itertools import product
+from itertools import chain, pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,23 @@ class ArrowTable(Table):
         for start in range(0, len(self), ROWS_A_BATCH):
             yield from self._rows(start, ROWS_A_BATCH, list(names))
 
+    def plain_chats(self, name: str) -> Iterator[str] | None:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        column = self._data.column(name)
+        fields = getattr(getattr(column.type, "value_type", None), "fields", ())
+        if {each.name: each.type for each in fields} != {"role": pa.string(), "content": pa.string()}:
+            return None
+        messages = pc.list_flatten(column)
+        checks = (
+            pc.greater(pc.list_value_length(column), 0),
+            pc.greater(pc.binary_length(pc.struct_field(messages, "content")), 0),
+            pc.is_in(pc.struct_field(messages, "role"), pa.array(["system", "user"])),
+        )
+        is_plain = all(pc.all(each, skip_nulls=False).as_py() for each in checks)
+        return chain.from_iterable(map(_chat_reprs, column.chunks)) if is_plain else None
+
     def _rows(self, start: int, count: int, names: list[str]) -> list[Row]:
         try:
             rows = self._data.fast_slice(start, count).select(names).to_pylist()
@@ -65,6 +82,13 @@ def read_parquet(path: Path) -> ArrowTable:
             code="data_malformed",
         ) from None
     return ArrowTable(path, dataset)
+
+
+def _chat_reprs(chats: Any) -> list[str]:
+    roles, contents = (chats.flatten().field(name).to_pylist() for name in ("role", "content"))
+    messages = [f"{{'role': '{role}', 'content': {text!r}}}" for role, text in zip(roles, contents, strict=True)]
+    ends = chats.value_lengths().to_numpy().cumsum().tolist()
+    return [f"[{', '.join(messages[start:end])}]" for start, end in pairwise([0, *ends])]
 
 
 def _keep_media_encoded(feature: Any) -> None:

@@ -65,8 +65,35 @@ def check_table(table: Table, options: DataOptions, continues: bool) -> Split:
     hint = "" if layout.answer else " (see --answer-column)"
     log.info("from %s on: prompts from %s, and %s%s", table.place(0), prompts, answers_from, hint, extra=NEWS)
 
-    answers, digests, at = [], bytearray(), 0
     doubts: dict[str, list[int]] = defaultdict(list)
+    answers, digests = _check_columns(layout) or _check_rows(layout, doubts)
+    _warn(layout, doubts)
+    return Split(layout, answers, np.frombuffer(digests, ">u8").astype("<u8"), np.ones(len(table), bool))
+
+
+def _check_columns(layout: Layout) -> tuple[list[str], bytearray] | None:
+    """What `_check_rows` returns, in a fraction of its time, for a table of plain chats beside their answers."""
+    prompt, answer, table = layout.prompt, layout.answer, layout.table
+    if (
+        not (prompt and answer)
+        or prompt.members
+        or set(layout.needed_names()) != {prompt.spellings[0], *answer.spellings}
+    ):
+        return None
+    if (chats := table.plain_chats(prompt.spellings[0])) is None:
+        return None
+    digests = bytearray()
+    for chat in chats:
+        digests += _digest(chat)
+    try:
+        return [text_of(answer.of(row)) for row in table.scan(answer.spellings)], digests
+    except UserError:  # Row by row, it gets its place.
+        return None
+
+
+def _check_rows(layout: Layout, doubts: dict[str, list[int]]) -> tuple[list[str], bytearray]:
+    """The answers, and the prompts' digests. Each warning goes into `doubts`, with its rows."""
+    table, answers, digests, at = layout.table, [], bytearray(), 0
     totals_at = len(table) - 1 if _is_totals(layout, table.row(len(table) - 1)) and len(table) > 1 else None
 
     def note(warning: str) -> None:
@@ -85,9 +112,12 @@ def check_table(table: Table, options: DataOptions, continues: bool) -> Split:
             if table.delimiter and _is_totals(layout, row):
                 note("it looks like a row of totals, and is trained on unless you remove it")
         hashed = (layout.prompt and released_prompt(layout.prompt.of(row))[0]) or prompt
-        digests += hashlib.sha256(repr(hashed).encode()).digest()[:8]
-    _warn(layout, doubts)
-    return Split(layout, answers, np.frombuffer(digests, ">u8").astype("<u8"), np.ones(len(table), bool))
+        digests += _digest(repr(hashed))
+    return answers, digests
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()[:8]
 
 
 def _is_totals(layout: Layout, row: Row) -> bool:

@@ -46,11 +46,15 @@ def released_problems(layout: Layout, chosen: Iterable[bool]) -> Iterator[Proble
             yield Problem(prompt or "", text_of(answers.of(row)) if answers else closing, columns)
 
 
+def released_fields(problem: Problem) -> dict[str, Any]:
+    """The three fields that a problem then had."""
+    return {"prompt": problem.prompt, "answer": problem.answer, "columns": problem.columns}
+
+
 def released_fingerprint(problems: Iterable[Problem]) -> str:
-    """The hash of the problems as one JSON list, with the three fields that they then had."""
+    """The hash of the problems as one JSON list."""
     digest = hashlib.sha256(b"[")
     for at, each in enumerate(problems):
-        fields = {"prompt": each.prompt, "answer": each.answer, "columns": each.columns}
-        digest.update(b"," * bool(at) + msgspec.json.encode(fields))
+        digest.update(b"," * bool(at) + msgspec.json.encode(released_fields(each)))
     digest.update(b"]")
     return digest.hexdigest()

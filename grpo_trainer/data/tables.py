@@ -37,6 +37,10 @@ class Table(ABC):
         """Every row, with at least these columns."""
         return map(self.row, range(len(self)))
 
+    def plain_chats(self, name: str) -> Iterator[str] | None:
+        """The `repr` of each cell, if the whole column is seen at once to hold only users' and system's texts."""
+        return None
+
 
 def placed(place: str, error: UserError) -> UserError:
     """An error about a value, with where the value stands."""

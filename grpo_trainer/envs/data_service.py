@@ -9,7 +9,7 @@ from grpo_trainer.config.roles import DataConfig
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.cursor import Cursor
 from grpo_trainer.data.order import problem_at
-from grpo_trainer.data.released import released_fingerprint
+from grpo_trainer.data.released import released_fields, released_fingerprint
 from grpo_trainer.envs.dataset import Dataset
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.net.ports import listen
@@ -50,9 +50,12 @@ def routes(task: Task, cursor: Cursor, env: str) -> list[Route]:
         cursor.start(request.attempt, request.position)
         return cursor.seed
 
-    async def draw(request: DrawRequest) -> Drawn:
+    async def draw(request: DrawRequest) -> Drawn | dict[str, object]:
         index = cursor.draw(request.request_id, request.attempt)
-        return Drawn(cursor.seed, index, problem_at(task.train, cursor.seed, index))
+        problem = problem_at(task.train, cursor.seed, index)
+        if request.whole:
+            return Drawn(cursor.seed, index, problem)
+        return {"seed": cursor.seed, "index": index, "problem": released_fields(problem)}
 
     return [
         Route("GET", "/health", health),

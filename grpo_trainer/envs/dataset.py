@@ -98,11 +98,7 @@ class Dataset(Environment):
     def _require_answer_column(self) -> None:
         for split in (self._train, self._held_out):
             if not (split.layout.answer or any(split.answers)):
-                raise UserError(
-                    f"{split.layout.table.place(0)}: no column is a usual answer",
-                    "name it with --answer-column, or give --reward a function",
-                    code="column_missing",
-                )
+                raise no_answer_column(split.layout.table.place(0))
 
 
 class Gsm8k(Dataset):
@@ -124,6 +120,14 @@ class Gsm8k(Dataset):
             columns={"solution": problem.answer} | problem.columns,
             as_given=_without(problem, "prompt"),
         )
+
+
+def no_answer_column(place: str) -> UserError:
+    return UserError(
+        f"{place}: no column is a usual answer",
+        "name it with --answer-column, or give --reward a function",
+        code="column_missing",
+    )
 
 
 def _references(train: Split, held_out: Split) -> References:

@@ -76,7 +76,8 @@ class SharedOrder:
 
     async def draw(self) -> tuple[int, Problem]:
         async with self._slots:
-            drawn = await self._service.call("POST", "/draw", DrawRequest(uuid.uuid4().hex, self._attempt), Drawn)
+            request = DrawRequest(uuid.uuid4().hex, self._attempt, whole=True)
+            drawn = await self._service.call("POST", "/draw", request, Drawn)
         self.seed = drawn.seed
         return drawn.index, drawn.problem
 

@@ -13,9 +13,10 @@ from grpo_trainer.data.tables import LazyList
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
-from grpo_trainer.envs.dataset import Dataset, Gsm8k
+from grpo_trainer.envs.dataset import Dataset, Gsm8k, no_answer_column
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
+from grpo_trainer.grading.graders import COMPARING
 from grpo_trainer.grading.references import References, require_answers
 from grpo_trainer.grading.specs import ENVIRONMENT
 from grpo_trainer.net.client import Client
@@ -104,6 +105,8 @@ def _served_task(options: TaskOptions, url: str) -> Task:
         )
     example, held_out = found.example, found.held_out
     answers = [each.answer for each in (example, *held_out)]
+    if not any(answers) and graders.keys() & set(COMPARING):
+        raise no_answer_column(f"a problem of {url}")
     require_answers(References(answers, lambda _: f"a problem of {url}"), set(graders))
     return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
 

@@ -99,6 +99,8 @@ class DrawRequest(Struct):
     """A retry gives the same, and gets the same problem."""
     attempt: str | None = None
     """Where given, the order must be at this trainer's place."""
+    whole: bool = False
+    """Unless set, the problem has only its prompt, its answer and its columns."""
 
 
 class Drawn(Struct):

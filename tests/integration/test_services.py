@@ -89,6 +89,12 @@ async def test_a_grader_does_not_see_the_token(tmp_path, monkeypatch):
         assert (await rubric.score([{"prompt": "", "completion": "", "answer": ""}])).totals == [0]
 
 
+def test_a_rows_tools_and_typed_answer_reach_an_environment_that_asks_for_the_whole(serve_data, tmp_path):
+    (tmp_path / "rows.csv").write_text('question,answer,tools\nSay 1.,1,"[{""name"": ""say""}]"\n')
+    problem = serve_data().ready().post("/draw", {"request_id": "a", "whole": True})["problem"]
+    assert (problem["chat_template_kwargs"], problem["as_given"]) == ({"tools": [{"name": "say"}]}, {"answer": 1})
+
+
 def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):
     serve_data().ready().stop()
     stored = (tmp_path / "state/cursor.json").read_text()

@@ -77,3 +77,14 @@ def test_the_split_the_order_and_the_cursor_are_the_releases(saved, tmp_path, ca
     for name in ("same", "other"):
         with raising("cursor_of_other_data"):
             open_cursor(other, tmp_path / name, 7)
+
+
+@pytest.mark.parametrize("role", ["user", "Human", "assistant"])
+def test_chats_that_are_checked_by_column_are_split_as_those_checked_by_row(saved, role):
+    def row(at):
+        messages = [{"content": f'It\'s "{at}"\né\\', "role": "system"}, {"content": "a", "role": role}]
+        return {"prompt": messages[: 1 + at % 2], "answer": at}
+
+    by_column, by_row = (saved(list(map(row, range(1200))), writer) for writer in ("parquet", "jsonl"))
+    assert by_column.held_out == by_row.held_out
+    assert by_column.environment.fingerprint() == by_row.environment.fingerprint()
