@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.config.options import QueueOptions
-from grpo_trainer.errors import Refused
+from grpo_trainer.errors import Refused, listed
 from grpo_trainer.net.routes import Route, Write
 from grpo_trainer.rollout_api.producers import Producer
 from grpo_trainer.rollout_api.state import PendingEvaluation, State
@@ -159,6 +159,9 @@ class ForEnvironments:
             work.data_position = state.producers.claim_position(
                 producer, request.seed, request.shares_order, ledger.data_positions
             )
+            name, resumed = producer.settings.desired_name, sorted({each.env_name for each in run.data_positions})
+            if resumed and name not in resumed:  # A data set goes by the name of its file or folder.
+                log.warning("the run has a place in the data of %s, so %s starts afresh", listed(resumed), name)
             return work
         producer.seed = request.seed
         if state.evaluation.is_owed_by(producer):

@@ -258,3 +258,12 @@ def test_metrics_say_what_status_says(start):
 
     api.request("GET", "/reset_data")
     assert not any(scraped(api).values())
+
+
+def test_an_environment_that_a_resumed_run_has_no_place_for_gets_a_warning(api):
+    resumed = {"data_positions": [{"env_name": "sums", "seed": 1}], "weight_version": {"attempt": "a", "number": 1}}
+    api.post("/register", {"batch_size": 4, "max_token_len": 99} | resumed)
+    for name in ("sums", "renamed"):
+        env_id = api.post("/register-env", {"group_size": 2, "desired_name": name})["env_id"]
+        api.post("/reserve", {"env_id": env_id, "holding": [], "limit": 0, "seed": 2})
+    assert "renamed starts afresh" in api.output and "sums starts afresh" not in api.output
