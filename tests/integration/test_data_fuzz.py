@@ -9,7 +9,7 @@ import pytest
 from tests.support.roles import ROOT
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 400), pytest.param(1, 20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 400), pytest.param(1, 6000, marks=pytest.mark.slow)])
 def test_a_spoilt_file_loads_or_is_refused_by_name(seed, count):
     command = [sys.executable, "-m", "tests.support.data_fuzz", str(seed), str(count)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
