@@ -100,7 +100,7 @@ def _json_lines(label: str, rows: Any) -> bytes:
             raise UserError(f"{label}[{number}] is {row!r:.40}, and no dict", remedy, code="rows_invalid")
         try:
             lines.append(msgspec.json.encode(dict(row), enc_hook=_plain) + b"\n")
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise UserError(
                 f"{label}[{number}] is no JSON ({error})",
                 "keep to texts, numbers, lists and dicts",

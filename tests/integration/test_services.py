@@ -11,6 +11,7 @@ from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.rubric import open_rubric
 from grpo_trainer.rollout_api.producers import Producers
+from grpo_trainer.wire.grading import ScoreRequest
 from grpo_trainer.wire.problems import DataPosition
 from grpo_trainer.wire.rollouts import EnvRegistration
 from tests.support.chaos import assert_whole, steps_done
@@ -86,7 +87,7 @@ async def test_a_grader_does_not_see_the_token(tmp_path, monkeypatch):
         "import os\ndef spy(completion): return len(os.environ.get('GRPO_TOKEN', ''))"
     )
     async with open_rubric({f"{path}:spy": 1.0}, GraderOptions()) as rubric:
-        assert (await rubric.score([{"prompt": "", "completion": "", "answer": ""}])).totals == [0]
+        assert (await rubric.score(ScoreRequest([{"completion": "", "answer": ""}]))).total.grades == [0]
 
 
 def test_a_rows_tools_and_typed_answer_reach_an_environment_that_asks_for_the_whole(serve_data, tmp_path):
