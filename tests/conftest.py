@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 import signal
 from contextlib import closing
@@ -77,6 +78,12 @@ def faulty_server(tmp_path_factory, model_folder):
     yield get
     for server in servers.values():
         server.stop()
+
+
+@pytest.fixture(autouse=True)
+def logs_reach_caplog(monkeypatch):
+    """A command that an earlier test ran in this process has kept them to itself."""
+    monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)
 
 
 @pytest.fixture

@@ -89,11 +89,15 @@ def _message(given: Any, chat: list[Any]) -> dict[str, Any]:
     message["role"] = ROLES[spelt]
     if spelt == "function_call" and "tool_calls" not in message:
         message |= {"content": "", "tool_calls": _calls(message.get("content"))}
+    elif "function_call" in message and "tool_calls" not in message:  # OpenAI's older form, which no template reads.
+        message["tool_calls"] = _calls(message.pop("function_call"))
     elif "tool_calls" in message:
         # A null argument may be meant, unless even the question has been given the key.
         is_filled = all(isinstance(each, dict) and "tool_calls" in each for each in chat)
         calls = object_in(message["tool_calls"])
         message["tool_calls"] = without_nulls(calls) if is_filled else calls
+    if media := [name for name in ("image", "images") if message.get(name)]:
+        raise _unseen(f"a message with {media[0]!r}")
     if "content" in message:
         message["content"] = _content(message["content"], message["role"])
     elif message["role"] not in ("assistant", "tool"):
@@ -117,16 +121,17 @@ def _content(content: Any, role: str) -> Any:
         parts = without_nulls(content)
         kinds = [str(each.get("type")) for each in parts if not isinstance(each.get("text"), str)]
         if media := [each for each in kinds if re.search("image|audio|video|file", each)]:
-            raise UserError(
-                f"its chat has a part of type {media[0]!r:.40}, which the model would not see",
-                "remove such parts, as only text is trained on",
-                code="part_not_text",
-            )
+            raise _unseen(f"a part of type {media[0]!r:.40}")
         if not kinds:
             return parts
     if isinstance(content, str) or role == "tool":  # Templates print a tool's other results as JSON.
         return content
     raise _no_chat(f"a message's content is {content!r:.40}")
+
+
+def _unseen(what: str) -> UserError:
+    cause = f"its chat has {what}, which the model would not see"
+    return UserError(cause, "remove that, as only text is trained on", code="part_not_text")
 
 
 def _no_chat(why: str) -> UserError:

@@ -7,7 +7,15 @@ from typing import Any
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data import chats
 from grpo_trainer.data.tables import Column, Row, Table, column_key
-from grpo_trainer.data.values import check_value, is_python_text, json_value, number_in, object_in, text_of
+from grpo_trainer.data.values import (
+    check_value,
+    is_json_text,
+    is_python_text,
+    json_value,
+    number_in,
+    object_in,
+    text_of,
+)
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.problems import Messages, Problem
@@ -69,8 +77,12 @@ class Layout:
         by_pandas = not self.prompt or any(map(is_python_text, [first if chat else None, *holders]))
         read_apart = [each for each in (self.prompt, self.answer) if each and not each.members]
         as_text = set(filter(self._holds_objects_as_text, table.names))
+        answers = self.answer.spellings if self.answer and not self.answer.members else ()
+        self._answer_is_object = not as_text.isdisjoint(answers) and any(
+            is_python_text(cell) or (by_pandas and not is_json_text(cell)) for cell in self._cells_of(answers[0])
+        )
         as_text -= {name for each in read_apart for name in each.spellings}
-        self._decoded = as_text if by_pandas else set()
+        self._decoded = {name for name in as_text if by_pandas and not any(map(is_json_text, self._cells_of(name)))}
         self.left_as_text = sorted(as_text - self._decoded - set(self.needed_names()))
 
     @property
@@ -118,6 +130,8 @@ class Layout:
             )
         for name in self._decoded:
             object_in(row.get(name))
+        if self.answer and self._answer_is_object:
+            object_in(self.answer.of(row))
         if self._tools or self._variables:
             self._has_tools |= "tools" in self._template_variables(row, note)
         return self._prompt_and_answer(row, note)
@@ -185,6 +199,8 @@ class Layout:
         cell = self.answer.of(row)
         if not isinstance(cell, str):
             return None if isinstance(typed := json_value(cell), str) else typed
+        if self._answer_is_object and (found := object_in(cell)) is not cell:
+            return json_value(found)
         return number_in(cell.strip()) if self.table.delimiter and not self.answer.members else None
 
     def _template_variables(self, row: Row, note: Note) -> dict[str, Any]:
@@ -205,11 +221,15 @@ class Layout:
         return variables
 
     def _holds_objects_as_text(self, name: str) -> bool:
-        cells = [cell for row in self._head if isinstance(cell := row.get(name), str) and cell.strip()]
+        cells = self._cells_of(name)
         try:
             return bool(cells) and all(object_in(cell) is not cell for cell in cells)
         except UserError:  # As text it does no harm.
             return False
+
+    def _cells_of(self, name: str) -> list[str]:
+        """The texts that a column has in the first rows."""
+        return [cell for row in self._head if isinstance(cell := row.get(name), str) and cell.strip()]
 
     def _column(self, name: str) -> Column | None:
         """One that any row has, however far down."""

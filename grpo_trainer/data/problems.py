@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _TOTAL = re.compile(
     r"(?:(?:grand |sub-?)?total(?:s|e)?|sum(?:me|a)?|somme|gesamt\w*|totaal|average|mean"
-    r"|итого|合计|总计|合計|합계) ?:?",
+    r"|итого|合计|总计|合計|합계)(?: (?:score|points|marks|rows|all)| ?\([^()]*\))? ?:?",
     re.IGNORECASE,
 )
 

@@ -97,9 +97,13 @@ def text_of(value: Any) -> str:
 
 
 def number_in(text: str) -> int | float | None:
-    """The number that JSON would write as exactly this text. 007 and 1.10 are none."""
+    """The number that JSON would read this text as. 007 is none."""
     with suppress(ValueError, RecursionError):
-        if type(number := json.loads(text)) in (int, float) and json.dumps(number, allow_nan=False) == text:
+        if (
+            type(number := json.loads(text)) in (int, float)
+            and re.fullmatch(r"-?[\d.]+", text)
+            and math.isfinite(float(text))
+        ):
             return number if len(text) <= limits.NUMBER_CHARACTERS else None
     return None
 
@@ -124,6 +128,11 @@ def is_python_text(value: Any) -> bool:
     with suppress(ValueError):
         return DECODER.decode(value) is None
     return True
+
+
+def is_json_text(value: Any) -> bool:
+    """True for a list or an object that has texts in it, and is spelt as JSON. pandas would not write it so."""
+    return isinstance(value, str) and '"' in value and "'" not in value and not is_python_text(value)
 
 
 def without_nulls(value: Any, kept: tuple[str, ...] = ()) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.engines.prompts.forms import text_of
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.wire.problems import Messages, Problem
 from grpo_trainer.wire.prompts import PROMPT_PATH, TEMPLATE_PATH, Prompt, Prompting, PromptRequest, TemplateInfo
@@ -139,9 +140,9 @@ class Prompts:
                 code="chat_refused",
             )
         text, as_given = _text_of(last), problem.as_given.get("prompt", "")
-        if problem.chat_template_kwargs and "raw" not in self._warned:
+        if (problem.chat_template_kwargs or self.prompting.chat_template_kwargs) and "raw" not in self._warned:
             self._warned.add("raw")
-            log.warning("a raw prompt has no template, so a row's tools and chat_template_kwargs change nothing")
+            log.warning("a raw prompt has no template, so tools and chat_template_kwargs change nothing")
         return "\n\n".join([*map(_text_of, system), as_given if as_given.strip() == text else text])
 
     async def _ask(self, request: PromptRequest) -> Prompt:
@@ -163,8 +164,7 @@ def _openings_of(problems: Iterable[Problem], info: TemplateInfo) -> tuple[str, 
 
 
 def _text_of(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
     try:
-        return content if isinstance(content, str) else "".join(part["text"] for part in content)
-    except (TypeError, KeyError):
-        raise UserError(f"A message's content is no text: {content!r:.60}", code="chat_refused") from None
+        return text_of(message.get("content"))
+    except Refused as error:
+        raise UserError(error.cause, error.remedy, code=error.code) from None

@@ -143,7 +143,10 @@ def _signature_of(function: Callable[..., Any]) -> Signature:
     is_verls = "solution_str" in named
     answer = found.get("ground_truth" if is_verls else "answer")
     annotation = "" if answer is None or answer.annotation is answer.empty else str(answer.annotation)
-    typed = {"typed_numbers": bool(re.search(r"\b(int|float|bool)\b", annotation)), "typed_objects": True}
+    typed = {
+        "typed_numbers": bool(re.search(r"\b(int|float|bool)\b", annotation)),
+        "typed_objects": not re.fullmatch(r"[\w.]+\[str( \| None)?\]", annotation),
+    }
     batched = [Convention(batched=True, as_chat=as_chat, **typed) for as_chat in (False, True)]
     if is_verls:
         shapes = [Convention(**typed)]
@@ -157,7 +160,7 @@ def _signature_of(function: Callable[..., Any]) -> Signature:
         named,
         takes_any=any(each.kind is each.VAR_KEYWORD for each in found.values()),
         names_answer=(answer is not None or "answer" in constants)
-        and not re.search(r"\b(str|int|float|bool)\b", annotation),
+        and not re.search(r"\b(str|int|float|bool|dict)\b", annotation),
         concurrent=inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__),
     )
 

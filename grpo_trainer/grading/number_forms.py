@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 
+from grpo_trainer.grading.answers import marked_answer
+
 _SPACES = " '\u2019\u00a0\u202f\u2009"
 _FORM = re.compile(
     rf"(?P<opening>\()?(?P<sign>[-+\u2212]?)(?:[$€£] ?)?(?P<digits>[0-9](?:[.,{_SPACES}]?[0-9]){{0,99}})"
@@ -28,13 +30,17 @@ class NumberForms:
 
 def read_numbers(answers: Iterable[str], delimiter: str) -> NumberForms:
     """The other answers of the column, and a CSV file's delimiter, show which mark is the decimal one."""
-    forms = {answer: found for answer in answers if (found := _FORM.fullmatch(answer))}
+    # Only in a file with semicolons is a solution's final number likely to be in a spreadsheet's spelling.
+    final = {answer: (delimiter == ";" and marked_answer(answer)) or answer for answer in answers}
+    forms = {answer: found for answer, number in final.items() if (found := _FORM.fullmatch(number))}
     readings = {answer: _readings(found) for answer, found in forms.items()}
     shown = {answer: next(iter(values)) for answer, values in readings.items() if len(values) == 1}
     # Elsewhere 2,5 may be a list, and only the like of 1.234,5 shows a decimal comma.
     has_comma = any(mark == "," and (delimiter in (";", "\t") or "." in answer) for answer, mark in shown.items())
     has_point = "." in shown.values()
     is_settled = has_comma != has_point or not (has_comma or delimiter == ";")
+    if has_comma and delimiter != ";":  # A few odd rows must not multiply the many others by 1,000.
+        is_settled &= sum(len(set(values.values())) == 2 for values in readings.values()) <= len(shown)
     numbers = NumberForms()
     for answer, values in readings.items():
         found = forms[answer]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import filterfalse, islice
 
+from grpo_trainer.base.logs import NEWS
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.answers import is_placeholder, lacks_final_answer, marked_answer
 from grpo_trainer.grading.graders import COMPARING, NUMERIC, gold_number
@@ -75,21 +76,21 @@ def usual_grader(references: References, first_prompt: str) -> str:
     """The built-in grader that suits the answers. No one row decides it without being named."""
     total, counts = len(references.answers), references.counts
     boxed_rows = references.count([each for each in counts if "\\boxed" in each])
+    is_marked = _ASKS_FOR_MARK.search(first_prompt)
     if boxed_rows * 2 >= total:
-        return "math"
+        return _math(is_marked)
     maths, forms = references.maths, references.numbers
     formulas = set(maths)
     texts = [each for each in counts if not (each in formulas or each in forms.respelt or _is_plain_number(each))]
     maths_rows, text_rows = references.count(maths), references.count(texts)
-    is_marked = _ASKS_FOR_MARK.search(first_prompt)
 
     is_lone_formula = maths_rows == 1 and not is_marked
     if (maths or is_marked) and (text_rows * 2 < total or boxed_rows > max(1, total * ODD_SHARE)):
         if is_lone_formula and total * ODD_SHARE > 1:
             raise _no_grader(references, maths)
-        if is_lone_formula and total > 1:
+        if maths and not is_marked and total > 1 and (is_lone_formula or maths_rows < total * ODD_SHARE):
             log.warning("%s is no plain number, so math grades every row; see --reward", references.name(maths))
-        return "math"
+        return _math(is_marked)
     if forms.doubtful and all(each in forms.doubtful for each in texts):
         raise UserError(_two_readings(references), "write it as the one that is meant", code="number_ambiguous")
     if not texts:
@@ -140,6 +141,13 @@ def require_answers(references: References, graders: set[str]) -> None:
             "mark one with \\boxed{}, or remove the row",
             references.name(proofs),
         )
+
+
+def _math(is_asked_for: object) -> str:
+    if not is_asked_for:
+        hint = "--system-prompt can ask for that, and --reward exact takes a bare one"
+        log.info("math pays only for an answer in \\boxed{}, or after #### or Answer:; %s", hint, extra=NEWS)
+    return "math"
 
 
 def _is_plain_number(answer: str) -> bool:

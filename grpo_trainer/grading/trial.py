@@ -16,7 +16,7 @@ import msgspec
 
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.answers import marked_answer
-from grpo_trainer.grading.calling import Convention
+from grpo_trainer.grading.calling import Convention, Signature
 from grpo_trainer.grading.graders import COMPARING
 from grpo_trainer.grading.pool import LocalGrader
 from grpo_trainer.grading.rubric import Part, Rubric
@@ -36,7 +36,15 @@ WRITINGS = (
     "<think>\nIt is plain.\n</think>\n<answer>{}</answer>",
     "<think>\nIt is plain.\n</think>\nAnswer: $\\boxed{{{}}}$",
     "Answer: {}",
+    "The answer is {}",
 )
+_UNDECIDED = {
+    "typed_numbers": "the grader %s gets a numeric answer as text, such as '%.40s', since a trial could not tell which "
+    "it wants; for a number, annotate the argument, as in answer: list[int], and for text without this warning, as "
+    "list[str]",
+    "typed_objects": "the grader %s gets an answer such as %.40s as a list or an object, since a trial could not tell "
+    "which it wants; for text, annotate the argument as answer: list[str], and else as list[list[str]] or list[dict]",
+}
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,7 @@ async def try_graders(rubric: Rubric, problems: Iterable[Problem]) -> None:
         else:
             outcomes = await _settle(name, part.grader, _chosen(looked_at, part))
             if (place == 0 or part.spec in COMPARING) and not _all_failed(outcomes):
-                _warn_if_misleading(name, outcomes, decides_accuracy=place == 0)
+                _warn_if_misleading(name, part.grader.signature, outcomes, decides_accuracy=place == 0)
         if _all_failed(outcomes):
             raise _broken(name, outcomes[0])
 
@@ -140,13 +148,8 @@ async def _with_best_types(
                 shape, found = other, otherwise
                 form = "with its own type" if getattr(shape, kind) else "as text"
                 log.info("the grader %s gets an answer such as %.40s %s", name, example, form)
-            elif is_tie and kind == "typed_numbers" and signature.names_answer:
-                log.warning(
-                    "the grader %s gets a numeric answer as text, such as '%.40s', since a trial could not tell which "
-                    "it wants; for a number, annotate the argument, as in answer: list[int], and for text without "
-                    "this warning, as list[str]",
-                    *(name, example),
-                )
+            elif is_tie and signature.names_answer and (kind == "typed_numbers" or not _merit(found)[1]):
+                log.warning(_UNDECIDED[kind], name, example)
         outcomes += found
     return shape, outcomes
 
@@ -185,10 +188,13 @@ def _all_failed(outcomes: list[Outcome]) -> bool:
     return all(isinstance(grade, Failure) for each in outcomes for grade in each.right)
 
 
-def _warn_if_misleading(name: str, outcomes: list[Outcome], decides_accuracy: bool) -> None:
-    answered = [each for each in outcomes if each.wrong and each.right[0] is not None]
+def _warn_if_misleading(name: str, signature: Signature, outcomes: list[Outcome], decides_accuracy: bool) -> None:
+    answered = [each for each in outcomes if each.wrong and each.right[0] is not None and _is_sayable(each.problem)]
     is_blind = all(each.right[: len(each.wrong)] == each.wrong for each in answered)
     pays_for_form = any((each.best or 0) > 0 or len(set(map(str, each.wrong))) > 1 for each in answered)
+    # One that reads the answer may be blind only because it wants that written in a way that we have not tried.
+    reads_row = any({"answer", "ground_truth", *each.problem.columns} & {*signature.parameters} for each in answered)
+    pays_for_form &= not reads_row or all((each.best or 0) >= 1 for each in answered)
     if decides_accuracy and is_blind and (pays_for_form or "format" in name.lower()):
         log.warning(
             "accuracy counts the answers that the first grader, %s, gives 1 or more, but that looks like a format "
@@ -197,11 +203,16 @@ def _warn_if_misleading(name: str, outcomes: list[Outcome], decides_accuracy: bo
         )
     elif short := [each for each in answered if (each.best or 0) < 1]:
         log.warning(
-            "the grader %s does not give full marks, 1 or more, to %d of %d reference answers, however they were "
-            "written; for %.60r it gave %s at best. Check the grader with --dry-run",
+            "the grader %s does not give full marks, 1 or more, to %d of %d reference answers, bare, boxed or in "
+            "<answer> tags; for %.60r it gave %s at best. Unless it wants another layout, check it with --dry-run",
             *(name, len(short), len(answered), short[0].problem.answer),
             "no score" if short[0].best is None else f"{short[0].best:g}",
         )
+
+
+def _is_sayable(problem: Problem) -> bool:
+    """False where the reference only describes a right completion, as Countdown's target or an object of tests does."""
+    return not (isinstance(problem.as_given.get("answer"), dict) or {"nums", "target"} <= problem.columns.keys())
 
 
 def _broken(name: str, outcome: Outcome) -> Exception:

@@ -1,6 +1,7 @@
 """The forms in which one chat can be written. Templates differ in which of them they take."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
@@ -30,13 +31,22 @@ def forms_of(messages: Messages, template: str) -> Iterator[Messages]:
             yield form
 
 
+def has_parts(content: Any) -> bool:
+    """False for a text, and for a tool's result that is some other list or object."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and re.search("text|image|audio|video|file", str(part.get("type"))) for part in content
+    )
+
+
 def text_of(content: Any) -> str:
     """A message's content as one text. Parts that would run into each other get a line each."""
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else "" if content is None else json.dumps(content)
+    if not has_parts(content):
+        return (
+            content if isinstance(content, str) else "" if content is None else json.dumps(content, ensure_ascii=False)
+        )
     text = ""
     for part in content:
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        if not isinstance(part.get("text"), str):
             raise Refused(
                 400,
                 f"A message has the part {part!r:.60}",

@@ -1,7 +1,8 @@
 """A chat template that loses nothing in silence, and under which users' text stays text."""
 
 import inspect
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -58,9 +59,7 @@ class ChatTemplate:
         except Exception as error:  # A template can raise anything.
             raise _failed(str(error).replace(MARK, "")) from None
         ids, spelt = self._guard.encode(rendered)
-        unread = [name for name in variables if name != "tools" and self.source and name not in self.source]
-        warnings += [f"the chat template has no variable '{name}', so it changes nothing" for name in unread]
-        return Encoded(ids, warnings + [_SPELT_TOKEN] * spelt)
+        return Encoded(ids, [*warnings, *self._doubts_about(variables), *[_SPELT_TOKEN] * spelt])
 
     def encode_raw(self, text: str) -> list[int]:
         """Encode a text as it is, with one BOS if the model takes that."""
@@ -76,6 +75,13 @@ class ChatTemplate:
     def encode_text(self, text: str) -> list[int]:
         """Encode a text that must open or close no turn."""
         return self._guard.encode(self._guard.marked(text, is_result=True))[0]
+
+    def _doubts_about(self, variables: dict[str, Any]) -> Iterator[str]:
+        for name, value in variables.items():
+            if name != "tools" and not re.search(rf"(?<![\w.]){re.escape(name)}\b", self.source):
+                yield f"the chat template has no variable '{name}', so it changes nothing"
+            elif str(value).lower() == "false" and isinstance(value, str):
+                yield f"the template's variable '{name}' is a text, which counts as true; write false without quotes"
 
     def _fitting_form(
         self, messages: Messages, variables: dict[str, Any], generation_prompt: bool

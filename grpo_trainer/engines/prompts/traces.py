@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from grpo_trainer.engines.prompts.forms import Message, text_of, with_calls
+from grpo_trainer.engines.prompts.forms import Message, has_parts, text_of, with_calls
 from grpo_trainer.wire.problems import Messages
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -56,7 +56,8 @@ def losses(messages: Messages, tools: list[Any] | None, render: Callable[[Messag
 
 
 def _labelled(message: Message, place: str, label: Callable[..., str]) -> Message:
-    is_reply, content = message["role"] == "assistant", message.get("content")
+    is_reply = message["role"] == "assistant"
+    content: Any = message.get("content")
     piece = "reply" if is_reply else f"{place} ({message['role']})"
 
     def in_text(text: str) -> str:
@@ -65,9 +66,11 @@ def _labelled(message: Message, place: str, label: Callable[..., str]) -> Messag
             thought += label("reasoning")
         return thought + end + (label(piece, rest) if rest.strip() else rest)
 
-    if isinstance(content, list):
+    if has_parts(content):
         text_of(content)  # It refuses parts that are no text.
         content = [part | {"text": in_text(part["text"])} for part in content]
+    elif isinstance(content, list):
+        content = [{"result": label(piece)}]
     elif content is not None:
         content = in_text(content) if isinstance(content, str) else {"result": label(piece)}
     reasoning = {name: label("reasoning", message[name]) for name in REASONING_FIELDS if message.get(name)}

@@ -1,5 +1,4 @@
 import json
-import logging
 
 import pandas
 import pytest
@@ -41,7 +40,6 @@ def saved(tmp_path):
 
 
 @pytest.fixture
-def warned(caplog, monkeypatch):
-    """Gives the warnings so far, as one text. A command that another test ran may have kept them from caplog."""
-    monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)
+def warned(caplog):
+    """Gives the warnings so far, as one text."""
     return lambda: "\n".join(each.getMessage() for each in caplog.records if each.levelname == "WARNING")

@@ -89,7 +89,6 @@ def test_a_proof_among_boxed_solutions_is_named_and_left_unscored(saved, warned,
 @pytest.mark.parametrize(
     ("answers", "grader"),
     [
-        (["1"] * 60 + [r"\sqrt{2}", "x^2+1", "even", "[-2, 7]"], "math"),
         (["6+9i", "p - q", "3/4"], "math"),
         (["Paris", "Lima", "Rome", "1/2"], "exact"),
         (["2024-01-05", "01/02/2024", "555-1234", "12:30", "A-1", r"C:\Users\ann", "n/a", "b+"], "exact"),
@@ -97,6 +96,11 @@ def test_a_proof_among_boxed_solutions_is_named_and_left_unscored(saved, warned,
 )
 def test_formulas_choose_math_and_codes_do_not(task, warned, answers, grader):
     assert task("a.csv", table(answers)).graders == {grader: 1} and not warned()
+
+
+def test_a_few_formulas_among_numbers_choose_math_and_are_named(task, warned):
+    answers = ["1"] * 60 + [r"\sqrt{2}", "x^2+1", "even", "[-2, 7]"]
+    assert task("a.csv", table(answers)).graders == {"math": 1} and "line 62" in warned()
 
 
 @pytest.mark.parametrize(
@@ -154,3 +158,18 @@ def test_a_closing_row_of_totals_is_left_out_and_named(task, warned, totals):
 
 def test_a_word_for_total_is_a_problem_like_any_other(task, warned):
     assert len(task("a.csv", "question,answer\nhouse,Haus\ntotal,gesamt\n").train) == 2 and not warned()
+
+
+def test_one_odd_number_does_not_decide_how_many_others_are_read(saved):
+    with raising("number_ambiguous", naming="line 1"):
+        saved([{"prompt": each, "answer": each} for each in ("1.141", "2.718", "3.142", "1.234,5")])
+
+
+def test_a_solutions_final_number_is_read_as_its_files_other_numbers_are(task, warned):
+    found = task("a.csv", "question;answer\nA;So #### 7.000\nB;2,5\nTotal (2 rows);7002,5\n")
+    assert [each.answer for each in found.train] == ["7000", "2.5"] and "row of totals" in warned()
+
+
+def test_a_few_formulas_that_decide_the_grader_are_named(saved, warned):
+    found = saved([{"prompt": f"Q{at}", "answer": f"{at}/7" if at in (4, 5) else at} for at in range(40)])
+    assert list(found.graders) == ["math"] and "line 5 and 1 more" in warned()

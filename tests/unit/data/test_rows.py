@@ -146,9 +146,9 @@ def test_an_answer_keeps_its_own_type_beside_its_text(saved, writer, given, text
         assert problem.columns == {"testcases": [1], "testCases": [1]} | cells
 
 
-def test_a_csv_cell_is_a_number_only_as_json_writes_one_and_its_white_space_is_kept(task):
+def test_a_csv_cell_is_a_number_only_if_json_reads_one_and_its_white_space_is_kept(task):
     found = task("a.csv", 'prompt,answer\n" Q:\n",7\nA: ,2.5\na,007\na,1.10\na,true\na,NaN\n', **OWN).train
-    given = [{"prompt": " Q:\n", "answer": 7}, {"prompt": "A: ", "answer": 2.5}, {}, {}, {}, {}]
+    given = [{"prompt": " Q:\n", "answer": 7}, {"prompt": "A: ", "answer": 2.5}, {}, {"answer": 1.1}, {}, {}]
     assert [each.as_given for each in found] == given and [each.prompt for each in found[:2]] == ["Q:", "A:"]
 
 
@@ -183,3 +183,18 @@ def test_objects_in_a_csv_file_stay_text_unless_pandas_evidently_wrote_them(save
 )
 def test_objects_are_read_as_python_and_numpy_print_them(text, value):
     assert object_in(text) == value
+
+
+@pytest.mark.parametrize("writer", ["datasets.csv", "pandas.csv"])
+def test_a_list_of_answers_in_a_cell_is_a_list_and_a_column_of_json_stays_text(saved, writer):
+    row = {"prompt": [QUESTION], "answer": ["Paris", "City of Light"], "tests": '{"in": "a"}', "sizes": [1, 2]}
+    [problem] = saved([row], writer, **OWN).train
+    assert (problem.as_given["answer"], problem.columns) == (row["answer"], {"tests": row["tests"], "sizes": [1, 2]})
+
+
+def test_an_older_function_call_becomes_a_tool_call_and_a_messages_images_are_refused(saved):
+    older = {"role": "assistant", "content": None, "function_call": call("add", a=1)["function"]}
+    [problem] = saved([{"prompt": [QUESTION, older, {"role": "function", "content": "1"}]}], **OWN).train
+    assert problem.prompt[1] == {"role": "assistant", "content": None, "tool_calls": [call("add", a=1)]}
+    with raising("part_not_text", naming="line 1"):
+        saved([{"prompt": [QUESTION | {"images": ["a.png"]}]}], **OWN)

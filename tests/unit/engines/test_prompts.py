@@ -43,6 +43,7 @@ CHATS = {
     ),
     "tool": (tool_chat(), {}, ["QUESTION", "forecast", "RESULT"]),
     "tool with schemas": (tool_chat(), {"tools": TOOLS}, ["QUESTION", "Oslo", "RESULT"]),
+    "listed result": (tool_chat([{"title": "RESULT"}]), {}, ["QUESTION", "forecast", "RESULT"]),
     "thinking off": ([said("user", "QUESTION?")], {"enable_thinking": False}, ["QUESTION"]),
     "prefilled": ([said("user", "QUESTION?"), said("assistant", "Working:\n<think>")], {}, ["QUESTION", "Working"]),
 }
@@ -172,6 +173,8 @@ def test_a_chat_that_would_lose_a_message_is_refused_with_a_remedy_that_fits(nam
         ("qwen3", CHATS["turns"][0], {}, "drops the reasoning"),
         ("qwen2_5", [said("user", "?"), said("assistant", "a", reasoning="b"), said("user", "?")], {}, "the reasoning"),
         ("gemma", [said("user", "?")], {"tools": TOOLS}, "tools"),
+        ("qwen3", [said("user", "?")], {"thinking": False}, "no variable 'thinking'"),
+        ("qwen3", [said("user", "?")], {"enable_thinking": "false"}, "without quotes"),
         ("gemma", [said("user", "?")], {"enable_thinking": False}, "'enable_thinking'"),
         ("qwen2_5", tool_chat(call={"function": {"name": "f", "arguments": '{"a": 1}'}}), {}, "as an object"),
     ],

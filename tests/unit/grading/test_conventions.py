@@ -88,6 +88,22 @@ def test_a_number_comes_as_text_with_a_warning_where_the_trial_cannot_tell_unles
     assert graded(unsure, problem(7), "?").grades == [1] and "answer: list[int]" in caplog.text
 
 
+def test_a_list_stays_one_with_a_warning_where_the_trial_cannot_tell_unless_an_annotation_does(caplog):
+    def unsure(completions, answer):
+        return [text == f"FINAL: {gold}" for text, gold in zip(completions, answer, strict=True)]
+
+    def sure(completions, answer: list[str]):
+        return unsure(completions, answer)
+
+    assert graded(sure, problem(["a"], "a"), "FINAL: a").grades == [1] and "could not tell" not in caplog.text
+    assert graded(unsure, problem(["a"], "a"), "FINAL: a").grades == [0] and "answer: list[str]" in caplog.text
+
+
+def test_a_target_is_not_tried_as_an_answer(caplog):
+    graded(lambda completion, nums, target: 0, problem("7", nums=[3, 4], target=7), "3 + 4")
+    assert not caplog.records
+
+
 class Counting:
     async def __call__(self, completion_ids, **_):
         return [len(each) for each in completion_ids]
@@ -141,6 +157,11 @@ def test_verls_function_gets_its_arguments_and_may_return_a_dict():
         ("tags", lambda completion, answer: 2 * (f"<answer>{answer}</answer>" in completion), None),
         ("half", lambda completion, answer: (completion == answer) / 2, "full marks"),
         ("never", lambda completion, answer: completion == answer + "!", "full marks"),
+        (
+            "other",
+            lambda completion, answer: ("<think>" in completion) / 4 + (f"={answer}" in completion),
+            "full marks",
+        ),
         ("think", lambda completions: [each.startswith("<think>") for each in completions], "format reward"),
         ("my_format", lambda completion: "<SOLUTION>" in completion, "format reward"),
         ("format", BUILT_IN["format"], "format reward"),
