@@ -9,7 +9,7 @@ import msgspec
 from grpo_trainer.config.checks import require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
-from grpo_trainer.wire.prompts import PromptFormat
+from grpo_trainer.wire.prompts import ADD_TOOLS, PromptFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +17,7 @@ class TemplateOptions(Options):
     """The chat template."""
 
     chat_template: str | None = None
-    """A Jinja file to use in place of the model's own template."""
+    """A Jinja file to use in place of the model's own template; or add-tools, which adds tools to that one."""
     chat_template_kwargs: str | None = None
     """Variables for the template, as a JSON object, such as {"enable_thinking": false}."""
 
@@ -38,7 +38,7 @@ class TemplateOptions(Options):
 
     def template_text(self) -> str | None:
         """The template that --chat-template names. As in vLLM, the flag may also hold the template itself."""
-        if self.chat_template is None or "{{" in self.chat_template:
+        if self.chat_template is None or self.chat_template == ADD_TOOLS or "{{" in self.chat_template:
             return self.chat_template
         try:
             return Path(self.chat_template).read_text("utf-8-sig")

@@ -22,7 +22,7 @@ from grpo_trainer.net.replies import read_reply, request_headers
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, listening
 from grpo_trainer.net.waiting import cause_of
-from grpo_trainer.wire.prompts import PROMPT_PATH, TEMPLATE_PATH
+from grpo_trainer.wire.prompts import CHECK_PATH, PROMPT_PATH, REPLY_PATH, TEMPLATE_PATH
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 log = logging.getLogger(__name__)
@@ -209,7 +209,7 @@ def routes(backends: Backends) -> list[Route]:
         *(Route("GET", path, partial(ask_any, "GET", path), cancellable=True) for path in ("/v1/models", WEIGHTS_PATH)),
         *(
             Route("POST", path, partial(ask_any, "POST", path), Json, cancellable=True)
-            for path in ("/tokenize", PROMPT_PATH, TEMPLATE_PATH)
+            for path in ("/tokenize", PROMPT_PATH, TEMPLATE_PATH, CHECK_PATH, REPLY_PATH)
         ),
         *(
             Route("POST", path, partial(generate, path), Json, cancellable=True)

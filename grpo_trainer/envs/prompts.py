@@ -1,17 +1,33 @@
 """An environment's prompts. The server builds them, so that the environment needs no tokenizer that could differ."""
 
-import asyncio
+import hashlib
 import logging
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import chain, takewhile
+from itertools import chain
 from typing import Any, NamedTuple
+
+import msgspec
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.engines.prompts.forms import text_of
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.wire.problems import Messages, Problem
-from grpo_trainer.wire.prompts import PROMPT_PATH, TEMPLATE_PATH, Prompt, Prompting, PromptRequest, TemplateInfo
+from grpo_trainer.wire.prompts import (
+    ADD_TOOLS,
+    CHECK_PATH,
+    PROMPT_ENDING,
+    PROMPT_PATH,
+    REPLY_PATH,
+    TEMPLATE_PATH,
+    Prompt,
+    Prompting,
+    PromptRequest,
+    Reply,
+    ReplyRequest,
+    TemplateCheck,
+    TemplateInfo,
+)
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +65,11 @@ class Prompts:
         self._openings: dict[bool, tuple[str, ...]] = {False: (), True: ()}
         """How the templated prompts begin, in the training problems (False) and in the held-out ones (True)."""
         self._warned: set[str] = set()
+        self._check: TemplateCheck | None = None
 
     async def settle(self, train: Iterable[Problem], held_out: Iterable[Problem]) -> None:
         """Ask the server for its template, and choose the format where the flags leave it open."""
-        info: TemplateInfo = await self._call(TEMPLATE_PATH, self.prompting, TemplateInfo)
+        info: TemplateInfo = await self._post(TEMPLATE_PATH, self.prompting, TemplateInfo)
         self.prompting, given = info.prompting, self.prompting.prompt_format
         if not info.has_template and given in ("chat", "continue"):
             raise UserError(
@@ -117,18 +134,48 @@ class Prompts:
         return prompt
 
     async def between_turns(self, opening: PromptRequest, observation: Messages, last_id: int) -> list[int]:
-        """What follows a completion. Under a template, that is the ending of two chats that differ only in it."""
+        """The ids that follow a completion which ended with `last_id`: the observation, and the next turn's opening."""
         if opening.messages is None:
             text = "\n".join(_text_of(message) for message in observation)
             return (await self._ask(PromptRequest(None, self._own_template, text=text, follows=True))).tokens
-        chats = [
-            [{"role": "user", "content": "?"}, {"role": "assistant", "content": each}, *observation] for each in "ab"
-        ]
-        requests = [PromptRequest(chat, opening.chat_template, opening.chat_template_kwargs) for chat in chats]
-        first, second = await asyncio.gather(*map(self._ask, requests))
-        backwards = zip(reversed(first.tokens), reversed(second.tokens), strict=False)
-        ids = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], backwards)][::-1]
-        return ids[1:] if ids[:1] == [last_id] else ids  # The model may have ended its turn itself.
+        request = PromptRequest(observation, opening.chat_template, opening.chat_template_kwargs, after_token=last_id)
+        return (await self._ask(request)).tokens
+
+    async def parse(self, request: PromptRequest, prompt: list[int], completion: list[int]) -> Reply:
+        """Read a completion as an assistant's message, with its reasoning and its calls of the request's tools.
+
+        `prompt` is the ids that it was sampled after. A call's id comes of the ids, so that a seeded run repeats.
+        """
+        variables = request.chat_template_kwargs
+        if variables.get("tools"):
+            await self.require_tools()
+        body = ReplyRequest(prompt[-PROMPT_ENDING:], completion, request.chat_template, variables)
+        reply: Reply = await self._post(REPLY_PATH, body, Reply)
+        for at, call in enumerate(reply.message.get("tool_calls", ())):
+            # Mistral's templates take only nine letters or digits.
+            call["id"] = hashlib.sha256(msgspec.json.encode([at, prompt, completion])).hexdigest()[:9]
+        return reply
+
+    async def check_template(self) -> TemplateCheck:
+        """What a probe shows of the template: how it writes tool calls, and whether it rewrites history."""
+        if self._check is None:
+            self._check = await self._post(CHECK_PATH, self.prompting, TemplateCheck)
+        return self._check
+
+    async def require_tools(self) -> None:
+        """Refuse a template under which a call, or its result, would be lost."""
+        if self._all_raw or any(self._openings.values()):
+            raise UserError(
+                "Tools need a chat template, and the prompts are raw text",
+                "give prompts that are not yet templated, leave out --prompt-format raw, and for a base model pass "
+                "--chat-template a Jinja file",
+                code="tools_unsupported",
+            )
+        if refusal := (await self.check_template()).refusal:
+            remedy = f"pass --chat-template {ADD_TOOLS}, which adds tools to the model's own template"
+            if self._own_template == ADD_TOOLS:
+                remedy = "give --chat-template a Jinja file that has tools"
+            raise UserError(refusal, remedy, code="tools_unsupported")
 
     def _raw_text(self, problem: Problem, messages: Messages) -> str:
         """The user's text as the file has it, after any system text."""
@@ -146,8 +193,11 @@ class Prompts:
         return "\n\n".join([*map(_text_of, system), as_given if as_given.strip() == text else text])
 
     async def _ask(self, request: PromptRequest) -> Prompt:
+        return await self._post(PROMPT_PATH, request, Prompt)
+
+    async def _post(self, path: str, body: Any, reply_type: Any) -> Any:
         try:
-            return await self._call(PROMPT_PATH, request, Prompt)
+            return await self._call(path, body, reply_type)
         except Refused as error:
             if error.code == "text_too_long" or error.status == 413:
                 raise PromptTooLong("too many characters to tokenise") from None

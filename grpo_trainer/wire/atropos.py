@@ -57,6 +57,8 @@ class PostedGroup(Struct):
     """The cause, for each sequence that a grader failed on."""
     failures: dict[int, str] | None = None
     """The cause, for each sequence whose episode was broken off."""
+    forks: dict[int, str] | None = None
+    """The cause, for each sequence that could not extend an earlier one of its episode."""
     logged: list[dict[str, Any]] | None = None
     logged_metrics: dict[str, list[float]] | None = None
     prompting: dict[str, Any] | None = None
@@ -207,6 +209,8 @@ def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
                 scored=not any(posted.override(row, "unscored") for row in rows),
                 failure=causes[0] if causes else None,
                 logged=_item_at(posted.logged, first) or {},
+                other_chats=[chat for row in rows[:-1] if (chat := _item_at(posted.messages, row))],
+                forks=[posted.forks[row] for row in rows if posted.forks and row in posted.forks],
             )
         )
     origin = posted.env_id, posted.env_name, posted.draws, posted.version_estimated, posted.replayed
@@ -218,7 +222,7 @@ def to_posted(group: Group) -> PostedGroup:
     """Write a sampled group in the shape that the rollout API takes."""
     rows = [(number, episode, sample) for number, episode in enumerate(group.episodes) for sample in episode.samples]
     episodes, samples = [episode for _, episode, _ in rows], [sample for *_, sample in rows]
-    last_rows = {episode: row for row, episode in enumerate(episodes)}
+    forks = [cause for each in group.episodes for cause in _for_each_sample(each, [None, *each.forks], None)]
     graders = dict.fromkeys(name for episode in episodes for name in episode.reward_parts)
     # Any trainer of Atropos's knows the second of these, and its API passes both on.
     overrides = [{} if each.scored else {"unscored": True, "set_advantage_to_zero": True} for each in episodes]
@@ -230,8 +234,12 @@ def to_posted(group: Group) -> PostedGroup:
             _spread(sample, np.nan_to_num(sample.arrays.get("sampler_logprobs", ()), nan=NO_LOGPROB), NO_LOGPROB)
             for sample in samples
         ],
-        # Only an episode's last row is read, and a long chat in each of its rows would double the body.
-        messages=[each.messages if last_rows[each] == row else [] for row, each in enumerate(episodes)],
+        # An episode's transcript is in its last row, and any other chats are in the rows before.
+        messages=[
+            chat
+            for each in group.episodes
+            for chat in (*_for_each_sample(each, each.other_chats, [])[:-1], each.messages)
+        ],
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
@@ -239,6 +247,7 @@ def to_posted(group: Group) -> PostedGroup:
         overrides=overrides if any(overrides) else None,
         reward_parts={name: [episode.reward_parts.get(name) for episode in episodes] for name in graders},
         failures={row: each.failure for row, each in enumerate(episodes) if each.failure is not None},
+        forks={row: cause for row, cause in enumerate(forks) if cause is not None} or None,
         logged=[each.logged for each in episodes] if any(each.logged for each in episodes) else None,
         logged_metrics=group.logged_metrics,
         prompting=group.prompting,
@@ -246,6 +255,10 @@ def to_posted(group: Group) -> PostedGroup:
         draws=group.data_indices,
         weight_version=group.version,
     )
+
+
+def _for_each_sample(episode: Episode, items: list[Any], missing: Any) -> list[Any]:
+    return [*items, *[missing] * len(episode.samples)][: len(episode.samples)]
 
 
 def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
@@ -302,8 +315,9 @@ def malformed(group: PostedGroup) -> str | None:
             return f"reward_parts must have null or a number up to {LARGEST_NUMBER:g} for each of the {size} sequences."
     if not all(map(_in_range, (group.logged_metrics or {}).values())):
         return f"logged_metrics holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
-    if not all(0 <= row < size for row in group.failures or {}):
-        return f"failures has a key that is no sequence's; they count from 0 to {size - 1}."
+    for field in ("failures", "forks"):
+        if not all(0 <= row < size for row in getattr(group, field) or {}):
+            return f"{field} has a key that is no sequence's; they count from 0 to {size - 1}."
     if spoilt := _not_finite(group):
         return f"{spoilt} holds a value that is not finite."
     for field, values in (("scores", group.scores), ("masks", group.masks)):

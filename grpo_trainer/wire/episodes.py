@@ -61,7 +61,7 @@ class Episode:
     samples: list[Sample]
     reward: float = 0.0
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The chat, for grading and display. It is never tokenised again."""
+    """The transcript, for grading and display: the chat that ended the episode. It is never tokenised again."""
     finish_reason: str | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
     """Each grader's score, before its weight. A grader that did not apply is left out."""
@@ -77,6 +77,15 @@ class Episode:
     prompt_text: str = ""
     prompt_messages: int = 0
     """The last sample's prompt as decoded from its ids, and how many of the messages it holds. Only in the sampler."""
+    other_chats: list[list[dict[str, Any]]] = field(default_factory=list)
+    """For display: the chats that an agent left behind, such as a sub-agent's. Fewer than there are samples."""
+    forks: list[str] = field(default_factory=list)
+    """For each sample after the first, why it could not extend an earlier one."""
+
+    @property
+    def turns(self) -> int:
+        """How many completions the model wrote. Each is one unbroken run of trained tokens."""
+        return sum(int((np.diff(sample.positions, prepend=-1) > 1).sum()) for sample in self.samples)
 
     @property
     def trained_tokens(self) -> int:

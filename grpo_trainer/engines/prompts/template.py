@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -14,6 +15,7 @@ from grpo_trainer.engines.prompts.traces import losses
 from grpo_trainer.engines.prompts.turns import find_turn_tokens
 from grpo_trainer.errors import Refused
 from grpo_trainer.wire.problems import Messages
+from grpo_trainer.wire.prompts import ADD_TOOLS
 
 _NO_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"tools", "documents"}
 _SYSTEM_ROLES = ("system", "developer")
@@ -36,10 +38,14 @@ class ChatTemplate:
     def __init__(
         self, tokenizer: PreTrainedTokenizerBase, source: str | None = None, stop_ids: Collection[int] = ()
     ) -> None:
-        """`source` is in place of the tokenizer's own template."""
-        self._tokenizer, self._given = tokenizer, source
+        """`source` is in place of the tokenizer's own template. ADD_TOOLS stands for that one, with tools added."""
+        if source == ADD_TOOLS:
+            source = _with_tools(tokenizer)
+        self.tokenizer, self._given = tokenizer, source
         self.source = source or str(getattr(tokenizer, "chat_template", None) or "")
         self.turns = find_turn_tokens(tokenizer, self._probe, stop_ids)
+        self.stop_ids = frozenset({*stop_ids, tokenizer.eos_token_id})
+        self.turn_ids = self.stop_ids | set(tokenizer.convert_tokens_to_ids(list(self.turns.of_any_turn)))
         self._guard = Guard(tokenizer, self.turns, self.source)
         self._bos = str(tokenizer.bos_token or "")
         self.openings = sorted({bos + opener for opener in self.turns.openers for bos in ("", self._bos)})
@@ -48,6 +54,27 @@ class ChatTemplate:
         self, messages: Messages, variables: dict[str, Any], generation_prompt: bool = True, continued: bool = False
     ) -> Encoded:
         """Encode a chat. If `continued`, the ids end within its last message."""
+        rendered, warnings = self._marked_text(messages, variables, generation_prompt, continued)
+        ids, spelt = self._guard.encode(rendered)
+        return Encoded(ids, [*warnings, *self._doubts_about(variables), *[_SPELT_TOKEN] * spelt])
+
+    def ids_behind(
+        self, label: str, messages: Messages, variables: dict[str, Any], generation_prompt: bool = True
+    ) -> list[int]:
+        """Encode only what follows a label that stands in the chat."""
+        _, found, rest = self._marked_text(messages, variables, generation_prompt, False)[0].partition(label)
+        if not found:
+            raise Refused(400, "The chat template leaves a part of the assistant's turn out", code="chat_refused")
+        return self._guard.encode(rest)[0]
+
+    def decode(self, ids: list[int]) -> str:
+        """The text of ids, with their special tokens."""
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def _marked_text(
+        self, messages: Messages, variables: dict[str, Any], generation_prompt: bool, continued: bool
+    ) -> tuple[str, list[str]]:
+        """The rendered chat with the guard's marks, and any warnings."""
         if reserved := _NO_VARIABLES & set(variables):
             cause = f"chat_template_kwargs has '{min(reserved)}', which is no variable of a template"
             raise Refused(400, cause, "remove it", code="chat_refused")
@@ -55,22 +82,20 @@ class ChatTemplate:
         form, warnings = self._fitting_form(messages, variables, generation_prompt)
         marked = [self._guard.marked(message, is_result=message["role"] == "tool") for message in form]
         try:
-            rendered = self._render(marked, self._guard.marked(variables), generation_prompt, continued)
+            return self._render(marked, self._guard.marked(variables), generation_prompt, continued), warnings
         except Exception as error:  # A template can raise anything.
             raise _failed(str(error).replace(MARK, "")) from None
-        ids, spelt = self._guard.encode(rendered)
-        return Encoded(ids, [*warnings, *self._doubts_about(variables), *[_SPELT_TOKEN] * spelt])
 
     def encode_raw(self, text: str) -> list[int]:
         """Encode a text as it is, with one BOS if the model takes that."""
         bos, is_templated = self._bos, text.lstrip().startswith(tuple(self.openings))
-        wants_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        wants_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
         if bos and (wants_bos or (is_templated and self.turns.begins_with_bos) or text.startswith(bos)):
             while text.startswith(bos * 2):
                 text = text.removeprefix(bos)
             if not text.startswith(bos):  # Apart, so that the text's first word is cut as the tokenizer would cut it.
-                return [self._tokenizer.bos_token_id, *self._tokenizer.encode(text, add_special_tokens=False)]
-        return self._tokenizer.encode(text, add_special_tokens=False)
+                return [self.tokenizer.bos_token_id, *self.tokenizer.encode(text, add_special_tokens=False)]
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def encode_text(self, text: str) -> list[int]:
         """Encode a text that must open or close no turn."""
@@ -112,7 +137,7 @@ class ChatTemplate:
         if roles & set(_SYSTEM_ROLES) and not self._probe([user | {"role": "system"}, user], True):
             return "this template has no system role, so put that text into the first user message"
         if "tool" in roles or any(message.get("tool_calls") for message in messages):
-            return "give --chat-template one that has tools, or write the calls and results into other messages"
+            return f"pass --chat-template {ADD_TOOLS}, which writes calls and results into other messages"
         return "write the chat as this template expects it, or give another as --chat-template"
 
     def _probe(self, messages: Messages, generation_prompt: bool) -> str:
@@ -126,7 +151,7 @@ class ChatTemplate:
     def _render(
         self, messages: Messages, variables: dict[str, Any], generation_prompt: bool, continued: bool = False
     ) -> str:
-        text = self._tokenizer.apply_chat_template(
+        text = self.tokenizer.apply_chat_template(
             messages,
             chat_template=self._given,
             add_generation_prompt=generation_prompt,
@@ -135,6 +160,15 @@ class ChatTemplate:
             **variables,
         )
         return str(text)
+
+
+def _with_tools(tokenizer: PreTrainedTokenizerBase) -> str:
+    """The tokenizer's template, behind a preamble. The result is plain Jinja, which a checkpoint can keep."""
+    preamble = Path(__file__).with_name("add_tools.jinja").read_text("utf-8")
+    if not getattr(tokenizer, "chat_template", None):
+        cause = "The model has no chat template to add tools to"
+        raise Refused(400, cause, "give --chat-template a Jinja file", code="chat_template_missing")
+    return preamble + tokenizer.get_chat_template().removeprefix(preamble)
 
 
 def _failed(cause: str) -> Refused:

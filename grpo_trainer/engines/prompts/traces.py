@@ -19,7 +19,7 @@ _PRINTED_PART = re.compile(rf"""['"]text\\?['"]: ?\\?['"]{_STEM}""")
 _WARNINGS = {
     "reasoning": "the chat template drops the reasoning of an assistant's earlier turn, so the model does not see it",
     "reply": "the chat template drops the text of an assistant's earlier turn, so the model does not see it",
-    "tools": "the chat template does not show a row's tools to the model; give --chat-template one that does",
+    "tools": "the chat template does not show a row's tools to the model; pass --chat-template add-tools",
     "arguments": "the chat template quotes a tool call's arguments, which are given as text; give them as an object",
 }
 
