@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import sys
+import threading
 import traceback
 from pathlib import Path
 from typing import NamedTuple
@@ -73,6 +74,26 @@ def as_entry(text: str) -> str:
 def quote_prints() -> None:
     """Set off what users' code prints, which is often what a model or a tool wrote."""
     sys.stdout, sys.stderr = (_Quoting(os.dup(stream.fileno())) for stream in (sys.stdout, sys.stderr))
+
+
+class QuotingPipe:
+    """For a child's output. What it or its own children write to `descriptor` goes to our stderr, set off."""
+
+    def __init__(self) -> None:
+        source, self.descriptor = os.pipe()
+        self._relay = threading.Thread(target=self._copy, args=[source, os.dup(2)], daemon=True)
+        self._relay.start()
+
+    def close(self) -> None:
+        """Let the last lines through. A process that has outlived the child may hold the pipe open for good."""
+        os.close(self.descriptor)
+        self._relay.join(timeout=1)
+
+    @staticmethod
+    def _copy(source: int, target: int) -> None:
+        with open(source, encoding="utf-8", errors="replace", newline="\n") as lines, _Quoting(target) as quoted:
+            while line := lines.readline(2**16):
+                quoted.write(line.removesuffix("\n") + "\n")
 
 
 class _Quoting(io.TextIOWrapper):

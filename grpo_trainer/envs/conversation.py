@@ -1,20 +1,19 @@
 """Turns between the model and a user's `MultiTurnEnvironment`, whose faults cost only their episode."""
 
-import asyncio
 import copy
-import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from grpo_trainer.base.logs import printable
-from grpo_trainer.base.signals import is_stop
-from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import MultiTurnEnvironment, Step
-from grpo_trainer.envs.rollout import EpisodeFailed, Policy
-from grpo_trainer.grading.failures import as_reward, failure_from, in_brief, no_reward
+from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, Policy
+from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
+from grpo_trainer.grading.failures import as_reward, in_brief, no_reward
 from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.grading import Failure
@@ -30,42 +29,33 @@ class Conversation:
 
     async def __call__(self, problem: Problem, policy: Policy) -> Episode:
         """Go on until the environment ends the episode, or a limit cuts it off."""
-        game, reward = copy.copy(self._environment), 0.0
+        game = copy.copy(self._environment)
         stop = [game.stop] if isinstance(game.stop, str) else list(game.stop)
-        async with policy.group.in_order:  # The copies may share a random generator.
-            opening = _as_messages("reset", await self._call("reset", game.reset, problem))
-        await policy.begin(opening)
-        for turn in range(1, self.max_turns + 1):
-            step = await self._call("step", game.step, await policy.respond(stop))
-            reward = _with_reward_of(step, reward)
-            if step.observation is None or policy.finish_reason == "length":
-                break
-            observation = _as_messages("step", step.observation)
-            if turn == self.max_turns or not await policy.observe(observation):
-                policy.finish_reason = "length"
-                break
-        return policy.episode(reward)
+        with closing(UserCalls(self._options.tool_timeout)) as calls:
+            opening = await _in_order(policy.group, lambda: calls.call("reset", partial(game.reset, problem)))
+            await policy.begin(_as_messages("reset", opening))
+            for turn in range(1, self.max_turns + 1):
+                step = await calls.call("step", partial(game.step, await policy.respond(stop)))
+                policy.earned = _with_reward_of(step, policy.earned)
+                if step.observation is None or policy.finish_reason == "length":
+                    break
+                observation = _as_messages("step", step.observation)
+                if turn == self.max_turns or not await policy.observe(observation):
+                    policy.finish_reason = "length"
+                    break
+        return policy.episode(policy.earned)
 
-    async def _call(self, name: str, method: Callable[..., Any], argument: Any) -> Any:
-        """Off the loop, so that heartbeats go on. It holds the episode's state, so it cannot move to a worker."""
 
-        def on_thread() -> Any:
+async def _in_order(group: GroupRequests, reset: Callable[[], Awaitable[Any]]) -> Any:
+    """Reset a group's copies one by one, as they may share a random generator, until one hangs."""
+    async with group.in_order:
+        if not group.has_hung:
             try:
-                return method(argument)
-            except BaseException as error:  # A future cannot carry every kind.
-                raise EpisodeFailed(failure_from(error)) from None
-
-        deadline, task = asyncio.timeout(self._options.tool_timeout), asyncio.current_task()
-        try:
-            async with deadline:
-                if inspect.iscoroutinefunction(method):
-                    return await method(argument)
-                return await asyncio.wrap_future(in_background(on_thread))
-        except BaseException as error:  # A model's code may well call sys.exit.
-            if isinstance(error, EpisodeFailed | GeneratorExit) or is_stop(error) or (task and task.cancelling()):
+                return await reset()
+            except TookTooLong:
+                group.has_hung = True  # Else the group would wait out each copy's deadline in turn.
                 raise
-            late = Failure(f"{name}() took over --tool-timeout, {self._options.tool_timeout:g} s")
-            raise EpisodeFailed(late if deadline.expired() else failure_from(error)) from None
+    return await reset()
 
 
 def _with_reward_of(step: Any, earlier: float) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -41,16 +41,18 @@ class FailureWatch:
         while self._begun and self._begun[0].is_over:
             if (oldest := self._begun.popleft()).size:
                 self._recent.append(oldest)
-        self._judge()
+        self.judge(self._recent)
 
-    def _judge(self) -> None:
-        groups, episodes = len(self._recent), sum(each.size for each in self._recent)
-        failed_groups = sum(len(each.failures) / each.size for each in self._recent)
-        self._has_worked |= groups == GROUPS_REMEMBERED and failed_groups < groups / 2
+    def judge(self, results: Iterable[GroupResult]) -> None:
+        """Raise if clearly most of these groups' episodes have failed."""
+        played = [each for each in results if each.size]
+        groups, episodes = len(played), sum(each.size for each in played)
+        failed_groups = sum(len(each.failures) / each.size for each in played)
+        self._has_worked |= groups >= GROUPS_REMEMBERED and failed_groups < groups / 2
         # A problem's episodes often fail together, so the margin is two standard deviations of a count of groups.
         if episodes < FEWEST_EPISODES or failed_groups <= groups / 2 + math.sqrt(groups):
             return
-        failures = [failure for each in self._recent for failure in each.failures]
+        failures = [failure for each in played for failure in each.failures]
         cause = f"{len(failures)} of the last {episodes} episodes failed, the last because {failures[-1].cause}"
         if self._has_worked:  # Whatever broke may work again in a new process.
             raise PeerFailure(cause, "the environment's log has each kind of cause", code="episodes_failing")

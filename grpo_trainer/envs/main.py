@@ -18,11 +18,10 @@ log = logging.getLogger(__name__)
 
 
 def main(config: EnvConfig) -> None:
-    task = load_task(config)
     if config.dry_run:
-        return dry_run(config, task, config.server_urls[0])
-    _warn_of_long_evaluation(config, task)
-    quote_prints()
+        return dry_run(config, load_task(config), config.server_urls[0])
+    quote_prints()  # Before users' code is loaded, as its loggers keep the stream that they find.
+    _warn_of_long_evaluation(config, task := load_task(config))
     with first_error():
         asyncio.run(_run(config, task))
 

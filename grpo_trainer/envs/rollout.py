@@ -91,6 +91,7 @@ class GroupRequests:
     """The trainer's longest sequence, or -1."""
     is_held_out: bool = False
     in_order: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_hung: bool = False
     _calls: dict[str, asyncio.Future[Any]] = field(default_factory=dict)
 
     async def once(self, key: Any, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -106,6 +107,8 @@ class Policy:
     def __init__(self, group: GroupRequests, number: int) -> None:
         self.group, self._sampler, self._number = group, group.sampler, number
         self.finish_reason = "stop"
+        self.earned = 0.0
+        """The reward of the turns so far. An episode that breaks off keeps it, if it is a penalty."""
         self._seeds = Random(f"{group.seed} {number}")
         self._messages: Messages = []
         self._samples: list[Sample] = []
@@ -186,6 +189,6 @@ def _failing_if_refused() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if error.code not in ("chat_refused", "chat_template_failed", "request_invalid"):
+        if error.code not in ("chat_refused", "chat_template_failed", "request_invalid", "over_limit"):
             raise
         raise EpisodeFailed(Failure(f"its messages make no prompt: {error}")) from None

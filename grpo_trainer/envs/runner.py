@@ -17,7 +17,7 @@ from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
-from grpo_trainer.envs.failures import FailureWatch
+from grpo_trainer.envs.failures import FailureWatch, GroupResult
 from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
@@ -68,7 +68,9 @@ class EpisodeRunner:
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
-        group = await self._group(GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len))
+        requests = GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len)
+        with self._watch.group() as result:
+            group = await self._group(requests, result)
         _settle_rewards(group.episodes)
         group.sampling = self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
         group.prompting = msgspec.to_builtins(self.sampler.prompts.prompting)
@@ -78,12 +80,14 @@ class EpisodeRunner:
         """Play `samples` episodes of each held-out problem. A lone one is greedy."""
         slots, seeds = asyncio.Semaphore(MAX_GROUPS_IN_FLIGHT), Random(self._sampling.seed)
         sampling = {"temperature": 0.0} if samples == 1 else self._settings
+        results: list[GroupResult] = []
 
         async def attempt(problem: Problem, seed: int) -> list[Episode] | None:
             async with slots:
                 try:
                     requests = GroupRequests(self.sampler, problem, samples, seed, sampling, max_token_len, True)
-                    return (await self._group(requests)).episodes
+                    results.append(result := GroupResult())
+                    return (await self._group(requests, result)).episodes
                 except PromptTooLong:
                     return None
 
@@ -92,19 +96,19 @@ class EpisodeRunner:
         groups = [episodes for each in attempts if (episodes := each.result())]
         if not groups:
             raise UserError("Every held-out prompt is too long", LENGTH_REMEDY, code="prompt_too_long")
+        self._watch.judge(results)  # As a whole, since a file's bad rows are often neighbours.
         if too_long := len(attempts) - len(groups):
             log.warning("%d of %d held-out prompts are too long, and were left out", too_long, len(attempts))
         return _evaluation(groups, next(iter(self.rubric.parts), STEPS))
 
-    async def _group(self, requests: GroupRequests) -> Group:
+    async def _group(self, requests: GroupRequests, result: GroupResult) -> Group:
         self._settling = self._settling or asyncio.ensure_future(self._settle_prompts())
         await asyncio.shield(self._settling)
-        with self._watch.group() as result:
-            played = await self._play(requests)
-            group = Group([episode for episode, _ in played])
-            result.failures = [failure for _, failure in played if failure]
-            result.failures += await self._grade(requests.problem, group)
-            result.size = requests.size
+        played = await self._play(requests)
+        group = Group([episode for episode, _ in played])
+        result.failures = [failure for _, failure in played if failure]
+        result.failures += await self._grade(requests.problem, group)
+        result.size = requests.size
         return group
 
     async def _settle_prompts(self) -> None:
@@ -126,7 +130,7 @@ class EpisodeRunner:
                 too_long.append(error)
                 return policy.episode(), Failure(f"its opening is too long: {error}")
             except EpisodeFailed as error:
-                return policy.episode(), error.failure
+                return policy.episode(policy.earned), error.failure
 
         with first_error():
             async with asyncio.TaskGroup() as tasks:
@@ -156,6 +160,8 @@ class EpisodeRunner:
                 grade = (
                     no_reward("the rewards add up to", episode.reward) if as_reward(episode.reward) is None else grade
                 )
+            elif isinstance(grade, Failure):
+                episode.reward += self.rubric.weighted_sum(scores.parts[at])
             if isinstance(grade, Failure):
                 episode.grader_error = grade.cause
                 failures.append(grade)
@@ -166,16 +172,15 @@ class EpisodeRunner:
 def _settle_rewards(episodes: list[Episode]) -> None:
     """Give a reward to the episodes that have none of their own, such that none of them gains an advantage.
 
-    One that failed gets the group's worst, since the model may be the cause. One that no grader applies to, or that
-    failed before the model wrote anything, stays out of the baseline.
+    One that failed gets the group's worst, since the model may be the cause. What a failed one had earned counts
+    towards that, or failing would erase a penalty. One that no grader applies to, or that failed before the model wrote
+    anything, stays out of the baseline.
     """
     failed = [episode for episode in episodes if episode.has_failed]
-    worst = min([0.0, *(episode.reward for episode in episodes if episode.scored and not episode.has_failed)])
+    worst = min([0.0, *(each.reward for each in episodes if as_reward(each.reward) is not None)])
     for episode in failed:
         episode.reward, episode.scored = worst, episode.trained_tokens > 0
-    mean = statistics.mean(
-        [episode.reward for episode in episodes if episode.scored] or [0.0]
-    )  # It is exact for a tie.
+    mean = statistics.mean([each.reward for each in episodes if each.scored] or [0.0])  # It is exact for a tie.
     for episode in episodes:
         episode.reward = episode.reward if episode.scored else mean
 

@@ -1,6 +1,7 @@
 """What went wrong in users' code, as a value, and a log that names each kind of fault once."""
 
 import logging
+import os
 import re
 import reprlib
 import traceback
@@ -14,10 +15,18 @@ log = logging.getLogger(__name__)
 
 LONGEST_CAUSE, LONGEST_TRACEBACK = 300, 4000
 MOST_KINDS = 100
+COSTS_ITS_EPISODE = "that costs only its episode, and others of this kind are counted in episode/failed_share"
+_OWN_PID = os.getpid()
 
 
 def failure_from(error: BaseException) -> Failure:
-    """An exception's last line and its traceback, both cut to a size that can be sent and logged."""
+    """An exception's last line and its traceback, both cut to a size that can be sent and logged.
+
+    In a child that users' code has forked, the exception ends the child, which would else go on with our work.
+    """
+    if os.getpid() != _OWN_PID:
+        code = error.code if isinstance(error, SystemExit) else 1
+        os._exit(code if isinstance(code, int) else int(code is not None))
     described = traceback.TracebackException.from_exception(error)
     lines = [line if len(line) < 1000 else f"{line[:1000]}...\n" for line in described.format()]
     cause = f"{type(error).__name__}: {described}"[:LONGEST_CAUSE].replace("\n", "\\n")
@@ -52,10 +61,9 @@ class FailureLog:
     def __init__(self) -> None:
         self._kinds: set[tuple[str, str]] = set()
 
-    def note(self, who: str, failure: Failure) -> None:
+    def note(self, who: str, failure: Failure, cost: str = COSTS_ITS_EPISODE) -> None:
         raised_at = "".join(re.findall(r'(?m)^  File ".*", line \d+', failure.traceback)[-1:])
         kind = who, failure.cause.partition(":")[0] + raised_at
         if kind not in self._kinds and len(self._kinds) < MOST_KINDS:
             self._kinds.add(kind)
-            once = "that costs only its episode, and others of this kind are counted in episode/failed_share"
-            log.warning("%s failed (%s); %s%s", who, failure.cause, once, f"\n{failure.traceback}".rstrip())
+            log.warning("%s failed (%s); %s%s", who, failure.cause, cost, f"\n{failure.traceback}".rstrip())

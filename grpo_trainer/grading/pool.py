@@ -4,12 +4,15 @@ import asyncio
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 
+from grpo_trainer.base.logs import QuotingPipe
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.calling import Convention, Signature, timed_out
+from grpo_trainer.grading.failures import LONGEST_CAUSE
 from grpo_trainer.net.token import without_token
 from grpo_trainer.net.waiting import Waiting
 from grpo_trainer.wire.grading import Failure, Graded, ScoreRequest
@@ -28,6 +31,7 @@ class Pool:
         self._slots = asyncio.Semaphore(size)
         self._idle: list[Process] = []
         self._running: set[Process] = set()
+        self._output = QuotingPipe()
         self.signatures: dict[str, Signature] = {}
 
     async def start(self) -> None:
@@ -39,7 +43,11 @@ class Pool:
         seconds, count = self._options.grader_timeout, len(request.items)
         job = msgspec.json.encode((spec, convention, request)) + b"\n"
         async with self._slots:
-            worker, line = self._idle.pop() if self._idle else await self._new_worker(), b""
+            try:
+                worker, line = self._idle.pop() if self._idle else await self._new_worker(), b""
+            except (UserError, GraderBroken, OSError) as error:  # The code has loaded before, and may load again.
+                last_line = str(error).strip().rpartition("\n")[2][:LONGEST_CAUSE]
+                return Graded([Failure(f"no new process could load it: {last_line}")] * count)
             assert worker.stdin and worker.stdout
             try:
                 async with asyncio.timeout(seconds + CONCURRENT_GRACE_SECONDS * self.signatures[spec].concurrent):
@@ -64,16 +72,15 @@ class Pool:
         finally:
             for worker in list(self._running):
                 await self._end(worker)
+            self._output.close()
 
     async def _new_worker(self) -> Process:
         options = self._options
         command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.grading.worker"]
         command += [str(options.grader_timeout), str(options.trust_remote_code), *self._specs]
-        self._running.add(
-            worker := await asyncio.create_subprocess_exec(
-                *command, stdin=PIPE, stdout=PIPE, limit=2**30, process_group=0, env=without_token()
-            )
-        )
+        streams: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": self._output.descriptor, "limit": 2**30}
+        worker = await asyncio.create_subprocess_exec(*command, **streams, process_group=0, env=without_token())
+        self._running.add(worker)
         assert worker.stdout
         try:
             loaded, waiting = asyncio.ensure_future(worker.stdout.readline()), Waiting()

@@ -50,6 +50,7 @@ class RemoteGrader:
         self._deadline_seconds = DEADLINE_IN_TIMEOUTS * options.grader_timeout
         self._deadlines: list[asyncio.Timeout] = []
         self._quiet_until = 0.0
+        self._has_worked = False
         self._waiting = Waiting()
 
     async def grade(self, request: ScoreRequest) -> Graded:
@@ -57,6 +58,7 @@ class RemoteGrader:
         async with self._slots:  # It is kept through the backoff, which would else only let the next request in.
             result = await self._try_patiently(request)
         if isinstance(result, Graded):
+            self._has_worked = True
             return result
         if result.may_be_an_items and (size := len(request.items)) > 1:
             return joined(await asyncio.gather(*(self.grade(request.only([at])) for at in range(size))))
@@ -93,6 +95,9 @@ class RemoteGrader:
             return _Setback(f"the connection was lost: {cause_of(error)}", OUTAGE_SECONDS)
         except TimeoutError:
             return _Setback(f"the service took over {self._deadline_seconds:g} s", may_be_an_items=True)
+        # A gateway that has lost its service answers so. Where none has ever answered, the URL is more likely wrong.
+        if self._has_worked and (reply.status == 404 or (reply.status < 300 and content.lstrip()[:1] != b"{")):
+            return _Setback(f"something else answered HTTP {reply.status}: {in_brief(content[:80])}", OUTAGE_SECONDS)
         if reply.status < 300:
             return _read(content, size)
         self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
@@ -130,7 +135,7 @@ def _retry_after(header: str | None) -> float:
     try:
         is_date = header and not header[0].isdigit()
         seconds = parsedate_to_datetime(header or "").timestamp() - time.time() if is_date else float(header or 0)
-    except ValueError:
+    except (ValueError, OverflowError):
         return 0.0
     return min(seconds, LONGEST_RETRY_AFTER_SECONDS)
 

@@ -28,7 +28,7 @@ class Scores:
     """A rubric's result for a request."""
 
     total: Graded
-    """An item has failed if any grader failed on it, and has None if no grader applies to it."""
+    """An item has failed if a grader with a weight failed on it, and has None if no grader applies to it."""
     parts: list[dict[str, float]]
     """For each item, the score of each grader that applies, before its weight. One that failed has 0."""
 
@@ -54,14 +54,23 @@ class Rubric:
         ]
         return Scores(total, parts)
 
+    def weighted_sum(self, scores: dict[str, float]) -> float:
+        """Add up scores that stand under their graders' names."""
+        return sum(self.parts[name].weight * score for name, score in scores.items())
+
     def _total(self, grades: dict[str, Grade]) -> Grade:
-        failures = {name: grade for name, grade in grades.items() if isinstance(grade, Failure)}
-        weighted = [self.parts[name].weight * grade for name, grade in grades.items() if isinstance(grade, float)]
-        if not failures and as_reward(sum(weighted)) is None:
-            failures["sum"] = no_reward("the weighted rewards add up to", sum(weighted))
+        scores = {name: grade for name, grade in grades.items() if isinstance(grade, float)}
+        failures, total = {}, self.weighted_sum(scores)
+        for name, grade in grades.items():
+            if isinstance(grade, Failure) and self.parts[name].weight:
+                failures[name] = grade
+            elif isinstance(grade, Failure):
+                self._failures.note(f"the grader {name}", grade, "its weight is 0, so the reward stands")
+        if not failures and as_reward(total) is None:
+            failures["sum"] = no_reward("the weighted rewards add up to", total)
         for name, failure in failures.items():
             self._failures.note(f"the grader {name}", failure)
-        return next(iter(failures.values()), sum(weighted) if weighted else None)
+        return next(iter(failures.values()), total if scores else None)
 
 
 @asynccontextmanager

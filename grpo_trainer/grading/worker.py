@@ -9,7 +9,6 @@ from typing import Any, Protocol
 
 import msgspec
 
-from grpo_trainer.base.logs import quote_prints
 from grpo_trainer.base.processes import signal_when_parent_dies
 from grpo_trainer.base.user_code import load_function, load_name
 from grpo_trainer.errors import UserError
@@ -59,9 +58,9 @@ def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool) -> N
     _start_undertaker()
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeouts are off.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _discard(0)
     os.dup2(2, 1)  # What a grader prints goes to the log.
-    quote_prints()
+    os.register_at_fork(after_in_child=lambda: _discard(requests.fileno(), replies.fileno()))
 
     def reply(value: Any) -> None:
         replies.write(msgspec.json.encode(value) + b"\n")
@@ -78,6 +77,13 @@ def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool) -> N
             reply(graders[spec].grade(request, convention))
         except Exception as error:
             reply(Graded([failure_from(error)] * len(request.items)))
+
+
+def _discard(*descriptors: int) -> None:
+    """Point descriptors at nothing. A grader's child must not take a request, answer one, or hold a pipe open."""
+    with open(os.devnull, "r+b") as nothing:
+        for descriptor in descriptors:
+            os.dup2(nothing.fileno(), descriptor, inheritable=descriptor == 0)
 
 
 def _start_undertaker() -> None:

@@ -7,6 +7,7 @@ import pytest
 
 from grpo_trainer.algorithms.algorithm import Algorithm
 from grpo_trainer.config.training import AlgorithmOptions
+from grpo_trainer.errors import GraderBroken
 from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.wire.atropos import malformed, to_group, to_posted
 from grpo_trainer.wire.weights import WeightVersion
@@ -72,6 +73,78 @@ async def test_async_faults_get_the_worst_reward_and_one_before_any_token_stays_
     assert advantages[0] is None and sum(advantages[1:]) == pytest.approx(0, abs=1e-9)
 
 
+UNRULY = """
+import asyncio, itertools, sys, threading
+from grpo_trainer.envs import MultiTurnEnvironment, Problem, Step
+
+async def fail(error): raise error
+
+class Game(MultiTurnEnvironment):
+    numbers = itertools.count()
+    def train_problems(self): return [Problem("Go.")]
+    async def reset(self, problem):
+        self.number, self.task = next(self.numbers), asyncio.current_task()
+        return problem.messages
+    async def step(self, completion):
+        assert asyncio.current_task() is self.task
+        if self.number == 0:
+            async with asyncio.TaskGroup() as tasks: tasks.create_task(fail(ValueError()))
+        if self.number == 1: await asyncio.gather(fail(SystemExit(3)))
+        if self.number == 2: await asyncio.wait_for(fail(KeyboardInterrupt()), 9)
+        if self.number == 3:
+            try: await asyncio.sleep(600)
+            except asyncio.CancelledError: await asyncio.sleep(0.1)
+        return Step(None, 1)
+
+class Stuck(Game):
+    together = threading.Barrier(3)
+    def reset(self, problem):
+        threading.Event().wait() if next(self.numbers) == 0 else self.together.wait()
+        return problem.messages
+    def step(self, completion): return Step(None, 1)
+
+class Fined(Game):
+    stop = tuple("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ")
+    def step(self, completion):
+        self.turn = getattr(self, "turn", 0) + 1
+        return Step("Go on.", -10 * (self.number == 0)) if self.turn == 1 else Step(None, 0 / (self.number > 1))
+
+class Sorted(Game):
+    bad = 20
+    def eval_problems(self): return [Problem("Go.", str(at)) for at in range(50)]
+    def reset(self, problem): return [1 / (int(problem.answer or 99) >= self.bad)] and problem.messages
+    def step(self, completion): return Step(None, 1)
+
+class Hopeless(Sorted):
+    bad = 45
+"""
+
+
+@pytest.fixture
+def unruly(server, tmp_path):
+    (tmp_path / "unruly.py").write_text(UNRULY)
+    return lambda name, **flags: running_task(server, env=f"{tmp_path}/unruly.py:{name}", **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "rewards"),
+    [("Game", [0, 0, 0, 0, 1]), ("Stuck", [None, 1, 1, 1]), ("Fined", [-10, -10, 0])],
+    ids=["faults in a step's own tasks", "resets after one has hung", "a failure keeps its penalty"],
+)
+async def test_an_unruly_episode_costs_itself_and_gains_nothing(unruly, name, rewards):
+    async with unruly(name, tool_timeout=1, max_new_tokens=60) as (task, runner):
+        group = await runner.scored_group(task.train[0], len(rewards), 1)
+    assert [each.reward if each.scored else None for each in group.episodes] == rewards
+
+
+async def test_an_evaluation_ends_a_run_only_if_most_of_it_fails(unruly):
+    async with unruly("Sorted") as (_, runner):
+        assert (await runner.evaluate()).failed == 20
+    async with unruly("Hopeless") as (_, runner):
+        with pytest.raises(GraderBroken, match="45 of"):
+            await runner.evaluate()
+
+
 REWARDS = """
 def mixed(completions, task, **_):
     return [None] * len(completions) if task[0] == "poem" else [None, -1.0, -3.0, None][: len(completions)][::-1]
@@ -111,9 +184,13 @@ async def test_none_is_left_out_of_accuracy(server, task_flags):
     assert (found.correct_counts, found.part_means) == ([1], {"sums": 1})
 
 
-async def test_a_graders_failure_cannot_win_by_another_graders_score(server, task_flags):
-    async with running_task(server, **task_flags("first_fails", "bonus")) as (task, runner):
-        assert (await runner.scored_group(task.train[0], 4, 1)).rewards == [0, 1, 2, 3]
+@pytest.mark.parametrize(
+    ("weights", "rewards"), [((1, 1), [0, 1, 2, 3]), ((1, -1), [-100, 1, 2, 3]), ((0, 1), [100, 0, 0, 0])]
+)
+async def test_a_graders_failure_forfeits_anothers_bonus_but_no_penalty(server, task_flags, weights, rewards):
+    """A grader without a weight only watches, so its failure changes nothing."""
+    async with running_task(server, **task_flags("first_fails", "bonus"), reward_weights=weights) as (task, runner):
+        assert (await runner.scored_group(task.train[0], 4, 1)).rewards == rewards
 
 
 async def test_the_service_does_no_work_for_a_caller_that_has_gone(start, tmp_path):

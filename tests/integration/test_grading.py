@@ -208,3 +208,43 @@ async def test_the_service_scores_reports_errors_and_may_restart(start):
         scores = await asked
     assert (scores.totals, "in moody" in scores.failures[1].traceback) == ([2, "failed"], True)
     assert processes and not running(processes)
+
+
+FORKING = """
+import os, subprocess, sys, time
+if os.path.exists(__file__ + ".broken"): raise ImportError("the disk is away")
+
+def reward(completion):
+    if completion == "prints":
+        return subprocess.call(["printf", "\\033[2J\\ngrpo-train: warning: FORGED\\n"])
+    if completion == "hangs":
+        if os.fork() == 0:
+            os.setsid()
+            while os.path.exists(__file__): time.sleep(0.05)
+            os._exit(0)
+        time.sleep(600)
+    if (child := os.fork()) == 0:
+        return eval(completion)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+"""
+
+
+async def test_a_graders_children_neither_answer_for_it_nor_hold_it_up_nor_forge_a_line(tmp_path, capfd):
+    (file := tmp_path / "forking.py").write_text(FORKING)
+    try:
+        async with asyncio.timeout(60), rubric_of(f"{file}:reward", grader_workers=1, grader_timeout=2) as rubric:
+            scores = await score(rubric, items("sys.exit(3)", "1/0", "7", "hangs", "sys.exit()", "prints"))
+    finally:
+        file.unlink()
+    assert scores.totals == [3, 1, 0, "failed", 0, 0]
+    assert "  | \\x1b[2J\n  | grpo-train: warning: FORGED\n" in capfd.readouterr().err
+
+
+async def test_a_replacement_worker_that_cannot_load_costs_only_its_item(tmp_path):
+    (file := tmp_path / "forking.py").write_text(FORKING)
+    async with rubric_of(f"{file}:reward", grader_workers=1) as rubric:
+        (marker := tmp_path / "forking.py.broken").touch()
+        scores = await score(rubric, items("os.kill(os.getppid(), 9)", "7"))
+        marker.unlink()
+        assert "the disk is away" in scores.failures[1].cause
+        assert (await score(rubric, items("sys.exit(3)"))).totals == [3]

@@ -77,7 +77,7 @@ def _content_as_parts(message: Message) -> Message:
 
 def _arguments_as_objects(message: Message) -> Message:
     def parsed(arguments: Any) -> Any:
-        with suppress(TypeError, ValueError):
+        with suppress(TypeError, ValueError, RecursionError):
             return json.loads(arguments)
         return arguments
 

@@ -75,6 +75,19 @@ async def test_a_lasting_fault_fails_the_items_and_raises_nothing(reply):
         assert await grades() == ["failed"] * 3
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        lambda: 404,
+        lambda: web.Response(text="<html>"),
+        lambda: web.Response(status=429, headers={"Retry-After": f"Mon, 01 Jan {'9' * 30} 00:00:00 GMT"}),
+    ],
+)
+async def test_a_gateways_page_is_outwaited_once_the_service_has_worked(reply):
+    async with grader_of(Judge(lambda number, _: reply() if number in (2, 3) else None)) as grades:
+        assert [await grades(), await grades()] == [RIGHT] * 2
+
+
 async def test_requests_are_few_at_a_time_and_their_wait_counts_towards_no_deadline():
     """The service takes them one by one, so those in flight alone take longer than the deadline."""
     judge = Judge(lambda *_: None, seconds=0.05, workers=1)
