@@ -15,6 +15,7 @@ from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.net.ports import LOOPBACK
+from grpo_trainer.wire.prompts import ADD_TOOLS
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,9 @@ def serve(config: ServeConfig) -> None:
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
     # A config of the first release has this flag among vLLM's.
-    flags.grpo_template = TemplateOptions(chat_template=flags.chat_template).template_text()
+    flags.grpo_template = TemplateOptions(
+        chat_template=flags.chat_template or config.template.chat_template
+    ).template_text()
     uvloop.run(run_server(flags))
 
 
@@ -83,7 +86,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["block_size"] = 32
     if config.serving.served_model_name:
         settings["served_model_name"] = config.serving.served_model_name
-    if config.template.chat_template:
+    if config.template.chat_template not in (None, "", ADD_TOOLS):  # vLLM's own routes know no ADD_TOOLS.
         settings["chat_template"] = config.template.chat_template
     if config.template.chat_template_kwargs:
         settings["default_chat_template_kwargs"] = config.template.chat_template_kwargs

@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from grpo_trainer.errors import UserError
@@ -19,6 +20,13 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
         raise UserError(
             f"{flag} is '{given}'", f"give one of {', '.join(built_in)}, or FILE.py:NAME", code="flag_invalid"
         )
+    if not hasattr(module := load_module(file, flag), name):
+        raise UserError(f"{file} defines no '{name}'", f"check {flag}", code="user_code_invalid")
+    return getattr(module, name)
+
+
+def load_module(file: str, flag: str) -> ModuleType:
+    """Run the Python file that a flag names."""
     if not (path := Path(file)).is_file():
         raise UserError(f"There is no file {path}", f"check the path given to {flag}", code="file_missing")
     spec = importlib.util.spec_from_file_location(f"_grpo_user_{path.stem}", path)
@@ -27,9 +35,7 @@ def load_name(given: str, flag: str, built_in: Iterable[str]) -> Any:
     sys.path.append(str(path.resolve().parent))  # As a script can, the file may import its neighbours.
     atexit.register(gc.unfreeze)  # Else frozen imports would keep its open files from being flushed.
     spec.loader.exec_module(module)
-    if not hasattr(module, name):
-        raise UserError(f"{file} defines no '{name}'", f"check {flag}", code="user_code_invalid")
-    return getattr(module, name)
+    return module
 
 
 def load_function(given: str, flag: str, built_in: Iterable[str]) -> Callable[..., Any]:

@@ -58,7 +58,7 @@ _ELSEWHERE = {
 _WITHOUT_FLAG = {
     "--args": "give each setting of a GRPOConfig by itself, under the name that docs/from-trl.md lists",
     "--callbacks": "there are no callbacks; write a loop of your own, as docs/own-loop.md shows",
-    "--tools": "write a MultiTurnEnvironment, as docs/environments.md shows",
+    "--environment-factory": "give --tools functions, or for state in an episode write a MultiTurnEnvironment",
     "--processing-class": "the tokenizer is the model's own; for another template, give --chat-template",
     "--load-in-4bit": "a 4-bit base is not supported; --weight-bridge-mode lora_only takes the least memory",
     "--push-to-hub": "a checkpoint is a plain model folder, so upload it with 'hf upload'",

@@ -15,6 +15,7 @@ from grpo_trainer.base.user_code import wanted_arguments
 from grpo_trainer.grading.failures import as_reward, failure_from, in_brief, no_reward
 from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import Failure, Grade, Graded, Item, ScoreRequest
+from grpo_trainer.wire.problems import Messages
 
 LONGEST_NOTE = 10_000
 MOST_METRICS = 100
@@ -60,6 +61,7 @@ class RewardFunction:
     def grade(self, request: ScoreRequest, convention: Convention) -> Graded:
         """Whatever the function does, this returns."""
         graded, items = Graded([]), [_with_answer(item, request.typed_answer, convention) for item in request.items]
+        items = [{"transcript": request.transcript(at)} | item for at, item in enumerate(items)]  # A column stands.
         if convention.batched:
             graded.grades = self._grade_batch(items, request, convention, graded)
         elif self.signature.concurrent:
@@ -109,8 +111,8 @@ class RewardFunction:
         offered |= {
             "prompts": prompts,
             "completions": [
-                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                for prompt, text in zip(prompts, texts, strict=True)
+                text if isinstance(prompt, str) else _as_messages(text, prompt, request.transcript(at))
+                for at, (prompt, text) in enumerate(zip(prompts, texts, strict=True))
             ],
             "trainer_state": SimpleNamespace(global_step=request.step, max_steps=request.max_steps),
             "log_metric": lambda name, value: _log_metric(graded, name, value),
@@ -170,6 +172,15 @@ def _with_answer(item: Item, typed: Any, convention: Convention) -> Item:
     keeps_type = convention.typed_objects if isinstance(typed, list | dict) else convention.typed_numbers
     answer = typed if typed is not None and keeps_type else item["answer"]
     return item | {"answer": None if answer == "" else answer}
+
+
+def _as_messages(completion: str, prompt: Messages, transcript: Messages) -> Messages:
+    """A completion as TRL has it: where tools were called, that is all the messages after the prompt."""
+    replies = [at for at, each in enumerate(transcript) if each.get("role") == "assistant"]
+    written = replies[sum(each.get("role") == "assistant" for each in prompt) :]
+    if any(transcript[at].get("tool_calls") for at in written):
+        return transcript[written[0] :]
+    return [{"role": "assistant", "content": completion}]
 
 
 def _awaited(result: Any) -> Any:

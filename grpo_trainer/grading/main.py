@@ -59,7 +59,7 @@ async def _score(rubric: Rubric, trials: _Trials, request: ScoreRequest) -> Scor
     for at, item in enumerate(request.items):
         if not isinstance(item.get("completion"), str):
             raise UserError(f"items[{at}] has no completion", "send the text of each answer", code="request_invalid")
-        if too_deep(item) or too_deep(request.typed_answer):
+        if too_deep(item) or too_deep(request.typed_answer) or too_deep(request.transcripts[at : at + 1]):
             raise UserError(f"items[{at}] is nested over {NESTING} levels deep.", code="over_limit")
     if not request.items:
         return ScoreReply([])

@@ -189,6 +189,8 @@ def _all_failed(outcomes: list[Outcome]) -> bool:
 
 
 def _warn_if_misleading(name: str, signature: Signature, outcomes: list[Outcome], decides_accuracy: bool) -> None:
+    if "transcript" in signature.parameters:  # It may want tool calls, which the trial's completions lack.
+        return
     answered = [each for each in outcomes if each.wrong and each.right[0] is not None and _is_sayable(each.problem)]
     is_blind = all(each.right[: len(each.wrong)] == each.wrong for each in answered)
     pays_for_form = any((each.best or 0) > 0 or len(set(map(str, each.wrong))) > 1 for each in answered)

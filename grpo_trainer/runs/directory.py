@@ -106,7 +106,12 @@ class RunDirectory:
                 "unscored": [not episode.scored for episode in group.episodes],
                 "failures": [episode.failure or episode.grader_error for episode in group.episodes],
                 "logged": [episode.logged for episode in group.episodes],
+                "forks": [[each.fork for each in episode.samples if each.fork] for episode in group.episodes],
+                "other_chats": [episode.other_chats for episode in group.episodes],
             }
+            if any(episode.turns > 1 for episode in group.episodes):
+                notes["turns"] = [episode.turns for episode in group.episodes]
+                notes["samples"] = [len(episode.samples) for episode in group.episodes]
             _append(self._samples_path, record | {name: values for name, values in notes.items() if any(values)})
 
     def _keep_private(self) -> None:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from grpo_trainer.wire.limits import ITEMS_A_REQUEST
+from grpo_trainer.wire.problems import Messages, Problem
 
 Item = dict[str, Any]
 """`prompt`, `completion` and `answer`, and the row's other columns."""
@@ -32,10 +33,21 @@ class ScoreRequest(Struct, omit_defaults=True):
     step: int = 0
     """How many steps the trainer has finished."""
     max_steps: int = 0
+    transcripts: list[Messages] = []
+    """For each item, its episode's whole chat. Without them, that is the prompt and the completion."""
+
+    def transcript(self, at: int) -> Messages:
+        """The whole chat of the item at this place."""
+        if at < len(self.transcripts):
+            return self.transcripts[at]
+        item = self.items[at]
+        prompt = item["prompt"] if isinstance(item["prompt"], list) else Problem(item["prompt"]).messages
+        return [*prompt, {"role": "assistant", "content": item["completion"]}]
 
     def only(self, places: list[int]) -> "ScoreRequest":
         """A request for some of the items."""
-        return msgspec.structs.replace(self, items=[self.items[at] for at in places])
+        transcripts = [self.transcript(at) for at in places] if self.transcripts else []
+        return msgspec.structs.replace(self, items=[self.items[at] for at in places], transcripts=transcripts)
 
 
 class Graded(Struct):

@@ -1,25 +1,22 @@
 """A few groups from samples.jsonl, spread over the run, and cut to a size that a page can hold."""
 
-import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from grpo_trainer.errors import listed
 from grpo_trainer.runs.lines import line_start
 from grpo_trainer.runs.report.records import Record, Run, decode_record, is_figure
+from grpo_trainer.runs.report.transcripts import CHAT_CHARACTERS, Passage, shown_chat
 
 MOST_GROUPS = 6
 MOST_ANSWERS = 16
-MOST_MESSAGES = 9
-MOST_CHARACTERS = 3000
-"""Of a prompt or an answer, over all its messages."""
+MOST_OTHER_CHATS = 4
 MOST_COUNTED_BYTES = 8 * 2**20
 """In a longer file, lines are chosen by their offset, and not counted."""
 Item = TypeVar("Item")
-Message = tuple[str, str]
-"""A role, and a text."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,12 @@ class Answer:
     """One episode of a shown group."""
 
     reward: float
-    messages: list[Message]
+    messages: list[Passage]
+    facts: list[str]
+    """Its turns, its samples and the causes of its forks, in words. None for a single completion."""
+    failure: str
+    other_chats: list[list[Passage]]
+    other_count: int
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class ShownGroup:
     """A group that the report shows."""
 
     step: int
-    prompt: list[Message]
+    prompt: list[Passage]
     answers: list[Answer]
     """The best first."""
     size: int
@@ -85,32 +87,47 @@ def _is_group(record: Record) -> bool:
 
 
 def _group(record: Record) -> ShownGroup:
-    chats = [[_message(each) for each in chat] for chat in record["messages"]]
-    shared = 0
-    while all(shared < len(chat) - 1 and chat[shared] == chats[0][shared] for chat in chats):
-        shared += 1
-    ranked = sorted(zip(record["scores"], chats, strict=True), key=lambda each: -each[0])
-    answers = [Answer(reward, _shortened(chat[shared:])) for reward, chat in _spread(ranked, MOST_ANSWERS)]
-    return ShownGroup(record["step"], _shortened(chats[0][:shared]), answers, len(chats), fmean(record["scores"]))
+    scores, chats = record["scores"], record["messages"]
+    shared = _prompt_length(record)
+    ranked = sorted(range(len(chats)), key=lambda at: -scores[at])
+    answers = [_answer(record, at, shared) for at in _spread(ranked, MOST_ANSWERS)]
+    return ShownGroup(record["step"], shown_chat(max(chats, key=len)[:shared]), answers, len(chats), fmean(scores))
 
 
-def _message(given: Any) -> Message:
-    """An environment of another project's may put anything there."""
-    role, content = (given.get("role", ""), given.get("content", "")) if isinstance(given, dict) else ("", given)
-    return str(role)[:20], content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+def _prompt_length(record: Record) -> int:
+    """How many messages all chats begin with. A turn of the model's is not among them, even if all wrote the same."""
+    chats = {at: chat for at, chat in enumerate(record["messages"]) if chat}
+    first, ends = next(iter(chats.values()), []), []
+    for at, chat in chats.items():
+        replies = [
+            place for place, each in enumerate(chat) if isinstance(each, dict) and each.get("role") == "assistant"
+        ]
+        written = replies[-(_note(record, "turns", at, int) or 1) :]
+        differing = (place for place, pair in enumerate(zip(chat, first, strict=False)) if pair[0] != pair[1])
+        ends += [next(differing, len(chat)), *written[:1], len(chat) - (not _note(record, "failures", at, str))]
+    return min(ends, default=0)
 
 
-def _shortened(messages: list[Message]) -> list[Message]:
-    """Middles go, as an answer's end is what a grader reads."""
-    if len(messages) > MOST_MESSAGES:
-        half = MOST_MESSAGES // 2
-        messages = [*messages[:half], ("", f"[{len(messages) - 2 * half} messages left out]"), *messages[-half:]]
-    half = MOST_CHARACTERS // max(len(messages), 1) // 2
-    return [
-        (role, f"{text[:half]}\n[{extra} characters left out]\n{text[-half:]}" if extra > 0 else text)
-        for role, text in messages
-        for extra in [len(text) - 2 * half]
-    ]
+def _answer(record: Record, at: int, shared: int) -> Answer:
+    counts = {"turn": _note(record, "turns", at, int), "sample": _note(record, "samples", at, int)}
+    facts = [f"{count} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count]
+    forks = Counter(str(cause)[:40].replace("_", " ") for cause in _note(record, "forks", at, list))
+    facts += [f"fork: {cause}" + f" \u00d7 {count}" * (count > 1) for cause, count in forks.most_common(8)]
+    others = [chat for chat in _note(record, "other_chats", at, list) if isinstance(chat, list)]
+    return Answer(
+        record["scores"][at],
+        shown_chat(record["messages"][at][shared:]),
+        facts,
+        _note(record, "failures", at, str)[:500],
+        [shown_chat(chat, CHAT_CHARACTERS // MOST_OTHER_CHATS) for chat in _spread(others, MOST_OTHER_CHATS)],
+        len(others),
+    )
+
+
+def _note(record: Record, key: str, at: int, kind: type[Item]) -> Item:
+    """What an optional list of the record says of one episode. If nothing, or nothing of this type, an empty value."""
+    notes = record.get(key)
+    return notes[at] if isinstance(notes, list) and at < len(notes) and isinstance(notes[at], kind) else kind()
 
 
 def _spread(items: list[Item], most: int) -> list[Item]:

@@ -1,0 +1,1 @@
+"""--tools: functions that the model calls through its own chat template."""

@@ -1,0 +1,117 @@
+"""Episodes in which the model calls tools, until it replies without a call."""
+
+import asyncio
+import inspect
+import json
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.rollout import EpisodeFailed, Policy
+from grpo_trainer.envs.tools.toolbox import BadCall, load_tools, name_in
+from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
+from grpo_trainer.errors import first_error
+from grpo_trainer.grading.failures import FailureLog
+from grpo_trainer.wire.episodes import Episode
+from grpo_trainer.wire.problems import Messages, Problem
+
+Call = dict[str, Any]
+UNREADABLE = "unknown"
+"""The tool's name in the answer to a call that could not be read."""
+_GOES_TO_THE_MODEL = "the model gets that as the result, and others of this kind are not logged"
+
+
+class ToolUse:
+    """The rollout of --tools."""
+
+    def __init__(self, options: TaskOptions) -> None:
+        self._tools, self.max_turns = load_tools(options.tools), options.max_turns
+        self.schemas = [each.schema for each in self._tools.values()]
+        self._timeout_seconds = options.tool_timeout
+        self._failures = FailureLog()
+
+    async def __call__(self, problem: Problem, policy: Policy) -> Episode:
+        """A call of a tool that is only a schema ends the episode too, and is left to the graders."""
+        await policy.begin(problem.messages)
+        offered = [name_in(each) for each in problem.chat_template_kwargs.get("tools", self.schemas) or ()]
+        final = [name for name in offered if not (name in self._tools and self._tools[name].function)]
+        for turn in range(1, self.max_turns + 1):
+            reply = await policy.respond_with_calls(with_group=turn == 1)
+            calls = reply.message.get("tool_calls", [])
+            is_over = not (calls or reply.malformed) or any(each["function"]["name"] in final for each in calls)
+            if is_over or policy.finish_reason == "length":
+                break
+            if turn == self.max_turns or not await policy.observe(await self._answer(calls, reply.malformed, offered)):
+                policy.finish_reason = "length"
+                break
+        episode = policy.episode()
+        episode.completion = reply.message["content"]
+        return episode
+
+    async def _answer(self, calls: list[Call], malformed: str | None, offered: list[str]) -> Messages:
+        """A message for each call. Plain functions run in the calls' order, and async ones then run at once."""
+        if malformed:
+            return [{"role": "tool", "name": UNREADABLE, "content": _error(f"The call is malformed: {malformed}")}]
+        names = [each["function"]["name"] for each in calls]
+        started = [await self._start(name, each, offered) for name, each in zip(names, calls, strict=True)]
+        with first_error():
+            async with asyncio.TaskGroup() as tasks:
+                results = [tasks.create_task(self._finish(*each)) for each in zip(names, started, strict=True)]
+        return [
+            {"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.result()}
+            for name, call, result in zip(names, calls, results, strict=True)
+        ]
+
+    async def _start(self, name: str, call: Call, offered: list[str]) -> str | Awaitable[Any]:
+        """A plain function's result, or an async one's coroutine."""
+        if name not in offered:
+            return _error(f"There is no tool {name!r}. The tools are {', '.join(map(str, offered))}.")
+        try:
+            return await self._run(name, partial(_called, self._tools[name].bound(call["function"]["arguments"])))
+        except BadCall as error:
+            return _error(f"{name}: {error}")
+
+    async def _finish(self, name: str, started: str | Awaitable[Any]) -> str:
+        return started if isinstance(started, str) else await self._run(name, partial(_awaited, started))
+
+    async def _run(self, name: str, work: Callable[[], Any]) -> Any:
+        """An exception becomes the result. Only a call that is late fails the episode, since it may still run."""
+        with closing(UserCalls(self._timeout_seconds)) as calls:
+            try:
+                return await calls.call(name, work)
+            except TookTooLong:
+                raise
+            except EpisodeFailed as error:
+                self._failures.note(f"the tool {name}", error.failure, _GOES_TO_THE_MODEL)
+                return _error(error.failure.cause)
+
+
+def _called(function: Callable[[], Any]) -> str | Awaitable[Any]:
+    return result if inspect.isawaitable(result := function()) else _as_text(result)
+
+
+async def _awaited(result: Awaitable[Any]) -> str:
+    return _as_text(await result)
+
+
+def _as_text(result: Any) -> str:
+    """A text as it is, and anything else as JSON. Half a character is spelt out, as it could not be sent."""
+    if not isinstance(result, str):
+        plain = result.decode(errors="backslashreplace") if isinstance(result, bytes) else _plain(result)
+        result = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+    return result.encode(errors="backslashreplace").decode()
+
+
+def _plain(value: Any) -> Any:
+    try:
+        return msgspec.to_builtins(value, str_keys=True, enc_hook=lambda each: getattr(each, "tolist", each.__str__)())
+    except TypeError:  # A key that JSON cannot hold.
+        return str(value)
+
+
+def _error(text: str) -> str:
+    return json.dumps({"error": text}, ensure_ascii=False)
