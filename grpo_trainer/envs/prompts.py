@@ -104,9 +104,22 @@ class Prompts:
             messages = [{"role": "system", "content": system}, *others]
         if self._all_raw or is_templated:
             return Opening(messages, PromptRequest(None, self._own_template, text=self._raw_text(problem, messages)))
+        return self.of_call(problem, messages, {})
+
+    def of_call(self, problem: Problem, messages: Messages, variables: dict[str, Any]) -> Opening:
+        """What to ask the server for, to answer an agent. Its messages stand as they are."""
+        variables = self.prompting.chat_template_kwargs | problem.chat_template_kwargs | variables
         continued = self.prompting.prompt_format == "continue" and messages[-1]["role"] == "assistant"
-        variables = self.prompting.chat_template_kwargs | problem.chat_template_kwargs
         return Opening(messages, PromptRequest(messages, self._own_template, variables, continued))
+
+    def require_chats(self) -> None:
+        """Refuse raw prompts, for an agent."""
+        if self._all_raw:
+            raise UserError(
+                "An agent sends chats, and the prompts are raw text",
+                "give a --chat-template, and leave out --prompt-format raw",
+                code="chat_template_missing",
+            )
 
     async def build(self, opening: Opening) -> Prompt:
         """The ids that an episode begins with."""

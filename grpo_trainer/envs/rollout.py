@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.envs.prompts import Prompts, PromptTooLong
+from grpo_trainer.envs.prompts import Opening, Prompts, PromptTooLong
+from grpo_trainer.envs.recorder import Recorder, Turn
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.net.connections import most_requests
@@ -64,6 +65,7 @@ class Sampler:
         self._server, self.options = server, options
         self._slots = asyncio.Semaphore(most_requests())
         self.prompts = Prompts(self._call, options)
+        self.settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         self.oldest_version: WeightVersion | None = None
         """A server with older weights, or another trainer's, is told not to answer."""
 
@@ -108,43 +110,26 @@ class Policy:
         self.finish_reason = "stop"
         self._seeds = Random(f"{group.seed} {number}")
         self._messages: Messages = []
-        self._samples: list[Sample] = []
         self._shown: dict[str, Any] = {}
-        self._version: WeightVersion | None
-        self._clear([])
+        self._recorder = Recorder(group.settings["temperature"])
 
     async def begin(self, messages: Messages) -> None:
         """Begin a new sample from this chat. Any earlier one stays part of the episode."""
-        options, prompts, most_tokens = self._sampler.options, self._sampler.prompts, self.group.max_token_len
         with _failing_if_refused():
-            opening = prompts.opening(self.group.problem, messages, self.group.is_held_out)
-            prompt: Prompt = await self.group.once(opening, lambda: prompts.build(opening))
-        self._limit = min(prompt.max_model_len, most_tokens) if most_tokens > 0 else prompt.max_model_len
-        if len(prompt.tokens) > (most := min(self._limit - 1, options.max_prompt_tokens or self._limit)):
-            raise PromptTooLong(f"{len(prompt.tokens)} tokens, where {most} fit")
-        self._samples, self._messages = self._all_samples(), [{"content": None} | each for each in opening.messages]
-        self._opening, self._shown = opening, {"prompt_text": prompt.text, "prompt_messages": len(self._messages)}
-        self._clear(prompt.tokens)
+            opening = self._sampler.prompts.opening(self.group.problem, messages, self.group.is_held_out)
+        prompt, self._limit = await self.group.once(opening, lambda: self.build(opening))
+        self._opening, self._tokens = opening, prompt.tokens
+        self.show(opening, prompt)
 
     async def respond(self, stop: Sequence[str] = (), with_group: bool = False) -> str:
         """Sample the model's next turn, and return its text.
 
         `with_group` is for a prompt that all of the group's episodes have: one request then samples for them all.
         """
-        group, choice = self.group, self._number if with_group else 0
-        settings = group.settings | {"stop": [*stop, *self._sampler.options.prompts.stop]}
-        settings |= {"n": group.size, "seed": group.seed} if with_group else {"seed": self._seeds.getrandbits(48)}
-        generate = partial(self._sampler.generate, list(self._tokens), self._limit, settings)
-        reply: GenerateReply = await (group.once(self._tokens, generate) if with_group else generate())
-
-        ids = reply.token_ids[choice]
-        self._positions += range(len(self._tokens), len(self._tokens) + len(ids))
-        self._tokens += ids
-        self._logprobs += [position[0][token] for token, position in zip(ids, reply.logprobs[choice], strict=True)]
-        self._version = self._version or reply.weight_version
-        self._messages = [*self._messages, {"role": "assistant", "content": reply.text[choice]}]
-        self.finish_reason = reply.finish_reasons[choice]
-        return reply.text[choice]
+        turn = await self.sample(self._tokens, self._limit, stop, with_group)
+        self._tokens = turn.prompt + turn.ids
+        self.record(turn, {"role": "assistant", "content": turn.text})
+        return turn.text
 
     async def observe(self, messages: Messages) -> bool:
         """Add the environment's reply to the sample. Returns False, and adds nothing, if no turn could follow it."""
@@ -155,29 +140,49 @@ class Policy:
             raise EpisodeFailed(Failure(f"an observation has {error}")) from None
         if len(self._tokens) + len(ids) >= self._limit:
             return False
-        self._tokens += ids
+        self._tokens = self._tokens + ids
         self._messages = [*self._messages, *({"content": None} | each for each in messages)]
         return True
 
     def episode(self, reward: float = 0.0) -> Episode:
         """All that has been recorded. If the model has written nothing, one sample without trained tokens stands in."""
-        samples = self._all_samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
+        samples = self._recorder.samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
         return Episode(samples, float(reward), self._messages, self.finish_reason, **self._shown)
 
-    def _all_samples(self) -> list[Sample]:
-        if not self._positions:
-            return self._samples
-        arrays, temperature = {"sampler_logprobs": np.array(self._logprobs)}, self.group.settings["temperature"]
-        return [
-            *self._samples,
-            Sample(np.array(self._tokens), np.array(self._positions), arrays, temperature, self._version),
-        ]
+    # The steps of a turn, for a rollout whose calls overlap, or may be lost on their way.
 
-    def _clear(self, prompt: list[int]) -> None:
-        self._tokens = list(prompt)
-        self._positions: list[int] = []
-        self._logprobs: list[float] = []
-        self._version = None
+    async def build(self, opening: Opening, is_first: bool = True) -> tuple[Prompt, int]:
+        """A chat's prompt, and the most tokens that its sample may have. --max-prompt-tokens binds only the first."""
+        with _failing_if_refused():
+            prompt = await self._sampler.prompts.build(opening)
+        trainers_most = self.group.max_token_len
+        limit = min(prompt.max_model_len, trainers_most) if trainers_most > 0 else prompt.max_model_len
+        if len(prompt.tokens) > (
+            most := min(limit - 1, (is_first and self._sampler.options.max_prompt_tokens) or limit)
+        ):
+            raise PromptTooLong(f"{len(prompt.tokens)} tokens, where {most} fit")
+        return prompt, limit
+
+    async def sample(self, prompt: list[int], limit: int, stop: Sequence[str] = (), with_group: bool = False) -> Turn:
+        """Sample after these ids, up to `limit` tokens in all. Nothing is recorded."""
+        group, choice = self.group, self._number if with_group else 0
+        settings = group.settings | {"stop": [*stop, *self._sampler.options.prompts.stop]}
+        settings |= {"n": group.size, "seed": group.seed} if with_group else {"seed": self._seeds.getrandbits(48)}
+        generate = partial(self._sampler.generate, prompt, limit, settings)
+        reply: GenerateReply = await (group.once(prompt, generate) if with_group else generate())
+        ids = reply.token_ids[choice]
+        logprobs = [position[0][token] for token, position in zip(ids, reply.logprobs[choice], strict=True)]
+        return Turn(prompt, ids, logprobs, reply.text[choice], reply.finish_reasons[choice], reply.weight_version)
+
+    def show(self, opening: Opening, prompt: Prompt) -> None:
+        """Make this the chat that graders and people see."""
+        self._messages = [{"content": None} | each for each in opening.messages]
+        self._shown = {"prompt_text": prompt.text, "prompt_messages": len(self._messages)}
+
+    def record(self, turn: Turn, message: dict[str, Any], fork: str = "new_chat") -> None:
+        """Have a turn trained, and add its message to the chat. `fork` is the cause, should it start a sample."""
+        self._recorder.add(turn, fork)
+        self._messages, self.finish_reason = [*self._messages, message], turn.finish_reason
 
 
 @contextmanager

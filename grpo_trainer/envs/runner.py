@@ -4,7 +4,7 @@ import asyncio
 import logging
 import statistics
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from random import Random
@@ -54,30 +54,28 @@ class Evaluation:
 class EpisodeRunner:
     """Runs a task's rollouts against a server."""
 
-    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient) -> None:
-        self._task, self.rubric, self._sampling = task, rubric, options.sampling
-        self._rollout: Rollout = OneQuestion()
-        if isinstance(task.environment, MultiTurnEnvironment):
-            self._rollout = Conversation(task.environment, options)
+    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient, rollout: Rollout) -> None:
+        self._task, self.rubric, self._sampling, self._rollout = task, rubric, options.sampling, rollout
         self.sampler = Sampler(server, options)
         self.step = self.max_steps = 0
         """The trainer's progress, for graders."""
-        self._settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         self._watch, self._failures = FailureWatch(), FailureLog()
         self._settling: asyncio.Future[None] | None = None
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
-        group = await self._group(GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len))
+        group = await self._group(
+            GroupRequests(self.sampler, problem, size, seed, self.sampler.settings, max_token_len)
+        )
         _settle_rewards(group.episodes)
-        group.sampling = self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
+        group.sampling = self.sampler.settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
         group.prompting = msgspec.to_builtins(self.sampler.prompts.prompting)
         return group
 
     async def evaluate(self, samples: int = 1, max_token_len: int = -1) -> Evaluation:
         """Play `samples` episodes of each held-out problem. A lone one is greedy."""
         slots, seeds = asyncio.Semaphore(MAX_GROUPS_IN_FLIGHT), Random(self._sampling.seed)
-        sampling = {"temperature": 0.0} if samples == 1 else self._settings
+        sampling = {"temperature": 0.0} if samples == 1 else self.sampler.settings
 
         async def attempt(problem: Problem, seed: int) -> list[Episode] | None:
             async with slots:
@@ -209,7 +207,14 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
     log.info("%s: %s; graded by %s", task.name, sizes, " + ".join(named) or "its steps", extra=NEWS)
-    async with open_rubric(task.graders, options.graders) as rubric:
-        runner = EpisodeRunner(options, task, rubric, server)
+    async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
+        runner = EpisodeRunner(options, task, rubric, server, rollout)
         await try_graders(rubric, task.train)
         yield runner
+
+
+def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManager[Rollout]:
+    """The way in which this task's episodes are played, with whatever that has to keep running."""
+    if isinstance(task.environment, MultiTurnEnvironment):
+        return nullcontext(Conversation(task.environment, options))
+    return nullcontext(OneQuestion())

@@ -52,7 +52,7 @@ class Route:
         except UserError as error:
             return Unsupported.STATUS if is_unsupported(error) else 422, error_body(error)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            refusal = _refusal(error, body)
+            refusal = unreadable(error, body)
             return refusal.status, error_body(refusal)
 
     def _arguments(self, body: bytes, query: Mapping[str, str]) -> tuple[Any, ...]:
@@ -103,7 +103,7 @@ def too_large() -> Refused:
     return Refused(413, f"The body is over {BODY_BYTES} bytes", "send less at a time", code="over_limit")
 
 
-def _refusal(error: Exception, body: bytes) -> Refused:
+def unreadable(error: Exception, body: bytes) -> Refused:
     """The reply to a body that could not be read."""
     if isinstance(error, msgspec.ValidationError):
         return Refused(422, str(error), code="request_invalid")

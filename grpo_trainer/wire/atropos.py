@@ -50,6 +50,8 @@ class PostedGroup(Struct):
     """The API fills it in for a registered environment."""
     episode_ids: list[int | str] | None = None
     """Rows with the same id are one episode. Without ids, each row is an episode."""
+    forks: dict[int, Annotated[str, Meta(pattern=r"\A\w{1,40}\Z")]] | None = None
+    """The cause, for each sequence that its episode started beside an earlier one."""
     finish_reasons: list[str] | None = None
     reward_parts: dict[str, list[float | None]] | None = None
     """Each grader's scores, before its weight. None where it did not apply."""
@@ -235,6 +237,7 @@ def to_posted(group: Group) -> PostedGroup:
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
+        forks={row: each.fork for row, each in enumerate(samples) if each.fork} or None,
         finish_reasons=[episode.finish_reason or "stop" for episode in episodes],
         overrides=overrides if any(overrides) else None,
         reward_parts={name: [episode.reward_parts.get(name) for episode in episodes] for name in graders},
@@ -270,7 +273,7 @@ def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
         arrays["advantages"] = np.ones(len(positions)) if advantages is None else advantages
     temperature = 1.0 if supervised else max(posted.temperature(row, temperature), MIN_TEMPERATURE)
     tokens = np.fromiter(posted.tokens[row], np.int64, count=len(posted.tokens[row]))
-    return Sample(tokens, positions, arrays, temperature, posted.weight_version)
+    return Sample(tokens, positions, arrays, temperature, posted.weight_version, (posted.forks or {}).get(row))
 
 
 def _item_at(items: list[Any] | None, row: int) -> Any:

@@ -30,6 +30,8 @@ class Sample:
     temperature: float = 1.0
     version: WeightVersion | None = None
     """Of the weights that sampled its oldest token."""
+    fork: str | None = None
+    """Why its first prompt extended none of the episode's other samples. None for the sample that came first."""
 
     def __post_init__(self) -> None:
         self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int32)

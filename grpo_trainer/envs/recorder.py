@@ -1,0 +1,71 @@
+"""Makes samples of an episode's turns: each sampled token is trained once, after the ids that it was sampled after."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from grpo_trainer.wire.episodes import Sample
+from grpo_trainer.wire.weights import WeightVersion
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One completion, with the ids that it was sampled after."""
+
+    prompt: list[int]
+    ids: list[int]
+    logprobs: list[float]
+    text: str
+    finish_reason: str
+    version: WeightVersion | None
+
+
+@dataclass(eq=False)
+class _Sequence:
+    """A sample that further turns may join."""
+
+    version: WeightVersion | None
+    fork: str | None
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+    def is_prefix_of(self, prompt: list[int]) -> bool:
+        # An episode's samples mostly begin alike, so their ends rule them out sooner.
+        end = len(self.tokens)
+        return prompt[max(end - 16, 0) : end] == self.tokens[-16:] and prompt[:end] == self.tokens
+
+
+class Recorder:
+    """The samples of one episode."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._sequences: list[_Sequence] = []
+
+    def add(self, turn: Turn, fork: str = "new_chat") -> None:
+        """Append a turn to the longest sample that its prompt begins with. Else it starts one, for the cause `fork`."""
+        if not turn.ids:
+            return
+        if extended := [each for each in self._sequences if each.is_prefix_of(turn.prompt)]:
+            self._sequences.remove(sequence := max(extended, key=lambda each: len(each.tokens)))
+        else:
+            sequence = _Sequence(turn.version, fork if self._sequences else None)
+        sequence.tokens = turn.prompt + turn.ids
+        sequence.positions += range(len(turn.prompt), len(sequence.tokens))
+        sequence.logprobs += turn.logprobs
+        self._sequences.append(sequence)
+
+    def samples(self) -> list[Sample]:
+        """The samples so far. The last one ends with the latest turn."""
+        return [
+            Sample(
+                np.array(each.tokens),
+                np.array(each.positions),
+                {"sampler_logprobs": np.array(each.logprobs)},
+                self._temperature,
+                each.version,
+                each.fork,
+            )
+            for each in self._sequences
+        ]
