@@ -26,7 +26,7 @@ TRACKER_SECONDS = 2.0
 SAVING_SECONDS = 600.0
 """How long a trainer that is told to stop gets for its checkpoint."""
 _prctl = ctypes.CDLL(None).prctl
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _PARENT_FLAG = "--parent="
 
 
@@ -89,6 +89,11 @@ class Child:
 
 def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """Have a descendant whose parent ends become this process's child, and not init's."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 @dataclass(frozen=True)

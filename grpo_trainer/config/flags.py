@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import tyro
 from tyro.conf import OmitArgPrefixes
 
+from grpo_trainer.config.agents import AGENT_MAX_TURNS
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.fields import flags_of, passes_flags_on
 from grpo_trainer.config.files import flags_from_file, is_resolved, stored_vllm_args
@@ -86,7 +87,10 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
     for name, value in vars(flat).items():
         if isinstance(value, int) and abs(value) > sys.float_info.max:  # No check of its range could compare it.
             raise UserError(f"{flag(name)} has hundreds of digits", "give a smaller number", code="flag_invalid")
-    config = config_type.from_flags(**vars(flat))
+    values = vars(flat)
+    if (values.get("agent") or values.get("agent_command")) and "--max-turns" not in given:
+        values["max_turns"] = AGENT_MAX_TURNS
+    config = config_type.from_flags(**values)
     if others:
         _refuse_unless_for_vllm(config, command, others)
     return config.with_flags(vllm_args=tuple(others)) if others else config

@@ -26,7 +26,7 @@ Config = TypeVar("Config", bound=Options)
 FORMAT_VERSION = 1
 PATH_FIELDS = ("model_name", "data", "eval_data", "chat_template")
 """Texts that may be a path. A field of the type Path needs no mention."""
-CODE_FIELDS = ("reward", "env", "objective", "advantage")
+CODE_FIELDS = ("reward", "env", "objective", "advantage", "agent")
 """Texts that may be FILE.py:NAME or model:FOLDER."""
 OUTPUT_FIELDS = ("save_path", "state_dir")
 """Paths that a run writes to, and that have no fingerprint."""

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 
 from tyro.conf import Suppress
 
+from grpo_trainer.config.agents import AgentOptions
 from grpo_trainer.config.checks import flag, in_range, is_url, require
 from grpo_trainer.config.options import CodeOptions, Options
 from grpo_trainer.config.prompts import PromptOptions, TemplateOptions
@@ -129,9 +130,11 @@ class TaskOptions(CodeOptions):
     eval_limit: int | None = None
     """Evaluate on only the first so many held-out problems. 0 evaluates on none."""
     max_turns: int = 4
-    """The most turns of the model's in one episode."""
+    """The most turns of the model's in one episode. For an agent, whose every call is one, the default is 64."""
     tool_timeout: float = 300.0
-    """Seconds after which a reset or a step that has not returned fails its episode."""
+    """Seconds after which a reset or a step that has not returned fails its episode, as does an agent that neither
+    calls the model nor ends."""
+    agents: AgentOptions = AgentOptions()
     dataset: DataOptions = DataOptions()
     prompts: PromptOptions = PromptOptions()
     template: TemplateOptions = TemplateOptions()
@@ -143,6 +146,12 @@ class TaskOptions(CodeOptions):
         in_range(self, "max_prompt_tokens", "max_turns", low=1)
         in_range(self, "eval_limit", low=0)
         in_range(self, "tool_timeout", low=0, above=True)
+        require(
+            self.system_prompt is None or not self.agents.has_agent,
+            "An agent writes its own messages, so --system-prompt has no place in them",
+            "put the text into the agent",
+            code="flags_conflict",
+        )
 
     @property
     def environment(self) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.agents.rollout import open_agent
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.failures import FailureWatch
@@ -140,14 +141,17 @@ class EpisodeRunner:
 
     async def _grade(self, problem: Problem, group: Group) -> list[Failure]:
         """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
-        if not (episodes := [episode for episode in group.episodes if episode.failure is None]):
+        if not (
+            episodes := [episode for episode in group.episodes if episode.failure is None and episode.needs_grading]
+        ):
             return []
-        request = request_for(problem, [(each.messages[-1]["content"], _last_turn_ids(each)) for each in episodes])
+        request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
         for at, (episode, grade) in enumerate(zip(episodes, scores.total.grades, strict=True)):
-            episode.reward_parts = scores.parts[at] | ({STEPS: episode.reward} if has_steps else {})
+            steps = {STEPS: episode.reward} if has_steps and episode.completion is None else {}
+            episode.reward_parts = scores.parts[at] | steps | episode.reward_parts
             episode.logged, episode.scored = scores.total.logged.get(at, {}), bool(episode.reward_parts)
             if isinstance(grade, float):
                 episode.reward += grade
@@ -179,8 +183,13 @@ def _settle_rewards(episodes: list[Episode]) -> None:
 
 
 def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
+    def verdict(episode: Episode) -> float | None:
+        if episode.failure:
+            return 0.0
+        return episode.reward_parts.get(first) if episode.needs_grading else episode.reward
+
     played = [episode for episodes in groups for episode in episodes]
-    judged = [episodes for episodes in groups if any(first in each.reward_parts or each.failure for each in episodes)]
+    judged = [episodes for episodes in groups if any(verdict(each) is not None for each in episodes)]
     if not judged:
         log.warning("the first grader, %s, applies to no held-out problem, so none counts as correct", first)
     scores: dict[str, list[Any]] = {}
@@ -188,11 +197,15 @@ def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
         for name, score in episode.reward_parts.items():
             scores.setdefault(name, []).append(score)
     return Evaluation(
-        [sum(episode.reward_parts.get(first, 0) >= 1 for episode in episodes) for episodes in judged or groups],
+        [sum((verdict(episode) or 0) >= 1 for episode in episodes) for episodes in judged or groups],
         {name: statistics.fmean(values) for name, values in scores.items()},
         sum(episode.grader_error is not None for episode in played),
         sum(episode.failure is not None for episode in played),
     )
+
+
+def _text_to_grade(episode: Episode) -> str:
+    return episode.messages[-1]["content"] if episode.completion is None else episode.completion
 
 
 def _last_turn_ids(episode: Episode) -> list[int]:
@@ -206,7 +219,10 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     """Start the task's graders, try them, and yield a runner."""
     named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
-    log.info("%s: %s; graded by %s", task.name, sizes, " + ".join(named) or "its steps", extra=NEWS)
+    graders = " + ".join(named)
+    if options.agents.has_agent:
+        graders = f"the agent's reward{graders and (' + ' if options.graders.reward else ', or else ')}{graders}"
+    log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
     async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
         runner = EpisodeRunner(options, task, rubric, server, rollout)
         await try_graders(rubric, task.train)
@@ -215,6 +231,8 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
 
 def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManager[Rollout]:
     """The way in which this task's episodes are played, with whatever that has to keep running."""
+    if options.agents.has_agent:
+        return open_agent(options, task)
     if isinstance(task.environment, MultiTurnEnvironment):
         return nullcontext(Conversation(task.environment, options))
     return nullcontext(OneQuestion())

@@ -61,7 +61,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     """Unless `graded`, it may be left without a grader."""
     if options.dataset.data_url:
         return _served_task(options, options.dataset.data_url)
-    given = options.environment
+    given, graded = options.environment, graded and not options.agents.has_agent  # It may return its own reward.
     environment = _environment(given, options, graded)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
@@ -99,7 +99,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
     graders = options.graders.weighted_rewards or {
         name: weight for name, weight in found.graders.items() if name in GRADERS
     }
-    if not graders:
+    if not graders and not options.agents.has_agent:
         raise UserError(
             f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
         )

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -125,6 +126,8 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
         elif name == "chat_template_kwargs" and isinstance(value, Mapping):
             words.append(f"{flag(name)}={json.dumps(dict(value))}")
+        elif name == "agent_command" and isinstance(value, list | tuple):
+            words.append(f"{flag(name)}={shlex.join(map(str, value))}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:

@@ -27,6 +27,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         for name, score in episode.reward_parts.items():
             by_source[f"reward/part/{name}"].append(score)
     used = [group.data_indices for group in fresh if group.data_indices]
+    forks = Counter(sample.fork for episode in episodes for sample in episode.samples if sample.fork)
     return {
         "reward/mean": _mean([episode.reward for episode in episodes if episode.scored]),
         **{key: fmean(values) for key, values in by_source.items() if values},
@@ -36,6 +37,8 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in used),
         "episode/failed_share": _mean([episode.has_failed for episode in episodes]) or 0.0,
         "episode/samples_mean": _mean([len(episode.samples) for episode in episodes]),
+        "episode/turns_mean": _mean([episode.turns for episode in episodes]),
+        **{f"episode/fork/{cause}": count / len(episodes) for cause, count in forks.items()},
         "completion/length_mean": _mean(lengths),
         "completion/length_max": max(lengths, default=None),
         "completion/cut_off_share": _mean([episode.is_cut_off for episode in episodes if episode.finish_reason]),

@@ -79,11 +79,19 @@ class Episode:
     prompt_text: str = ""
     prompt_messages: int = 0
     """The last sample's prompt as decoded from its ids, and how many of the messages it holds. Only in the sampler."""
+    completion: str | None = None
+    needs_grading: bool = True
+    """An agent's text for the graders, and False where its own reward is all. Only in the sampler."""
 
     @property
     def trained_tokens(self) -> int:
         """How many tokens the model wrote, over all samples."""
         return sum(len(sample.positions) for sample in self.samples)
+
+    @property
+    def turns(self) -> int:
+        """How many completions the model wrote: the unbroken runs of trained tokens, over all samples."""
+        return sum(int((np.diff(sample.positions, prepend=-1) > 1).sum()) for sample in self.samples)
 
     @property
     def has_failed(self) -> bool:
