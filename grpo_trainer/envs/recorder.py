@@ -25,7 +25,6 @@ class _Sequence:
     """A sample that further turns may join."""
 
     version: WeightVersion | None
-    fork: str | None
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -42,6 +41,8 @@ class Recorder:
     def __init__(self, temperature: float) -> None:
         self._temperature = temperature
         self._sequences: list[_Sequence] = []
+        self.forks: list[str] = []
+        """The cause of each sample after the first."""
 
     def add(self, turn: Turn, fork: str = "new_chat") -> None:
         """Append a turn to the longest sample that its prompt begins with. Else it starts one, for the cause `fork`."""
@@ -50,7 +51,8 @@ class Recorder:
         if extended := [each for each in self._sequences if each.is_prefix_of(turn.prompt)]:
             self._sequences.remove(sequence := max(extended, key=lambda each: len(each.tokens)))
         else:
-            sequence = _Sequence(turn.version, fork if self._sequences else None)
+            sequence = _Sequence(turn.version)
+            self.forks += [fork] if self._sequences else []
         sequence.tokens = turn.prompt + turn.ids
         sequence.positions += range(len(turn.prompt), len(sequence.tokens))
         sequence.logprobs += turn.logprobs
@@ -65,7 +67,6 @@ class Recorder:
                 {"sampler_logprobs": np.array(each.logprobs)},
                 self._temperature,
                 each.version,
-                each.fork,
             )
             for each in self._sequences
         ]

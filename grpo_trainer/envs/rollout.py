@@ -93,6 +93,7 @@ class GroupRequests:
     """The trainer's longest sequence, or -1."""
     is_held_out: bool = False
     in_order: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_hung: bool = False
     _calls: dict[str, asyncio.Future[Any]] = field(default_factory=dict)
 
     async def once(self, key: Any, call: Callable[[], Awaitable[Any]]) -> Any:
@@ -108,6 +109,8 @@ class Policy:
     def __init__(self, group: GroupRequests, number: int) -> None:
         self.group, self._sampler, self._number = group, group.sampler, number
         self.finish_reason = "stop"
+        self.earned = 0.0
+        """The reward of the turns so far. An episode that breaks off keeps it, if it is a penalty."""
         self._seeds = Random(f"{group.seed} {number}")
         self._messages: Messages = []
         self._shown: dict[str, Any] = {}
@@ -147,7 +150,9 @@ class Policy:
     def episode(self, reward: float = 0.0) -> Episode:
         """All that has been recorded. If the model has written nothing, one sample without trained tokens stands in."""
         samples = self._recorder.samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
-        return Episode(samples, float(reward), self._messages, self.finish_reason, **self._shown)
+        return Episode(
+            samples, float(reward), self._messages, self.finish_reason, forks=self._recorder.forks, **self._shown
+        )
 
     # The steps of a turn, for a rollout whose calls overlap, or may be lost on their way.
 
@@ -174,10 +179,14 @@ class Policy:
         logprobs = [position[0][token] for token, position in zip(ids, reply.logprobs[choice], strict=True)]
         return Turn(prompt, ids, logprobs, reply.text[choice], reply.finish_reasons[choice], reply.weight_version)
 
-    def show(self, opening: Opening, prompt: Prompt) -> None:
-        """Make this the chat that graders and people see."""
+    def show(self, opening: Opening, prompt: Prompt, other_chats: Sequence[Messages] = ()) -> None:
+        """Make this the episode's transcript, which graders and people see."""
         self._messages = [{"content": None} | each for each in opening.messages]
-        self._shown = {"prompt_text": prompt.text, "prompt_messages": len(self._messages)}
+        self._shown = {
+            "prompt_text": prompt.text,
+            "prompt_messages": len(self._messages),
+            "other_chats": list(other_chats),
+        }
 
     def record(self, turn: Turn, message: dict[str, Any], fork: str = "new_chat") -> None:
         """Have a turn trained, and add its message to the chat. `fork` is the cause, should it start a sample."""
@@ -191,6 +200,6 @@ def _failing_if_refused() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if error.code not in ("chat_refused", "chat_template_failed", "request_invalid"):
+        if error.code not in ("chat_refused", "chat_template_failed", "request_invalid", "over_limit"):
             raise
         raise EpisodeFailed(Failure(f"its messages make no prompt: {error}")) from None

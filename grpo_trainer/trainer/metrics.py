@@ -27,7 +27,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         for name, score in episode.reward_parts.items():
             by_source[f"reward/part/{name}"].append(score)
     used = [group.data_indices for group in fresh if group.data_indices]
-    forks = Counter(sample.fork for episode in episodes for sample in episode.samples if sample.fork)
+    forks = Counter(cause for episode in episodes for cause in episode.forks)
     return {
         "reward/mean": _mean([episode.reward for episode in episodes if episode.scored]),
         **{key: fmean(values) for key, values in by_source.items() if values},

@@ -30,8 +30,6 @@ class Sample:
     temperature: float = 1.0
     version: WeightVersion | None = None
     """Of the weights that sampled its oldest token."""
-    fork: str | None = None
-    """Why its first prompt extended none of the episode's other samples. None for the sample that came first."""
 
     def __post_init__(self) -> None:
         self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int32)
@@ -63,7 +61,7 @@ class Episode:
     samples: list[Sample]
     reward: float = 0.0
     messages: list[dict[str, Any]] = field(default_factory=list)
-    """The chat, for grading and display. It is never tokenised again."""
+    """The transcript, for grading and display: the chat that ended the episode. It is never tokenised again."""
     finish_reason: str | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
     """Each grader's score, before its weight. A grader that did not apply is left out."""
@@ -82,16 +80,20 @@ class Episode:
     completion: str | None = None
     needs_grading: bool = True
     """An agent's text for the graders, and False where its own reward is all. Only in the sampler."""
+    other_chats: list[list[dict[str, Any]]] = field(default_factory=list)
+    """For display: the chats that an agent left behind, such as a sub-agent's. Fewer than there are samples."""
+    forks: list[str] = field(default_factory=list)
+    """For each sample after the first, why it could not extend an earlier one."""
+
+    @property
+    def turns(self) -> int:
+        """How many completions the model wrote. Each is one unbroken run of trained tokens."""
+        return sum(int((np.diff(sample.positions, prepend=-1) > 1).sum()) for sample in self.samples)
 
     @property
     def trained_tokens(self) -> int:
         """How many tokens the model wrote, over all samples."""
         return sum(len(sample.positions) for sample in self.samples)
-
-    @property
-    def turns(self) -> int:
-        """How many completions the model wrote: the unbroken runs of trained tokens, over all samples."""
-        return sum(int((np.diff(sample.positions, prepend=-1) > 1).sum()) for sample in self.samples)
 
     @property
     def has_failed(self) -> bool:

@@ -3,12 +3,14 @@
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
+from grpo_trainer.engines.prompts.forms import text_of, with_calls
 from grpo_trainer.envs.recorder import Turn
 from grpo_trainer.errors import Refused
 from grpo_trainer.wire.atropos import too_deep
@@ -84,6 +86,8 @@ class Choice:
 
     turn: Turn
     message: Json
+    """As templates take it: the content is a text, and a call's arguments are an object."""
+    met_stop_text: bool
 
 
 def read_request(fields: Json) -> ChatRequest:
@@ -91,11 +95,24 @@ def read_request(fields: Json) -> ChatRequest:
     request = msgspec.convert(fields, ChatRequest)
     msgspec.convert(request.messages, list[_Message])
     msgspec.convert(request.tools, list[_Tool] | None)
+    request.messages = list(map(_for_templates, request.messages))
     if too_deep([request.messages, request.tools, request.chat_template_kwargs]):
         raise Refused(400, f"The request is nested over {NESTING} levels deep.", code="over_limit")
     if fields.get("functions"):
         raise Refused(400, "The request has 'functions'", "send them as 'tools'", code="option_unsupported")
     return request
+
+
+def _for_templates(message: Json) -> Json:
+    """Clients send a call's arguments as text, and null for fields that a template expects to be absent."""
+
+    def as_object(arguments: Any) -> Any:
+        with suppress(TypeError, msgspec.DecodeError):
+            return msgspec.json.decode(arguments, type=Json)
+        return arguments
+
+    present = {name: value for name, value in message.items() if name == "content" or value not in (None, [])}
+    return with_calls(present, "arguments", as_object)
 
 
 def unfollowed(fields: Json, settings: Json) -> Json:
@@ -135,10 +152,10 @@ def _choice(request: ChatRequest, choice: Choice) -> Json:
         {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
         for token, logprob in zip(turn.ids, turn.logprobs, strict=True)
     )
-    has_calls = choice.message.get("tool_calls") and turn.finish_reason == "stop"
+    message, has_calls = with_calls(choice.message, "arguments", text_of), "tool_calls" in choice.message
     return {
-        "message": choice.message,
-        "finish_reason": "tool_calls" if has_calls else turn.finish_reason,
+        "message": message | {"content": message["content"] or None} if has_calls else message,
+        "finish_reason": "tool_calls" if has_calls and turn.finish_reason == "stop" else turn.finish_reason,
         "logprobs": {"content": list(entries)} if request.logprobs else None,
         **({"token_ids": turn.ids} if request.return_token_ids else {}),
     }
