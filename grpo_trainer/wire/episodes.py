@@ -77,6 +77,9 @@ class Episode:
     prompt_text: str = ""
     prompt_messages: int = 0
     """The last sample's prompt as decoded from its ids, and how many of the messages it holds. Only in the sampler."""
+    completion: str | None = None
+    needs_grading: bool = True
+    """An agent's text for the graders, and False where its own reward is all. Only in the sampler."""
     other_chats: list[list[dict[str, Any]]] = field(default_factory=list)
     """For display: the chats that an agent left behind, such as a sub-agent's. Fewer than there are samples."""
     forks: list[str] = field(default_factory=list)
