@@ -36,7 +36,7 @@ roles_taking() {
     --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
-        --max-new-tokens | --max-prompt-tokens | --max-turns | --top-[kp] | --tool-timeout | --request-timeout | \
+        --max-new-tokens | --max-prompt-tokens | --max-turns | --tools | --top-[kp] | --tool-timeout | --request-timeout | \
         --data-encoding | --prompt-format | --chat-template* | --stop | \
         --agent | --agent-command | --max-agents) echo env ;;
     --engine | --dtype | --max-model-len | --tensor-parallel-size | --*gpu-memory-utilization | --vllm-gpu | \

@@ -26,7 +26,7 @@ Config = TypeVar("Config", bound=Options)
 FORMAT_VERSION = 1
 PATH_FIELDS = ("model_name", "data", "eval_data", "chat_template")
 """Texts that may be a path. A field of the type Path needs no mention."""
-CODE_FIELDS = ("reward", "env", "objective", "advantage", "agent")
+CODE_FIELDS = ("reward", "env", "objective", "advantage", "agent", "tools")
 """Texts that may be FILE.py:NAME or model:FOLDER."""
 OUTPUT_FIELDS = ("save_path", "state_dir")
 """Paths that a run writes to, and that have no fingerprint."""
@@ -187,6 +187,8 @@ def _source(field: str, value: str | Path, working_folder: Path) -> Source:
         return Source(text, str(_absolute(working_folder / value)))
     if field not in CODE_FIELDS:
         forms = [("", text, ""), ("", before, colon + after)]  # A folder of data may have a :SUBSET.
+    elif field == "tools" and not before.endswith(".py"):
+        forms = [("", text, "")]
     elif text.startswith(_MODEL):
         forms = [(_MODEL, text.removeprefix(_MODEL), "")]
     else:

@@ -129,11 +129,14 @@ class TaskOptions(CodeOptions):
     """Longer prompts are counted and passed over, as are those that leave no room for an answer."""
     eval_limit: int | None = None
     """Evaluate on only the first so many held-out problems. 0 evaluates on none."""
+    tools: tuple[str, ...] = ()
+    """What the model may call: FILE.py for its public functions, FILE.py:NAME for one function or a list, FILE.json
+    for JSON schemas. They run with your rights."""
     max_turns: int = 4
     """The most turns of the model's in one episode. For an agent, whose every call is one, the default is 64."""
     tool_timeout: float = 300.0
-    """Seconds after which a reset or a step that has not returned fails its episode, as does an agent that neither
-    calls the model nor ends."""
+    """Seconds after which a tool, a reset or a step that has not returned fails its episode, as does an agent that
+    neither calls the model nor ends."""
     agents: AgentOptions = AgentOptions()
     dataset: DataOptions = DataOptions()
     prompts: PromptOptions = PromptOptions()
@@ -150,6 +153,12 @@ class TaskOptions(CodeOptions):
             self.system_prompt is None or not self.agents.has_agent,
             "An agent writes its own messages, so --system-prompt has no place in them",
             "put the text into the agent",
+            code="flags_conflict",
+        )
+        require(
+            not (self.tools and self.agents.has_agent),
+            "An agent runs its own tools, so --tools has no place beside it",
+            "choose one",
             code="flags_conflict",
         )
 

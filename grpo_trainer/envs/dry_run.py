@@ -12,6 +12,7 @@ from grpo_trainer.errors import first_error
 from grpo_trainer.grading.pool import LocalGrader
 from grpo_trainer.grading.rubric import Rubric
 from grpo_trainer.net.async_client import AsyncClient, open_session
+from grpo_trainer.runs.report.transcripts import passages_of
 from grpo_trainer.wire.episodes import Episode, Group
 
 PROMPTS = 3
@@ -29,6 +30,7 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
     ):
         producer, tied = GroupProducer(options, task, runner, session), 0
         _show_columns(task, runner.rubric)
+        runner.tell = lambda note: print(_visible(f"=== {note}"))
         for number in range(1, PROMPTS + 1):
             group = await producer.next_group()
             problem = producer.last_problem
@@ -63,10 +65,10 @@ def _show(group: Group, rubric: Rubric) -> None:
         if episode.trained_tokens and episode.prompt_text != shown:
             print(f"--- the model sees {episode.samples[-1].positions[0]} tokens")
             print(_indented(shown := episode.prompt_text))
-        print(_visible(f"--- {_verdict(episode, rubric)}{', cut off' * episode.is_cut_off}"))
+        print(_visible(f"--- {_verdict(episode, rubric)}{', cut off' * episode.is_cut_off}{_shape(episode)}"))
         if episode.trained_tokens:
-            turns = episode.messages[episode.prompt_messages :]
-            print(_indented("\n".join(f"{each['role']}: {each['content']}" for each in turns)))
+            for message in episode.messages[episode.prompt_messages :]:
+                print(_indented("\n".join(f"{each.label}: {each.text}" for each in passages_of(message))))
         for title, cause in (("A GRADER FAILED", episode.grader_error), ("THE EPISODE FAILED", episode.failure)):
             if cause:
                 print(_indented(f"{title}: {cause}"))
@@ -80,6 +82,13 @@ def _verdict(episode: Episode, rubric: Rubric) -> str:
     scores |= {name: f"{score:g}" for name, score in episode.reward_parts.items()}
     parts = f" ({', '.join(f'{name} {score}' for name, score in scores.items())})" if scores else ""
     return f"reward {episode.reward:g}{parts}" if episode.scored else f"no reward, and no advantage{parts}"
+
+
+def _shape(episode: Episode) -> str:
+    if episode.turns < 2:
+        return ""
+    forks = f" (forks: {', '.join(episode.forks)})" if episode.forks else ""
+    return f"; {episode.turns} turns in {len(episode.samples)} sample{'s' * (len(episode.samples) > 1)}{forks}"
 
 
 def _indented(text: str) -> str:

@@ -66,6 +66,7 @@ class Prompts:
         """How the templated prompts begin, in the training problems (False) and in the held-out ones (True)."""
         self._warned: set[str] = set()
         self._check: TemplateCheck | None = None
+        self._tools: dict[str, Any] = {}
 
     async def settle(self, train: Iterable[Problem], held_out: Iterable[Problem]) -> None:
         """Ask the server for its template, and choose the format where the flags leave it open."""
@@ -125,7 +126,7 @@ class Prompts:
 
     def of_call(self, problem: Problem, messages: Messages, variables: dict[str, Any]) -> Opening:
         """What to ask the server for, to answer an agent. Its messages stand as they are."""
-        variables = self.prompting.chat_template_kwargs | problem.chat_template_kwargs | variables
+        variables = self.prompting.chat_template_kwargs | self._tools | problem.chat_template_kwargs | variables
         continued = self.prompting.prompt_format == "continue" and messages[-1]["role"] == "assistant"
         return Opening(messages, PromptRequest(messages, self._own_template, variables, continued))
 
@@ -175,9 +176,19 @@ class Prompts:
             self._check = await self._post(CHECK_PATH, self.prompting, TemplateCheck)
         return self._check
 
+    async def offer_tools(self, schemas: list[dict[str, Any]]) -> None:
+        """Put these tools into each prompt whose row has none of its own."""
+        await self.require_tools()
+        self._tools = {"tools": schemas}
+
+    @property
+    def has_raw_text(self) -> bool:
+        """True if some prompts go through no template."""
+        return self._all_raw or any(self._openings.values())
+
     async def require_tools(self) -> None:
         """Refuse a template under which a call, or its result, would be lost."""
-        if self._all_raw or any(self._openings.values()):
+        if self.has_raw_text:
             raise UserError(
                 "Tools need a chat template, and the prompts are raw text",
                 "give prompts that are not yet templated, leave out --prompt-format raw, and for a base model pass "

@@ -23,7 +23,7 @@ from grpo_trainer.wire.episodes import Episode, Sample
 from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.problems import Messages, Problem
-from grpo_trainer.wire.prompts import Prompt
+from grpo_trainer.wire.prompts import Prompt, Reply
 from grpo_trainer.wire.weights import WeightVersion
 
 # Graders and tools get tags such as <think>, even where they are special tokens.
@@ -133,6 +133,14 @@ class Policy:
         self._tokens = turn.prompt + turn.ids
         self.record(turn, {"role": "assistant", "content": turn.text})
         return turn.text
+
+    async def respond_with_calls(self, with_group: bool = False) -> Reply:
+        """As `respond`, but the turn is read as a message, with its reasoning and its tool calls."""
+        turn = await self.sample(self._tokens, self._limit, (), with_group)
+        reply = await self._sampler.prompts.parse(self._opening.request, turn.prompt, turn.ids)
+        self._tokens = turn.prompt + turn.ids
+        self.record(turn, reply.message)
+        return reply
 
     async def observe(self, messages: Messages) -> bool:
         """Add the environment's reply to the sample. Returns False, and adds nothing, if no turn could follow it."""

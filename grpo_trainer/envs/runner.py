@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import statistics
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +22,8 @@ from grpo_trainer.envs.failures import FailureWatch, GroupResult
 from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
+from grpo_trainer.envs.template_notes import template_notes
+from grpo_trainer.envs.tools.rollout import ToolUse
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog, as_reward, no_reward
 from grpo_trainer.grading.rubric import Rubric, open_rubric
@@ -60,6 +62,8 @@ class EpisodeRunner:
         self.sampler = Sampler(server, options)
         self.step = self.max_steps = 0
         """The trainer's progress, for graders."""
+        self.tell: Callable[[str], None] = lambda note: log.info("%s", note, extra=NEWS)
+        """Gets each finding of the template's check."""
         self._watch, self._failures = FailureWatch(), FailureLog()
         self._settling: asyncio.Future[None] | None = None
 
@@ -111,10 +115,16 @@ class EpisodeRunner:
     async def _settle_prompts(self) -> None:
         """It waits for the first group, so that an environment can register while its server starts."""
         train, held_out = (list(islice(each, PROBLEMS_CHECKED)) for each in (self._task.train, self._task.held_out))
-        await self.sampler.prompts.settle(train, held_out)
-        if isinstance(self._rollout, OneQuestion):
-            await self.sampler.prompts.check(train, False, self._task.place)
-            await self.sampler.prompts.check(held_out, True, self._task.place)
+        prompts = self.sampler.prompts
+        await prompts.settle(train, held_out)
+        if isinstance(self._rollout, ToolUse):
+            await prompts.offer_tools(self._rollout.schemas)
+        if isinstance(self._rollout, OneQuestion | ToolUse):
+            await prompts.check(train, False, self._task.place)
+            await prompts.check(held_out, True, self._task.place)
+        if not (isinstance(self._rollout, OneQuestion) or prompts.has_raw_text):
+            for note in template_notes(await prompts.check_template(), self.sampler.options):
+                self.tell(note)
 
     async def _play(self, group: GroupRequests) -> list[tuple[Episode, Failure | None]]:
         """Raises PromptTooLong only if that is so for every episode."""
@@ -148,6 +158,7 @@ class EpisodeRunner:
         ):
             return []
         request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
+        request.transcripts = [each.messages for each in episodes]
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
@@ -236,6 +247,8 @@ def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManag
     """The way in which this task's episodes are played, with whatever that has to keep running."""
     if options.agents.has_agent:
         return open_agent(options, task)
+    if options.tools:
+        return nullcontext(ToolUse(options, task))
     if isinstance(task.environment, MultiTurnEnvironment):
         return nullcontext(Conversation(task.environment, options))
     return nullcontext(OneQuestion())

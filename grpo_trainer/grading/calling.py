@@ -61,7 +61,9 @@ class RewardFunction:
     def grade(self, request: ScoreRequest, convention: Convention) -> Graded:
         """Whatever the function does, this returns."""
         graded, items = Graded([]), [_with_answer(item, request.typed_answer, convention) for item in request.items]
-        items = [{"transcript": request.transcript(at)} | item for at, item in enumerate(items)]  # A column stands.
+        # Only by name, since **kwargs may be taken for the row's columns. A column of that name stands.
+        if "transcript" in self.signature.parameters:
+            items = [{"transcript": request.transcript(at)} | item for at, item in enumerate(items)]
         if convention.batched:
             graded.grades = self._grade_batch(items, request, convention, graded)
         elif self.signature.concurrent:

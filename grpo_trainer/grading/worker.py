@@ -1,5 +1,6 @@
 """A grading process. It grades on its main thread, where signals work."""
 
+import inspect
 import logging
 import os
 import signal
@@ -50,7 +51,12 @@ def _method_of(environment: Any) -> Callable[..., Any]:
     def reward(prompt: Any, completion: str, answer: Any, completion_ids: Any = None, **columns: Any) -> Any:
         return environment.reward(Problem(prompt, "" if answer is None else answer, columns), completion)
 
-    return reward
+    def with_transcript(prompt: Any, completion: str, answer: Any, transcript: Any, **columns: Any) -> Any:
+        columns.pop("completion_ids", None)
+        problem = Problem(prompt, "" if answer is None else answer, columns)
+        return environment.reward(problem, completion, transcript=transcript)
+
+    return with_transcript if "transcript" in inspect.signature(environment.reward).parameters else reward
 
 
 def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool) -> None:

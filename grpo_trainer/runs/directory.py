@@ -106,7 +106,7 @@ class RunDirectory:
                 "unscored": [not episode.scored for episode in group.episodes],
                 "failures": [episode.failure or episode.grader_error for episode in group.episodes],
                 "logged": [episode.logged for episode in group.episodes],
-                "forks": [[each.fork for each in episode.samples if each.fork] for episode in group.episodes],
+                "forks": [episode.forks for episode in group.episodes],
                 "other_chats": [episode.other_chats for episode in group.episodes],
             }
             if any(episode.turns > 1 for episode in group.episodes):

@@ -124,6 +124,8 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
+        elif name == "tools":
+            words += _tool_words(value if isinstance(value, list | tuple) else [value], inputs)
         elif name == "chat_template_kwargs" and isinstance(value, Mapping):
             words.append(f"{flag(name)}={json.dumps(dict(value))}")
         elif name == "agent_command" and isinstance(value, list | tuple):
@@ -133,6 +135,14 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
         else:
             words.append(f"{flag(name)}={_word(name, value, inputs)}")
     return words + [str(each) for each in values.get("vllm_args") or ()]
+
+
+def _tool_words(tools: Sequence[Any], inputs: Inputs) -> list[str]:
+    """Functions and schemas travel in one pickle, so that tools still share what they share in the script."""
+    words = [os.path.expanduser(each) for each in tools if isinstance(each, str | os.PathLike)]
+    if objects := [each for each in tools if not isinstance(each, str | os.PathLike)]:
+        words.append(f"{_PLACEHOLDER}/{inputs.add_code('given_tools', objects)}")
+    return ["--tools", *words]
 
 
 def _word(stem: str, value: Any, inputs: Inputs) -> str:

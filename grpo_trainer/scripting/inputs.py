@@ -44,7 +44,7 @@ class Inputs:
 
     def add_code(self, stem: str, code: Any) -> str:
         name = getattr(getattr(code, "func", code), "__name__", type(code).__name__)
-        name = name if name.isidentifier() else stem
+        name = name if name.isidentifier() and not isinstance(code, list) else stem
         try:
             self._files[f"{stem}.pickle"] = cloudpickle.dumps(code)
         except Exception as error:  # Any object may refuse in a way of its own.
@@ -85,8 +85,9 @@ def load_code(loader_file: str, search_path: list[str]) -> Any:
 def _fingerprint(code: Any, pickled: bytes) -> str:
     """Of the pickle, but for the random id that it gives each class; and of the source, which it may only name."""
     digest = hashlib.sha256(re.sub(rb"\x8c [0-9a-f]{32}", b"", pickled))
-    with suppress(OSError, TypeError):  # Not everything that can be called has a source.
-        digest.update(inspect.getsource(getattr(code, "func", code)).encode())
+    for each in code if isinstance(code, list) else [code]:
+        with suppress(OSError, TypeError):  # Not everything that can be called has a source.
+            digest.update(inspect.getsource(getattr(each, "func", each)).encode())
     return digest.hexdigest()
 
 

@@ -11,10 +11,12 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
+from grpo_trainer.envs.task import Task
 from grpo_trainer.envs.tools.toolbox import BadCall, load_tools, name_in
 from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
-from grpo_trainer.errors import first_error
+from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.problems import Messages, Problem
@@ -28,7 +30,10 @@ _GOES_TO_THE_MODEL = "the model gets that as the result, and others of this kind
 class ToolUse:
     """The rollout of --tools."""
 
-    def __init__(self, options: TaskOptions) -> None:
+    def __init__(self, options: TaskOptions, task: Task) -> None:
+        if isinstance(task.environment, MultiTurnEnvironment):
+            cause = f"{task.name} plays its own turns, which --tools would do instead"
+            raise UserError(cause, "give the tools their problems by --data", code="flags_conflict")
         self._tools, self.max_turns = load_tools(options.tools), options.max_turns
         self.schemas = [each.schema for each in self._tools.values()]
         self._timeout_seconds = options.tool_timeout

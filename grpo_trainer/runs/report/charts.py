@@ -52,6 +52,8 @@ class Plot:
     logarithmic: bool = False
     always: bool = False
     """Whether its absence needs explaining."""
+    dull: float | None = None
+    """A value that is not worth a chart, if every step has it."""
 
 
 _PLOTS = (
@@ -75,6 +77,15 @@ _PLOTS = (
     ),
     Plot("Tied groups", "The share with equal rewards, which teach nothing.", "reward/tied_share"),
     Plot("Answers cut off", "The share that reached a limit of length.", "completion/cut_off_share"),
+    Plot(
+        "Turns and samples",
+        "For each episode. A sample beyond the first is a fork, whose prompt is computed again.",
+        "episode/turns_mean",
+        {"episode/samples_mean": "samples"},
+        label="turns",
+        dull=1,
+    ),
+    Plot("Failed episodes", "The share that a tool, an agent or a grader broke off.", "episode/failed_share", dull=0),
     Plot("Gradient norm", "Before clipping.", "train/grad_norm"),
     Plot("KL", "In nats a token, to the model that the run began with.", "policy/kl"),
 )
@@ -99,9 +110,13 @@ def draw_charts(runs: list[Run]) -> list[Chart]:
     if not any(run.steps or run.evaluations for run in runs):
         return []
     with matplotlib.style.context(["default", _STYLE]):  # Not the user's own, which may ask for LaTeX.
-        curves = [_curves(plot, runs) for plot in _PLOTS if plot.always or any(run.series(plot.key) for run in runs)]
+        curves = [_curves(plot, runs) for plot in _PLOTS if _is_drawn(plot, runs)]
         times = [_times(run, named=len(runs) > 1) for run in runs if run.series("time/step")]
     return curves + times
+
+
+def _is_drawn(plot: Plot, runs: list[Run]) -> bool:
+    return plot.always or any(value != plot.dull for run in runs for value in run.values(plot.key))
 
 
 def _curves(plot: Plot, runs: list[Run]) -> Chart:
