@@ -39,7 +39,7 @@ def after_calls(template: ChatTemplate, last_id: int, observation: Messages, var
     answered = template.ids_behind(_LABEL, [*calling, *results, *observation[len(results) :]], variables)
 
     # What both have is the rest of the call, which the model has written in its own way.
-    end = len(without_trailing_space(template, alone[: shared_length(alone, answered)]))
+    end = len(as_sampled(template, alone[: shared_length(alone, answered)]))
     if not end:
         return answered
     if answered[end : end + 1] == [last_id]:  # The model has opened the result, as GLM does.
@@ -57,9 +57,9 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
-def without_trailing_space(template: ChatTemplate, ids: list[int]) -> list[int]:
-    """A template may put a newline after the token at which the model stops."""
-    end = len(ids)
+def as_sampled(template: ChatTemplate, ids: list[int]) -> list[int]:
+    """Cut a rendered turn where sampling would stop. A template may add a newline, or even the next turn's header."""
+    end = next((at + 1 for at, token in enumerate(ids) if token in template.stop_ids), len(ids))
     while end and template.decode(ids[end - 1 : end]).isspace():
         end -= 1
     return ids[:end]

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from grpo_trainer.engines.prompts.forms import Message
-from grpo_trainer.engines.prompts.observations import after_calls, shared_length, without_trailing_space
+from grpo_trainer.engines.prompts.observations import after_calls, as_sampled, shared_length
 from grpo_trainer.engines.prompts.replies import ReplyParser, call_parsers, plain_parser
 from grpo_trainer.engines.prompts.template import ChatTemplate
 from grpo_trainer.errors import Refused
@@ -72,7 +72,7 @@ class ProbedTemplate:
         prompt = self._template.encode([_QUESTION], self._variables).ids
         whole = self._template.encode([_QUESTION, message], self._variables, generation_prompt=False).ids
         start = shared_length(prompt, whole)
-        return whole[:start], without_trailing_space(self._template, whole[start:])
+        return whole[:start], as_sampled(self._template, whole[start:])
 
     def _rewrites(self, message: Message, following: Message) -> bool:
         """True if the next prompt does not begin with the last one and what the model has written after it."""

@@ -94,7 +94,7 @@ def _calls_in(found: Any) -> Iterator[dict[str, Any]]:
 
 def _python_calls(text: str) -> Iterator[dict[str, Any]]:
     """Read `[f(a=1), g()]`, or a call on each line. Nothing is evaluated but literals."""
-    for line in _JsonWords().visit(ast.parse(text)).body:
+    for line in _JsonWords().visit(ast.parse(text)).body or [None]:
         value = line.value if isinstance(line, ast.Expr) else None
         for call in value.elts if isinstance(value, ast.List) else [value]:
             if not isinstance(call, ast.Call) or call.args or not all(each.arg for each in call.keywords):

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
@@ -20,6 +22,8 @@ from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.problems import Messages, Problem
+
+log = logging.getLogger(__name__)
 
 Call = dict[str, Any]
 UNREADABLE = "unknown"
@@ -38,6 +42,7 @@ class ToolUse:
         self.schemas = [each.schema for each in self._tools.values()]
         self._timeout_seconds = options.tool_timeout
         self._failures = FailureLog()
+        self._has_told = False
 
     async def __call__(self, problem: Problem, policy: Policy) -> Episode:
         """A call of a tool that is only a schema ends the episode too, and is left to the graders."""
@@ -47,8 +52,7 @@ class ToolUse:
         for turn in range(1, self.max_turns + 1):
             reply = await policy.respond_with_calls(with_group=turn == 1)
             calls = reply.message.get("tool_calls", [])
-            is_over = not (calls or reply.malformed) or any(each["function"]["name"] in final for each in calls)
-            if is_over or policy.finish_reason == "length":
+            if not (calls or reply.malformed) or policy.finish_reason == "length" or self._ends(calls, final):
                 break
             if turn == self.max_turns or not await policy.observe(await self._answer(calls, reply.malformed, offered)):
                 policy.finish_reason = "length"
@@ -56,6 +60,14 @@ class ToolUse:
         episode = policy.episode()
         episode.completion = reply.message["content"]
         return episode
+
+    def _ends(self, calls: list[Call], without_function: list[str]) -> bool:
+        """True if a call is left to the graders. The first time, the log says so, since a function may be missing."""
+        names = [name for each in calls if (name := each["function"]["name"]) in without_function]
+        if names and not self._has_told:
+            self._has_told = True
+            log.info("the tool %s has no function in --tools, so its call ends the episode", names[0], extra=NEWS)
+        return bool(names)
 
     async def _answer(self, calls: list[Call], malformed: str | None, offered: list[str]) -> Messages:
         """A message for each call. Plain functions run in the calls' order, and async ones then run at once."""

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -124,9 +124,9 @@ def _read_json(path: str) -> Any:
 
 def _checked_schema(given: Any) -> Schema:
     """A copy in OpenAI's shape, with the keys that templates take for granted."""
-    with suppress(TypeError, ValueError, RecursionError):
+    with suppress(TypeError, ValueError, AttributeError, RecursionError):
         schema = msgspec.json.decode(msgspec.json.encode(given))
-        if isinstance(schema, Mapping) and isinstance(name_in(dict(schema)), str) and not too_deep([[schema]]):
+        if isinstance(name_in(schema), str) and not too_deep([[schema]]):
             function = schema.get("function") or {key: value for key, value in schema.items() if key != "type"}
             function.setdefault("description", "")
             if isinstance(function.setdefault("parameters", {"type": "object", "properties": {}}), dict):
