@@ -170,9 +170,8 @@ class Policy:
             prompt = await self._sampler.prompts.build(opening)
         trainers_most = self.group.max_token_len
         limit = min(prompt.max_model_len, trainers_most) if trainers_most > 0 else prompt.max_model_len
-        if len(prompt.tokens) > (
-            most := min(limit - 1, (is_first and self._sampler.options.max_prompt_tokens) or limit)
-        ):
+        flags_most = self._sampler.options.max_prompt_tokens if is_first else None
+        if len(prompt.tokens) > (most := min(limit - 1, flags_most or limit)):
             raise PromptTooLong(f"{len(prompt.tokens)} tokens, where {most} fit")
         return prompt, limit
 

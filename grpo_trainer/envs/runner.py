@@ -153,9 +153,7 @@ class EpisodeRunner:
 
     async def _grade(self, problem: Problem, group: Group) -> list[Failure]:
         """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
-        if not (
-            episodes := [episode for episode in group.episodes if episode.failure is None and episode.needs_grading]
-        ):
+        if not (episodes := [each for each in group.episodes if each.failure is None and each.needs_grading]):
             return []
         request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
         request.transcripts = [each.messages for each in episodes]
@@ -235,7 +233,9 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
     graders = " + ".join(named)
     if options.agents.has_agent:
-        graders = f"the agent's reward{graders and (' + ' if options.graders.reward else ', or else ')}{graders}"
+        graders = (" + " if options.graders.reward else ", or else ").join(
+            filter(None, ["the agent's reward", graders])
+        )
     log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
     async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
         runner = EpisodeRunner(options, task, rubric, server, rollout)

@@ -16,7 +16,13 @@ log = logging.getLogger(__name__)
 LONGEST_CAUSE, LONGEST_TRACEBACK = 300, 4000
 MOST_KINDS = 100
 COSTS_ITS_EPISODE = "that costs only its episode, and others of this kind are counted in episode/failed_share"
-_OWN_PID = os.getpid()
+_own_pid = os.getpid()
+
+
+def own_this_fork() -> None:
+    """Call in a fork of ours that runs users' code, so that `failure_from` does not take it for one of theirs."""
+    global _own_pid
+    _own_pid = os.getpid()
 
 
 def failure_from(error: BaseException) -> Failure:
@@ -24,7 +30,7 @@ def failure_from(error: BaseException) -> Failure:
 
     In a child that users' code has forked, the exception ends the child, which would else go on with our work.
     """
-    if os.getpid() != _OWN_PID:
+    if os.getpid() != _own_pid:
         code = error.code if isinstance(error, SystemExit) else 1
         os._exit(code if isinstance(code, int) else int(code is not None))
     described = traceback.TracebackException.from_exception(error)

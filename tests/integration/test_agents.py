@@ -15,13 +15,13 @@ from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.errors import GraderBroken
 from grpo_trainer.scripting.call import read_keywords
 from grpo_trainer.trainer.loop import train_steps
-from tests.support import agents
+from tests.support import plain_agents
 from tests.support.errors import raising
 from tests.support.in_process import InProcess, running_task
 from tests.support.roles import read_metrics, running
 from tests.support.training import start_env, training
 
-AGENTS = agents.__file__
+AGENTS = plain_agents.__file__
 COMMAND = {"agent_command": shlex.join([sys.executable, "-S", "-P", AGENTS])}
 
 

@@ -22,12 +22,11 @@ import msgspec
 import psutil
 from msgspec import Struct
 
-from grpo_trainer.base.logs import quote_prints
 from grpo_trainer.base.processes import adopt_orphans, signal_when_parent_dies
 from grpo_trainer.base.threads import in_background
 from grpo_trainer.base.user_code import keyword_caller, load_function, wanted_arguments
 from grpo_trainer.errors import UserError
-from grpo_trainer.grading.failures import as_reward, failure_from, in_brief
+from grpo_trainer.grading.failures import as_reward, failure_from, in_brief, own_this_fork
 from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.limits import OBSERVATION_BYTES
 
@@ -71,8 +70,6 @@ def main() -> NoReturn:
     """Standard input is a socket: first comes the `Setup`, and then a connection for each episode."""
     control = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-    quote_prints()
     adopt_orphans()
     signal.signal(signal.SIGTERM, lambda *_: _exit_with_descendants())
     signal_when_parent_dies(signal.SIGTERM)  # The user's file may hang while it loads.
@@ -156,7 +153,7 @@ def _exec(command: list[str], job: Job, result_end: int) -> None:
 
 
 def _call(function: Callable[..., Any], job: Job, result_end: int) -> None:
-    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # The environment sets off what comes through the pipe.
+    own_this_fork()
     for library in filter(None, map(sys.modules.get, ("numpy.random", "torch"))):
         library.seed()  # Only `random` does so by itself in a fork.
     try:

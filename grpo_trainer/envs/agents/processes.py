@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing, suppress
 
 import msgspec
 
-from grpo_trainer.base.logs import printable
+from grpo_trainer.base.logs import QuotingPipe, printable
 from grpo_trainer.base.processes import GRACE_SECONDS
 from grpo_trainer.envs.agents import keeper
 from grpo_trainer.envs.agents.keeper import Ending, Job, Setup
@@ -89,23 +89,26 @@ def openai_variables(base_url: str, api_key: str, model: str) -> dict[str, str]:
 async def open_processes(setup: Setup, variables: dict[str, str]) -> AsyncIterator[AgentProcesses]:
     """Load the agent, with these variables in its environment."""
     control, theirs = socket.socketpair()
-    with theirs:
-        command = [sys.executable, "-P", "-u", "-m", keeper.__name__]
-        # In a session of its own it survives whatever ends our group, and can still clear up.
-        starter = await asyncio.create_subprocess_exec(
-            *command, stdin=theirs, env=without_token() | variables, start_new_session=True
-        )
-    try:
-        with control:
+    with control, closing(QuotingPipe()) as output:
+        with theirs:
+            starter = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-u", "-m", keeper.__name__),
+                stdin=theirs,
+                stdout=output.descriptor,
+                stderr=output.descriptor,
+                env=without_token() | variables,
+                start_new_session=True,  # So it survives whatever ends our group, and can still clear up.
+            )
+        try:
             await _load(control, setup)
             yield AgentProcesses(control)
-    finally:
-        with suppress(ProcessLookupError):
-            starter.terminate()
-            try:
-                await asyncio.wait_for(starter.wait(), GRACE_SECONDS)
-            except TimeoutError:
-                starter.kill()
+        finally:
+            with suppress(ProcessLookupError):
+                starter.terminate()
+                try:
+                    await asyncio.wait_for(starter.wait(), GRACE_SECONDS)
+                except TimeoutError:
+                    starter.kill()
 
 
 async def _load(control: socket.socket, setup: Setup) -> None:

@@ -66,7 +66,7 @@ class AgentRollout:
         episode.needs_grading = self._has_graders and (
             result.completion is not None or bool(self._options.graders.reward)
         )
-        episode.completion = episode.messages[-1]["content"] or "" if result.completion is None else result.completion
+        episode.completion = episode.messages[-1]["content"] if result.completion is None else result.completion
         return episode
 
 
