@@ -55,9 +55,7 @@ def test_an_agent_of_two_calls_raises_held_out_accuracy_by_a_quarter(start, tmp_
     drawn = {terms_of(problem_at(problems, position["seed"], at).prompt) for at in range(position["next_index"])}
     assert drawn and drawn.isdisjoint(HELD_OUT)
     before, after = (len(solved_by(each)) / len(HELD_OUT) for each in (BASE, tmp_path / "run/step_20"))
-    print(
-        f"held out {before:.2f} -> {after:.2f}; by the run's own count {[each['eval/accuracy'] for each in evaluations]}"
-    )
+    print(f"held out {before:.2f} -> {after:.2f}; by the run's count", [each["eval/accuracy"] for each in evaluations])
     assert after - before >= 0.25
 
 
