@@ -69,6 +69,8 @@ def _show(group: Group, rubric: Rubric) -> None:
         if episode.trained_tokens:
             for message in episode.messages[episode.prompt_messages :]:
                 print(_indented("\n".join(f"{each.label}: {each.text}" for each in passages_of(message))))
+            if episode.completion not in (None, episode.messages[-1]["content"]):
+                print(_indented(f"the agent returned: {episode.completion}"))
         for title, cause in (("A GRADER FAILED", episode.grader_error), ("THE EPISODE FAILED", episode.failure)):
             if cause:
                 print(_indented(f"{title}: {cause}"))

@@ -24,6 +24,7 @@ class Turn:
 class _Sequence:
     """A sample that further turns may join."""
 
+    number: int
     version: WeightVersion | None
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
@@ -44,19 +45,21 @@ class Recorder:
         self.forks: list[str] = []
         """The cause of each sample after the first."""
 
-    def add(self, turn: Turn, fork: str = "new_chat") -> None:
-        """Append a turn to the longest sample that its prompt begins with. Else it starts one, for the cause `fork`."""
-        if not turn.ids:
-            return
+    def add(self, turn: Turn, fork: str = "new_chat") -> int:
+        """Append a turn to the longest sample that its prompt begins with. Else it starts one, for the cause `fork`.
+
+        Returns the sample's number, in the order in which they were started.
+        """
         if extended := [each for each in self._sequences if each.is_prefix_of(turn.prompt)]:
             self._sequences.remove(sequence := max(extended, key=lambda each: len(each.tokens)))
         else:
-            sequence = _Sequence(turn.version)
+            sequence = _Sequence(len(self._sequences), turn.version)
             self.forks += [fork] if self._sequences else []
         sequence.tokens = turn.prompt + turn.ids
         sequence.positions += range(len(turn.prompt), len(sequence.tokens))
         sequence.logprobs += turn.logprobs
         self._sequences.append(sequence)
+        return sequence.number
 
     def samples(self) -> list[Sample]:
         """The samples so far. The last one ends with the latest turn."""
@@ -69,4 +72,5 @@ class Recorder:
                 each.version,
             )
             for each in self._sequences
+            if each.positions
         ]

@@ -113,8 +113,10 @@ class Policy:
         """The reward of the turns so far. An episode that breaks off keeps it, if it is a penalty."""
         self._seeds = Random(f"{group.seed} {number}")
         self._messages: Messages = []
+        self._other_chats: list[Messages] = []
         self._shown: dict[str, Any] = {}
-        self._recorder = Recorder(group.settings["temperature"])
+        self._shown_by_sample: dict[int, dict[str, Any]] = {}
+        self.recorder = Recorder(group.settings["temperature"])
 
     async def begin(self, messages: Messages) -> None:
         """Begin a new sample from this chat. Any earlier one stays part of the episode."""
@@ -157,10 +159,9 @@ class Policy:
 
     def episode(self, reward: float = 0.0) -> Episode:
         """All that has been recorded. If the model has written nothing, one sample without trained tokens stands in."""
-        samples = self._recorder.samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
-        return Episode(
-            samples, float(reward), self._messages, self.finish_reason, forks=self._recorder.forks, **self._shown
-        )
+        samples = self.recorder.samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
+        forks = {"forks": self.recorder.forks, "other_chats": self._other_chats}
+        return Episode(samples, float(reward), self._messages, self.finish_reason, **self._shown | forks)
 
     # The steps of a turn, for a rollout whose calls overlap, or may be lost on their way.
 
@@ -189,15 +190,12 @@ class Policy:
     def show(self, opening: Opening, prompt: Prompt, other_chats: Sequence[Messages] = ()) -> None:
         """Make this the episode's transcript, which graders and people see."""
         self._messages = [{"content": None} | each for each in opening.messages]
-        self._shown = {
-            "prompt_text": prompt.text,
-            "prompt_messages": len(self._messages),
-            "other_chats": list(other_chats),
-        }
+        self._shown = {"prompt_text": prompt.text, "prompt_messages": len(self._messages)}
+        self._other_chats = list(other_chats)
 
     def record(self, turn: Turn, message: dict[str, Any], fork: str = "new_chat") -> None:
         """Have a turn trained, and add its message to the chat. `fork` is the cause, should it start a sample."""
-        self._recorder.add(turn, fork)
+        self._shown = self._shown_by_sample.setdefault(self.recorder.add(turn, fork), self._shown)
         self._messages, self.finish_reason = [*self._messages, message], turn.finish_reason
 
 

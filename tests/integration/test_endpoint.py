@@ -205,8 +205,8 @@ async def several_choices(agent):
 
 
 async def with_other_variables(agent):
-    chat = await agent.call([user("One.")], THINKING)
-    await agent.call([*agent.policy.episode().messages, user(str(len(chat)))])
+    await agent.call([user("One.")], THINKING)
+    await agent.call([*agent.policy.episode().messages, user("Two.")])
 
 
 FORKS = {
@@ -223,14 +223,16 @@ FORKS = {
 
 
 async def test_every_delivered_token_is_trained_once_whatever_the_agent_does(any_engine, speller):
-    model, played = load(speller), []
+    model, played, shown = load(speller), [], []
     async with episodes(any_engine, speller) as episode:
         for number, (play, forks) in enumerate(FORKS.items()):
             async with episode(number) as agent:
                 await play(agent)
             played.append(found := assert_trains_its_log_once(agent, model))
+            shown.append((agent.policy.episode().prompt_text, agent.policy.episode().prompt_messages))
             assert (found.forks, len(found.samples)) == (forks, len(forks) + 1), play.__name__
     assert [chat[0] for chat in played[4].other_chats] == [user("Look it up.")] and len(played[4].messages) == 4
+    assert shown[4] == ("<s>u:One.</s><s>a:", 1)  # The prompt with which the last sample began.
     assert not played[2].other_chats  # Its one chat went on, though in another sample.
     metrics = rollout_metrics([Group(played)], VERSION)
     assert (metrics["episode/turns_mean"], metrics["episode/samples_mean"]) == (26 / 9, 19 / 9)
@@ -352,7 +354,11 @@ async def test_a_stream_adds_up_to_the_whole_reply_and_a_stop_text_is_trained_bu
             assert chunks[-1].choices[0].finish_reason == whole.finish_reason == "stop"
             [sample] = agent.policy.episode().samples
             replies.append(agent.tokenizer.decode(sample.tokens[sample.positions]).removeprefix(whole.message.content))
-    assert {"a", "b"} & set(replies) and set(replies) <= {"a", "b", "</s>"}
+        async with episode(replies.index("a")) as agent:
+            chat = await agent.client.chat.completions.create(**request)
+            await agent.call([user("One."), chat.choices[0].message.to_dict(), user("Two.")])
+    assert agent.policy.episode().forks == ["stop_text"]
+    assert set(replies) <= {"a", "b", "</s>"}
 
 
 async def test_the_runs_sampling_stands_and_the_user_is_told_once(speller, caplog):

@@ -14,6 +14,7 @@ import msgspec
 from aiohttp import web
 
 from grpo_trainer.envs.agents.chat import Json, as_events, read_request, unfollowed, whole_reply
+from grpo_trainer.envs.agents.forks import CAUSES
 from grpo_trainer.envs.agents.session import Session
 from grpo_trainer.envs.rollout import Policy
 from grpo_trainer.errors import Refused
@@ -48,6 +49,9 @@ class Endpoint:
                 yield session
             finally:
                 del self._sessions[session.api_key]
+        for cause in set(policy.recorder.forks) - self._warned:
+            self._warned.add(cause)
+            log.info("a call has started a new sample, as %s (episode/fork/%s)", CAUSES[cause], cause)
 
     async def handle(self, request: web.Request) -> web.Response:
         """Answer any request."""
