@@ -4,11 +4,16 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
 
 from grpo_trainer.config.report import ReportConfig
+from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.report.main import main, write_report
+from grpo_trainer.wire.atropos import to_group, to_posted
+from grpo_trainer.wire.episodes import Episode, Group, Sample
 from tests.support.roles import require
 from tests.unit.runs.test_report import make_run
 
@@ -101,3 +106,30 @@ def test_a_run_is_drawn_and_what_a_model_wrote_stays_text(tmp_path, visit):
         ["reward 0", r"\x1b[2J\ud800"],
     ]
     assert best.bounding_box()["y"] == worst.bounding_box()["y"]
+
+
+def test_an_episode_shows_its_whole_transcript_its_forks_and_its_failure(tmp_path, visit):
+    def sample(*positions):
+        return Sample(np.arange(40), np.array(positions)).with_arrays(sampler_logprobs=-1)
+
+    question, call = {"role": "user", "content": "Add."}, {"function": {"name": "add", "arguments": {"a": SCRIPT}}}
+    calling = {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]}
+    rounds = [calling, {"role": "tool", "name": "add", "content": SCRIPT}] * 6
+    aside = [{"role": "user", "content": "Help me."}, {"role": "assistant", "content": "Gladly."}]
+    forked = Episode([sample(1), sample(*range(2, 16, 2))], 1.0, [question, *rounds, aside[1]])
+    forked.forks, forked.other_chats = ["new_chat"], [aside]
+    failed = Episode([sample(1)], 0.0, [question, calling], failure=SCRIPT)
+    run = make_run(tmp_path / "run", steps=1)
+    directory = RunDirectory(TrainConfig.from_flags(model_name="tiny", save_path=run))
+    directory.record_sample(2, [to_group(to_posted(Group([failed, forked])))])
+    write_report(run)
+
+    page = visit(run / "report.html")
+    group = page.locator(".group").last
+    best, worst = group.locator(".answer").all()
+    assert group.locator(".prompt").inner_text() == "Add." and page.locator("script, img").count() == 0
+    assert best.locator(".facts").inner_text() == "8 turns · 2 samples · fork: new chat"
+    one_round = ["Hm.", f'add({{"a": "{SCRIPT}"}})', SCRIPT]
+    assert best.locator("> .text").all_inner_texts() == [*one_round * 6, "Gladly."]
+    assert best.locator(".other .text").all_text_contents() == ["Help me.", "Gladly."]
+    assert worst.locator(".facts, .failure").all_inner_texts() == ["1 turn · 1 sample", f"Failed: {SCRIPT}"]

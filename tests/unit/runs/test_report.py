@@ -15,6 +15,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.runs.report.findings import findings
 from grpo_trainer.runs.report.main import main, write_report
 from grpo_trainer.runs.report.records import read_run
+from grpo_trainer.runs.report.transcripts import shown_chat
 from tests.support.errors import raising
 
 SOUND_STEP = {
@@ -145,3 +146,11 @@ def test_a_report_that_fails_does_not_fail_its_run(tmp_path, monkeypatch, caplog
     monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)
     write_report(run)
     assert "there is no new report" in caplog.text and not (run / "report.html").exists()
+
+
+def test_a_long_transcript_keeps_its_short_passages_whole():
+    chat = [{"role": "tool", "content": each} for each in ["a" * 900, *["b" * 50_000] * 20, "c" * 900]]
+    first, *long, last = (each.text for each in shown_chat(chat))
+    assert (first, last) == ("a" * 900, "c" * 900) and all("characters left out" in each for each in long)
+    assert 18_000 < sum(map(len, long)) < 19_000
+    assert shown_chat(chat[:1] * 130)[50].text == "[30 passages left out]"
