@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any
 
@@ -113,8 +114,10 @@ class RewardFunction:
         offered |= {
             "prompts": prompts,
             "completions": [
-                text if isinstance(prompt, str) else _as_messages(text, prompt, request.transcript(at))
-                for at, (prompt, text) in enumerate(zip(prompts, texts, strict=True))
+                text if isinstance(prompt, str) else _as_messages(text, prompt, transcript)
+                for prompt, text, transcript in zip(
+                    prompts, texts, chain(request.transcripts, repeat([])), strict=False
+                )
             ],
             "trainer_state": SimpleNamespace(global_step=request.step, max_steps=request.max_steps),
             "log_metric": lambda name, value: _log_metric(graded, name, value),
@@ -178,10 +181,11 @@ def _with_answer(item: Item, typed: Any, convention: Convention) -> Item:
 
 def _as_messages(completion: str, prompt: Messages, transcript: Messages) -> Messages:
     """A completion as TRL has it: where tools were called, that is all the messages after the prompt."""
-    replies = [at for at, each in enumerate(transcript) if each.get("role") == "assistant"]
-    written = replies[sum(each.get("role") == "assistant" for each in prompt) :]
-    if any(transcript[at].get("tool_calls") for at in written):
-        return transcript[written[0] :]
+    if transcript and transcript[-1].get("content") == completion:  # Else an agent has given a text of its own.
+        replies = [at for at, each in enumerate(transcript) if each.get("role") == "assistant"]
+        written = replies[sum(each.get("role") == "assistant" for each in prompt) :]
+        if any(transcript[at].get("tool_calls") for at in written):
+            return transcript[written[0] :]
     return [{"role": "assistant", "content": completion}]
 
 
