@@ -37,7 +37,7 @@ roles_taking() {
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
         --max-new-tokens | --max-prompt-tokens | --max-turns | --top-[kp] | --tool-timeout | --request-timeout | \
-        --data-encoding | --prompt-format | --chat-template* | --stop) echo env ;;
+        --env-args | --judge-* | --data-encoding | --prompt-format | --chat-template* | --stop) echo env ;;
     --engine | --dtype | --max-model-len | --tensor-parallel-size | --*gpu-memory-utilization | --vllm-gpu | \
         --served-model-name | --enable-lora | --max-lora-rank | --enable-sleep-mode) echo serve ;;
     --state-dir | --max-queued-groups | --replay-*) echo api ;;

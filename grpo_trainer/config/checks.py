@@ -5,6 +5,8 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+import msgspec
+
 from grpo_trainer.errors import UserError
 
 
@@ -33,7 +35,8 @@ def is_port(config: Any, field: str) -> None:
     in_range(config, field, low=1, high=65535)
 
 
-def is_url(field: str, url: str) -> None:
+def is_url(field: str, url: str, variable: str | None = "GRPO_TOKEN") -> None:
+    """`variable` is where the peer's secret belongs, if it can have one."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -42,10 +45,20 @@ def is_url(field: str, url: str) -> None:
     require(
         "@" not in url.partition("//")[2].partition("/")[0],
         f"{flag(field)} holds a password, which would reach logs and configs",
-        "put the token in GRPO_TOKEN",
+        f"put the token in {variable}" if variable else "leave it out",
         code="password_in_url",
     )
     require(valid, f"{flag(field)} is '{url}'", "give a URL such as http://127.0.0.1:8000", code="flag_invalid")
+
+
+def json_object(field: str, text: str | None, example: str) -> dict[str, Any]:
+    """Read a flag that holds a JSON object. One that is not given holds an empty one."""
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise UserError(
+            f"{flag(field)} is no JSON object ({error})", f"write it as '{example}'", code="flag_invalid"
+        ) from None
 
 
 def layer_indices(field: str, text: str, layer_count: int = 10_000) -> set[int]:

@@ -25,7 +25,7 @@ INPUTS = "inputs"
 """The folder of a run directory that holds what a script gave: its rows and its code."""
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_JSON_FLAGS = ("chat_template_kwargs",)
+_JSON_FLAGS = ("chat_template_kwargs", "env_args")
 """Those that take a JSON object, which a file may give as a mapping."""
 _NUMBER = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 

@@ -27,10 +27,10 @@ FORMAT_VERSION = 1
 PATH_FIELDS = ("model_name", "data", "eval_data", "chat_template")
 """Texts that may be a path. A field of the type Path needs no mention."""
 CODE_FIELDS = ("reward", "env", "objective", "advantage")
-"""Texts that may be FILE.py:NAME or model:FOLDER."""
+"""Texts that may be FILE.py:NAME, model:FOLDER or judge:FILE."""
 OUTPUT_FIELDS = ("save_path", "state_dir")
 """Paths that a run writes to, and that have no fingerprint."""
-_MODEL = "model:"
+_MODEL, _JUDGE = "model:", "judge:"
 _NO_FILE = "no file"
 """The fingerprint of a pipe, which can be read only once, and of a text that only looks like a path."""
 
@@ -187,8 +187,9 @@ def _source(field: str, value: str | Path, working_folder: Path) -> Source:
         return Source(text, str(_absolute(working_folder / value)))
     if field not in CODE_FIELDS:
         forms = [("", text, ""), ("", before, colon + after)]  # A folder of data may have a :SUBSET.
-    elif text.startswith(_MODEL):
-        forms = [(_MODEL, text.removeprefix(_MODEL), "")]
+    elif text.startswith((_MODEL, _JUDGE)):
+        kind, _, rest = text.partition(":")
+        forms = [(f"{kind}:", rest, "")]
     else:
         forms = [("", before, colon + after)] if before.endswith(".py") else []
     for prefix, spelling, suffix in forms:

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from grpo_trainer.config.checks import require
+from grpo_trainer.config.checks import json_object, require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.prompts import PromptFormat
@@ -27,14 +25,7 @@ class TemplateOptions(Options):
 
     def template_variables(self) -> dict[str, Any]:
         """What --chat-template-kwargs holds."""
-        try:
-            return msgspec.json.decode(self.chat_template_kwargs or "{}", type=dict[str, Any])
-        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
-            raise UserError(
-                f"--chat-template-kwargs is no JSON object ({error})",
-                """write it as '{"enable_thinking": false}'""",
-                code="flag_invalid",
-            ) from None
+        return json_object("chat_template_kwargs", self.chat_template_kwargs, '{"enable_thinking": false}')
 
     def template_text(self) -> str | None:
         """The template that --chat-template names. As in vLLM, the flag may also hold the template itself."""

@@ -2,13 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 from tyro.conf import Suppress
 
-from grpo_trainer.config.checks import flag, in_range, is_url, require
+from grpo_trainer.config.checks import flag, in_range, is_url, json_object, require
 from grpo_trainer.config.options import CodeOptions, Options
 from grpo_trainer.config.prompts import PromptOptions, TemplateOptions
+from grpo_trainer.errors import UserError
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 
 
@@ -18,15 +20,21 @@ class GraderOptions(Options):
 
     reward: tuple[str, ...] = ()
     """Graders to add up, in place of the environment's: gsm8k, last_number, math, exact, format, length,
-    FILE.py:FUNCTION, model:NAME, or a URL. The first says whether a held-out answer is correct."""
+    FILE.py:FUNCTION, model:NAME, judge:RUBRIC_FILE, or a URL. The first says whether a held-out answer is correct."""
     reward_weights: tuple[float, ...] = ()
     """One for each. By default 1."""
     grader_workers: int = 4
-    """The most processes that grade at once, and the most requests in flight to a reward service."""
+    """The most processes that grade at once, and the most requests in flight to a reward service or a judge."""
     grader_timeout: float = 20.0
     """Seconds after which a grader's process is ended, and its episode has failed."""
+    judge_url: str | None = None
+    """The OpenAI endpoint of judge:RUBRIC_FILE, such as http://127.0.0.1:8000/v1. Its key is in JUDGE_API_KEY."""
+    judge_model: str | None = None
+    """The model that judges, as that endpoint names it."""
     trust_remote_code: Suppress[bool] = False
     """The command's flag of this name, for a reward model."""
+    env_args: Suppress[str | None] = None
+    """The command's flag of this name, for an environment's own grader."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,6 +54,16 @@ class GraderOptions(Options):
         for spec in self.reward:
             if "://" in spec:
                 is_url("reward", spec)
+        if self.judge_url is not None:
+            is_url("judge_url", self.judge_url, "JUDGE_API_KEY")
+        has_judge = any(spec.startswith("judge:") for spec in self.reward)
+        for name in ("judge_url", "judge_model"):
+            if has_judge:
+                require(
+                    bool(getattr(self, name)), f"A judge needs {flag(name)}", "it has no default", code="flag_missing"
+                )
+            elif getattr(self, name) is not None:
+                raise UserError(f"{flag(name)} has no judge", "add --reward judge:RUBRIC_FILE", code="flags_conflict")
 
     @property
     def weighted_rewards(self) -> dict[str, float]:
@@ -121,7 +139,10 @@ class SamplingOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(CodeOptions):
     env: str | None = None
-    """arithmetic, gsm8k, dataset, calculator, or FILE.py:CLASS. By default dataset with --data, and else arithmetic."""
+    """arithmetic, gsm8k, dataset, calculator, FILE.py:CLASS, reasoning-gym:NAME, openenv:URL or verifiers:ID. By
+    default dataset with --data, and else arithmetic."""
+    env_args: str | None = None
+    """A JSON object: keyword arguments for your class, or the settings of another package's environment."""
     system_prompt: str | None = None
     """It goes before every prompt, in place of any other."""
     max_prompt_tokens: int | None = None
@@ -143,6 +164,13 @@ class TaskOptions(CodeOptions):
         in_range(self, "max_prompt_tokens", "max_turns", low=1)
         in_range(self, "eval_limit", low=0)
         in_range(self, "tool_timeout", low=0, above=True)
+        self.environment_arguments()
+        if self.environment.startswith("openenv:"):
+            is_url("env", self.environment.removeprefix("openenv:"), None)
+
+    def environment_arguments(self) -> dict[str, Any]:
+        """What --env-args holds."""
+        return json_object("env_args", self.env_args, '{"max_digits": 2}')
 
     @property
     def environment(self) -> str:

@@ -10,6 +10,7 @@ import msgspec
 from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.tables import LazyList
+from grpo_trainer.envs.adapters.reasoning_gym import ReasoningGym
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
@@ -28,6 +29,10 @@ BUILT_IN: dict[str, Callable[..., Environment]] = {
     "dataset": Dataset,
     "gsm8k": Gsm8k,
 }
+ADAPTERS: dict[str, Callable[[str, TaskOptions], Environment]] = {
+    "reasoning-gym": ReasoningGym,
+}
+"""Others' environments, by what --env has before its colon."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     name = (
         _name_of(Path(options.dataset.data))
         if given == "dataset" and options.dataset.data
-        else given.rpartition(":")[2]
+        else getattr(environment, "task_name", given.rpartition(":")[2])
     )
     uses = environment.column_uses() if isinstance(environment, Dataset) else {}
     return Task(name, environment, train, list(held_out[: options.eval_limit]), graders, column_uses=uses)
@@ -88,6 +93,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
         raise UserError(
             f"{options.environment} has problems of its own", "for --data, pass --env dataset", code="flags_conflict"
         )
+    _refuse_arguments(options)
     found: DatasetInfo = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=DatasetInfo)
     if options.environment not in ("dataset", found.env):
         raise UserError(
@@ -121,7 +127,11 @@ def _name_of(data: Path) -> str:
 
 
 def _environment(name: str, options: TaskOptions, graded: bool) -> Environment:
-    found = BUILT_IN.get(name) or load_name(name, "--env", BUILT_IN)
+    kind, _, rest = name.partition(":")
+    if kind in ADAPTERS and rest:
+        _refuse_data(name, options)
+        return ADAPTERS[kind](rest, options)
+    found = BUILT_IN.get(name) or load_name(name, "--env", [*BUILT_IN, *(f"{each}:..." for each in ADAPTERS)])
     if not (inspect.isclass(found) and issubclass(found, Environment)):
         raise UserError(
             f"{name} is no subclass of grpo_trainer.envs.Environment", "check --env", code="not_an_environment"
@@ -133,14 +143,30 @@ def _environment(name: str, options: TaskOptions, graded: bool) -> Environment:
             code="not_an_environment",
         )
     if issubclass(found, Dataset):
+        _refuse_arguments(options)
         return found(options, graded)
+    _refuse_data(name, options)
+    signature, arguments = inspect.signature(found), options.environment_arguments()
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        remedy = f"it takes {', '.join(signature.parameters) or 'no arguments'}"
+        raise UserError(f"--env-args does not suit {name} ({error})", remedy, code="env_args_invalid") from None
+    return found(**arguments)
+
+
+def _refuse_arguments(options: TaskOptions) -> None:
+    if options.environment_arguments():
+        raise UserError(f"--env {options.environment} takes no --env-args", "leave them out", code="env_args_invalid")
+
+
+def _refuse_data(name: str, options: TaskOptions) -> None:
     if options.dataset.data or options.dataset.eval_data:
         raise UserError(
             f"{name} has problems of its own",
             "for --data and --eval-data, pass --env dataset or gsm8k",
             code="flags_conflict",
         )
-    return found()
 
 
 def _checked(problems: Sequence[Problem]) -> Sequence[Problem]:

@@ -68,7 +68,7 @@ class Pool:
     async def _new_worker(self) -> Process:
         options = self._options
         command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.grading.worker"]
-        command += [str(options.grader_timeout), str(options.trust_remote_code), *self._specs]
+        command += [str(options.grader_timeout), str(options.trust_remote_code), options.env_args or "{}", *self._specs]
         self._running.add(
             worker := await asyncio.create_subprocess_exec(
                 *command, stdin=PIPE, stdout=PIPE, limit=2**30, process_group=0, env=without_token()

@@ -1,10 +1,10 @@
-"""A reward service, asked as any remote API should be: a few requests at a time, with retries and a deadline."""
+"""Graders behind a URL, asked as any remote API should be: a few requests at a time, with retries and a deadline."""
 
 import asyncio
 import json
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from email.utils import parsedate_to_datetime
 from itertools import count
@@ -32,7 +32,7 @@ LONGEST_BACKOFF_SECONDS = 8.0
 LONGEST_RETRY_AFTER_SECONDS = 600.0
 
 
-class _Setback(NamedTuple):
+class Setback(NamedTuple):
     """A try that gave no rewards."""
 
     cause: str
@@ -41,11 +41,22 @@ class _Setback(NamedTuple):
     may_be_an_items: bool = False
 
 
+class Question(NamedTuple):
+    """A request's body, and what reads the reply to it."""
+
+    body: bytes
+    read: Callable[[bytearray], Graded | Setback]
+
+
 class RemoteGrader:
-    """A service's `POST /score`."""
+    """A service's `POST /score`. A subclass asks another route, in other words."""
+
+    ROUTE = "/score"
+    TITLE = "the reward service"
+    UNAUTHORISED = "the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN"
 
     def __init__(self, session: aiohttp.ClientSession, url: str, options: GraderOptions) -> None:
-        self._session, self._url = session, url.rstrip("/").removesuffix("/score")
+        self._session, self._url = session, url.rstrip("/").removesuffix(self.ROUTE)
         self._slots = asyncio.Semaphore(options.grader_workers)
         self._deadline_seconds = DEADLINE_IN_TIMEOUTS * options.grader_timeout
         self._deadlines: list[asyncio.Timeout] = []
@@ -62,41 +73,52 @@ class RemoteGrader:
             return joined(await asyncio.gather(*(self.grade(request.only([at])) for at in range(size))))
         return Graded([Failure(result.cause)] * len(request.items))
 
-    async def _try_patiently(self, request: ScoreRequest) -> Graded | _Setback:
-        body, waited_seconds = msgspec.json.encode(request), 0.0
+    def question(self, request: ScoreRequest) -> Question:
+        """What to send for these items."""
+        return Question(msgspec.json.encode(request), lambda content: _read(content, len(request.items)))
+
+    def headers(self) -> dict[str, str]:
+        return request_headers()
+
+    def quoted(self, refusal: bytearray) -> str:
+        """The body of an HTTP error, as a failure may show it."""
+        return refusal[:LONGEST_CAUSE].decode(errors="replace")
+
+    async def _try_patiently(self, request: ScoreRequest) -> Graded | Setback:
+        question, waited_seconds = self.question(request), 0.0
         for tries in count():
             while (quiet_seconds := self._quiet_until - time.monotonic()) > 0:
                 await asyncio.sleep(quiet_seconds)
-            result = await self._try(body, len(request.items))
+            result = await self._try(question)
             if isinstance(result, Graded) or waited_seconds >= result.patience_seconds:
                 break
-            self._waiting.say(f"the reward service at {self._url} ({result.cause})")
+            self._waiting.say(f"{self.TITLE} at {self._url} ({result.cause})")
             backoff = min(RETRY_SECONDS * 2 ** min(tries, 10), LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
             await asyncio.sleep(seconds := max(backoff, self._quiet_until - time.monotonic()))
             waited_seconds += seconds * (result.patience_seconds < float("inf"))
         return result
 
-    async def _try(self, body: bytes, size: int) -> Graded | _Setback:
+    async def _try(self, question: Question) -> Graded | Setback:
         try:
             async with (
                 self._deadline(),
-                self._session.post(f"{self._url}/score", data=body, headers=request_headers()) as reply,
+                self._session.post(self._url + self.ROUTE, data=question.body, headers=self.headers()) as reply,
             ):
                 content = bytearray()
                 async for chunk in reply.content.iter_any():
                     content += chunk
                     if len(content) > BODY_BYTES:
-                        return _Setback(f"the reply is over {BODY_BYTES} bytes", may_be_an_items=True)
+                        return Setback(f"the reply is over {BODY_BYTES} bytes", may_be_an_items=True)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            return _Setback(f"it is not up: {cause_of(error)}", float("inf"))
+            return Setback(f"it is not up: {cause_of(error)}", float("inf"))
         except aiohttp.ClientError as error:
-            return _Setback(f"the connection was lost: {cause_of(error)}", OUTAGE_SECONDS)
+            return Setback(f"the connection was lost: {cause_of(error)}", OUTAGE_SECONDS)
         except TimeoutError:
-            return _Setback(f"the service took over {self._deadline_seconds:g} s", may_be_an_items=True)
+            return Setback(f"the service took over {self._deadline_seconds:g} s", may_be_an_items=True)
         if reply.status < 300:
-            return _read(content, size)
+            return question.read(content)
         self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
-        return _setback_of(reply.status, content[:LONGEST_CAUSE].decode(errors="replace"))
+        return Setback(self.UNAUTHORISED) if reply.status == 401 else _setback_of(reply.status, self.quoted(content))
 
     @asynccontextmanager
     async def _deadline(self) -> AsyncIterator[None]:
@@ -112,17 +134,15 @@ class RemoteGrader:
                 self._deadlines.remove(own)
 
 
-def _setback_of(status: int, said: str) -> _Setback:
+def _setback_of(status: int, said: str) -> Setback:
     cause = f"the service answered HTTP {status}: {said}"
-    if status == 401:
-        return _Setback("the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN")
     if status == 503:
-        return _Setback(cause, float("inf"))
+        return Setback(cause, float("inf"))
     if status == 500:
-        return _Setback(cause, FAULT_SECONDS, may_be_an_items=True)
+        return Setback(cause, FAULT_SECONDS, may_be_an_items=True)
     if status in (408, 429) or status > 501:
-        return _Setback(cause, OUTAGE_SECONDS)
-    return _Setback(cause, may_be_an_items=status in (400, 413, 422))
+        return Setback(cause, OUTAGE_SECONDS)
+    return Setback(cause, may_be_an_items=status in (400, 413, 422))
 
 
 def _retry_after(header: str | None) -> float:
@@ -135,15 +155,15 @@ def _retry_after(header: str | None) -> float:
     return min(seconds, LONGEST_RETRY_AFTER_SECONDS)
 
 
-def _read(content: bytearray, size: int) -> Graded | _Setback:
+def _read(content: bytearray, size: int) -> Graded | Setback:
     """Python's own reader is used, since it takes the NaN that Python writes, which must fail its item alone."""
     try:
         fields = json.loads(content, parse_int=_integer)
         rewards = list(fields["rewards"])
     except (ValueError, KeyError, TypeError, RecursionError):
-        return _Setback(f"the service sent no list of rewards: {in_brief(bytes(content[:80]))}")
+        return Setback(f"the service sent no list of rewards: {in_brief(bytes(content[:80]))}")
     if len(rewards) != size:
-        return _Setback(f"the service sent a wrong number of rewards: {len(rewards)} for {size}", may_be_an_items=True)
+        return Setback(f"the service sent a wrong number of rewards: {len(rewards)} for {size}", may_be_an_items=True)
     notes = _notes_in(fields)
 
     def grade(at: int, value: Any) -> Grade:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.grading.failures import FailureLog, as_reward, no_reward
+from grpo_trainer.grading.judge import Judge
 from grpo_trainer.grading.pool import LocalGrader, Pool
 from grpo_trainer.grading.remote import RemoteGrader
-from grpo_trainer.grading.specs import MODEL, is_url, label, require_grader
+from grpo_trainer.grading.specs import JUDGE, MODEL, is_url, label, read_rubric, require_grader
 from grpo_trainer.net.async_client import open_session
 from grpo_trainer.wire.grading import Failure, Grade, Graded, ScoreRequest
 
@@ -69,7 +70,7 @@ async def open_rubric(weights: dict[str, float], options: GraderOptions) -> Asyn
     """`weights` has each grader under the name that --reward gives it."""
     for spec in weights:
         require_grader(spec)
-    functions = [spec for spec in weights if not (is_url(spec) or spec.startswith(MODEL))]
+    functions = [spec for spec in weights if not (is_url(spec) or spec.startswith((MODEL, JUDGE)))]
     pools = [(functions, options.grader_workers)] + [([spec], 1) for spec in weights if spec.startswith(MODEL)]
     graders: dict[str, LocalGrader | RemoteGrader] = {}
     async with AsyncExitStack() as held:
@@ -80,6 +81,7 @@ async def open_rubric(weights: dict[str, float], options: GraderOptions) -> Asyn
                 graders |= {spec: LocalGrader(pool, spec) for spec in specs}
         session = await held.enter_async_context(open_session())
         graders |= {url: RemoteGrader(session, url, options) for url in filter(is_url, weights)}
+        graders |= {spec: Judge(session, read_rubric(spec), options) for spec in weights if spec.startswith(JUDGE)}
         parts: dict[str, Part] = {}
         for spec, weight in weights.items():
             name = f"{label(spec)}_{len(parts) + 1}" if label(spec) in parts else label(spec)

@@ -7,6 +7,8 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN
 
 MODEL = "model:"
+JUDGE = "judge:"
+REASONING_GYM = "reasoning-gym:"
 ENVIRONMENT = "environment:"
 """Private: the reward method of the class that --env names."""
 
@@ -17,7 +19,21 @@ def is_url(spec: str) -> bool:
 
 def label(spec: str) -> str:
     """Its name in the metrics."""
-    return "service" if is_url(spec) else "model" if spec.startswith(MODEL) else spec.rpartition(":")[2]
+    if spec.startswith((MODEL, JUDGE)):
+        return spec.partition(":")[0]
+    return "service" if is_url(spec) else spec.rpartition(":")[2]
+
+
+def read_rubric(spec: str) -> str:
+    """The text of the file that judge:RUBRIC_FILE names."""
+    path, remedy = spec.removeprefix(JUDGE), "give judge: a text file, in UTF-8, that says what a good episode is"
+    try:
+        rubric = Path(path).read_text("utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read the rubric '{path}' ({error})", remedy, code="file_unreadable") from None
+    if not rubric or "\0" in rubric:
+        raise UserError(f"The rubric {path} holds no text in UTF-8", remedy, code="file_unreadable")
+    return rubric
 
 
 def require_grader(spec: str) -> None:
@@ -25,10 +41,12 @@ def require_grader(spec: str) -> None:
     file = spec.removeprefix(ENVIRONMENT).rpartition(":")[0]
     if spec.startswith(MODEL):
         require_model(spec.removeprefix(MODEL))
-    elif not (spec in BUILT_IN or is_url(spec) or file.endswith(".py")):
+    elif spec.startswith(JUDGE):
+        read_rubric(spec)
+    elif not (spec in BUILT_IN or is_url(spec) or spec.startswith(REASONING_GYM) or file.endswith(".py")):
         raise UserError(
             f"--reward is '{spec}'",
-            f"give {', '.join(BUILT_IN)}, FILE.py:FUNCTION, model:NAME, or a URL",
+            f"give {', '.join(BUILT_IN)}, FILE.py:FUNCTION, model:NAME, judge:RUBRIC_FILE, or a URL",
             code="flag_invalid",
         )
     elif file.endswith(".py") and not Path(file).is_file():

@@ -16,7 +16,8 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.grading.calling import Convention, RewardFunction, Signature
 from grpo_trainer.grading.failures import failure_from
 from grpo_trainer.grading.graders import BUILT_IN, COMPARING
-from grpo_trainer.grading.specs import ENVIRONMENT, MODEL
+from grpo_trainer.grading.reasoning_gym import load_scorer
+from grpo_trainer.grading.specs import ENVIRONMENT, MODEL, REASONING_GYM
 from grpo_trainer.wire.grading import Failure, Graded, ScoreRequest
 from grpo_trainer.wire.problems import Problem
 
@@ -29,13 +30,15 @@ class Loaded(Protocol):
     def grade(self, request: ScoreRequest, convention: Convention) -> Graded: ...
 
 
-def load_grader(spec: str, timeout_seconds: float, trust_remote_code: bool = False) -> Loaded:
+def load_grader(spec: str, timeout_seconds: float, trust_remote_code: bool, env_args: dict[str, Any]) -> Loaded:
     if spec.startswith(MODEL):
         from grpo_trainer.grading.reward_model import RewardModel
 
         return RewardModel(spec.removeprefix(MODEL), trust_remote_code)
     if spec.startswith(ENVIRONMENT):
-        function = _method_of(load_name(spec.removeprefix(ENVIRONMENT), "--env", ())())
+        function = _method_of(load_name(spec.removeprefix(ENVIRONMENT), "--env", ())(**env_args))
+    elif spec.startswith(REASONING_GYM):
+        function = load_scorer(spec.removeprefix(REASONING_GYM), env_args)
     else:
         function = BUILT_IN.get(spec) or load_function(spec, "--reward", BUILT_IN)
     if spec in COMPARING:  # Also takes the imports out of the first deadline.
@@ -54,7 +57,7 @@ def _method_of(environment: Any) -> Callable[..., Any]:
     return reward
 
 
-def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool) -> None:
+def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool, env_args: dict[str, Any]) -> None:
     signal_when_parent_dies(signal.SIGKILL)  # A grader that hangs would never see its pipe close.
     _start_undertaker()
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns that its own timeouts are off.
@@ -68,7 +71,7 @@ def main(specs: list[str], timeout_seconds: float, trust_remote_code: bool) -> N
         replies.flush()
 
     try:
-        graders = {spec: load_grader(spec, timeout_seconds, trust_remote_code) for spec in specs}
+        graders = {spec: load_grader(spec, timeout_seconds, trust_remote_code, env_args) for spec in specs}
     except Exception as error:
         return reply(Failure(str(error)) if isinstance(error, UserError) else failure_from(error))
     reply([grader.signature for grader in graders.values()])
@@ -92,4 +95,4 @@ def _start_undertaker() -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[3:], float(sys.argv[1]), trust_remote_code=sys.argv[2] == "True")
+    main(sys.argv[4:], float(sys.argv[1]), sys.argv[2] == "True", msgspec.json.decode(sys.argv[3]))

@@ -123,8 +123,8 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
-        elif name == "chat_template_kwargs" and isinstance(value, Mapping):
-            words.append(f"{flag(name)}={json.dumps(dict(value))}")
+        elif name in ("chat_template_kwargs", "env_args") and isinstance(value, Mapping):
+            words.append(f"{flag(name)}={json.dumps(dict(value), default=os.fspath)}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:

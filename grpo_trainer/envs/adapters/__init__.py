@@ -1,0 +1,1 @@
+"""Others' environments, which --env names as KIND:NAME."""
