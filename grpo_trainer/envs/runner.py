@@ -4,7 +4,7 @@ import asyncio
 import logging
 import statistics
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from random import Random
@@ -15,9 +15,10 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.agents.rollout import open_agent
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
-from grpo_trainer.envs.failures import FailureWatch
+from grpo_trainer.envs.failures import FailureWatch, GroupResult
 from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
@@ -54,36 +55,36 @@ class Evaluation:
 class EpisodeRunner:
     """Runs a task's rollouts against a server."""
 
-    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient) -> None:
-        self._task, self.rubric, self._sampling = task, rubric, options.sampling
-        self._rollout: Rollout = OneQuestion()
-        if isinstance(task.environment, MultiTurnEnvironment):
-            self._rollout = Conversation(task.environment, options)
+    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient, rollout: Rollout) -> None:
+        self._task, self.rubric, self._sampling, self._rollout = task, rubric, options.sampling, rollout
         self.sampler = Sampler(server, options)
         self.step = self.max_steps = 0
         """The trainer's progress, for graders."""
-        self._settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
         self._watch, self._failures = FailureWatch(), FailureLog()
         self._settling: asyncio.Future[None] | None = None
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
-        group = await self._group(GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len))
+        requests = GroupRequests(self.sampler, problem, size, seed, self.sampler.settings, max_token_len)
+        with self._watch.group() as result:
+            group = await self._group(requests, result)
         _settle_rewards(group.episodes)
-        group.sampling = self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
+        group.sampling = self.sampler.settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
         group.prompting = msgspec.to_builtins(self.sampler.prompts.prompting)
         return group
 
     async def evaluate(self, samples: int = 1, max_token_len: int = -1) -> Evaluation:
         """Play `samples` episodes of each held-out problem. A lone one is greedy."""
         slots, seeds = asyncio.Semaphore(MAX_GROUPS_IN_FLIGHT), Random(self._sampling.seed)
-        sampling = {"temperature": 0.0} if samples == 1 else self._settings
+        sampling = {"temperature": 0.0} if samples == 1 else self.sampler.settings
+        results: list[GroupResult] = []
 
         async def attempt(problem: Problem, seed: int) -> list[Episode] | None:
             async with slots:
                 try:
                     requests = GroupRequests(self.sampler, problem, samples, seed, sampling, max_token_len, True)
-                    return (await self._group(requests)).episodes
+                    results.append(result := GroupResult())
+                    return (await self._group(requests, result)).episodes
                 except PromptTooLong:
                     return None
 
@@ -92,19 +93,19 @@ class EpisodeRunner:
         groups = [episodes for each in attempts if (episodes := each.result())]
         if not groups:
             raise UserError("Every held-out prompt is too long", LENGTH_REMEDY, code="prompt_too_long")
+        self._watch.judge(results)  # As a whole, since a file's bad rows are often neighbours.
         if too_long := len(attempts) - len(groups):
             log.warning("%d of %d held-out prompts are too long, and were left out", too_long, len(attempts))
         return _evaluation(groups, next(iter(self.rubric.parts), STEPS))
 
-    async def _group(self, requests: GroupRequests) -> Group:
+    async def _group(self, requests: GroupRequests, result: GroupResult) -> Group:
         self._settling = self._settling or asyncio.ensure_future(self._settle_prompts())
         await asyncio.shield(self._settling)
-        with self._watch.group() as result:
-            played = await self._play(requests)
-            group = Group([episode for episode, _ in played])
-            result.failures = [failure for _, failure in played if failure]
-            result.failures += await self._grade(requests.problem, group)
-            result.size = requests.size
+        played = await self._play(requests)
+        group = Group([episode for episode, _ in played])
+        result.failures = [failure for _, failure in played if failure]
+        result.failures += await self._grade(requests.problem, group)
+        result.size = requests.size
         return group
 
     async def _settle_prompts(self) -> None:
@@ -126,7 +127,7 @@ class EpisodeRunner:
                 too_long.append(error)
                 return policy.episode(), Failure(f"its opening is too long: {error}")
             except EpisodeFailed as error:
-                return policy.episode(), error.failure
+                return policy.episode(policy.earned), error.failure
 
         with first_error():
             async with asyncio.TaskGroup() as tasks:
@@ -142,20 +143,25 @@ class EpisodeRunner:
 
     async def _grade(self, problem: Problem, group: Group) -> list[Failure]:
         """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
-        if not (episodes := [episode for episode in group.episodes if episode.failure is None]):
+        if not (
+            episodes := [episode for episode in group.episodes if episode.failure is None and episode.needs_grading]
+        ):
             return []
-        request = request_for(problem, [(each.messages[-1]["content"], _last_turn_ids(each)) for each in episodes])
+        request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
         for at, (episode, grade) in enumerate(zip(episodes, scores.total.grades, strict=True)):
-            episode.reward_parts = scores.parts[at] | ({STEPS: episode.reward} if has_steps else {})
+            steps = {STEPS: episode.reward} if has_steps and episode.completion is None else {}
+            episode.reward_parts = scores.parts[at] | steps | episode.reward_parts
             episode.logged, episode.scored = scores.total.logged.get(at, {}), bool(episode.reward_parts)
             if isinstance(grade, float):
                 episode.reward += grade
                 grade = (
                     no_reward("the rewards add up to", episode.reward) if as_reward(episode.reward) is None else grade
                 )
+            elif isinstance(grade, Failure):
+                episode.reward += self.rubric.weighted_sum(scores.parts[at])
             if isinstance(grade, Failure):
                 episode.grader_error = grade.cause
                 failures.append(grade)
@@ -166,23 +172,27 @@ class EpisodeRunner:
 def _settle_rewards(episodes: list[Episode]) -> None:
     """Give a reward to the episodes that have none of their own, such that none of them gains an advantage.
 
-    One that failed gets the group's worst, since the model may be the cause. One that no grader applies to, or that
-    failed before the model wrote anything, stays out of the baseline.
+    One that failed gets the group's worst, since the model may be the cause. What a failed one had earned counts
+    towards that, or failing would erase a penalty. One that no grader applies to, or that failed before the model wrote
+    anything, stays out of the baseline.
     """
     failed = [episode for episode in episodes if episode.has_failed]
-    worst = min([0.0, *(episode.reward for episode in episodes if episode.scored and not episode.has_failed)])
+    worst = min([0.0, *(each.reward for each in episodes if as_reward(each.reward) is not None)])
     for episode in failed:
         episode.reward, episode.scored = worst, episode.trained_tokens > 0
-    mean = statistics.mean(
-        [episode.reward for episode in episodes if episode.scored] or [0.0]
-    )  # It is exact for a tie.
+    mean = statistics.mean([each.reward for each in episodes if each.scored] or [0.0])  # It is exact for a tie.
     for episode in episodes:
         episode.reward = episode.reward if episode.scored else mean
 
 
 def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
+    def verdict(episode: Episode) -> float | None:
+        if episode.failure:
+            return 0.0
+        return episode.reward_parts.get(first) if episode.needs_grading else episode.reward
+
     played = [episode for episodes in groups for episode in episodes]
-    judged = [episodes for episodes in groups if any(first in each.reward_parts or each.failure for each in episodes)]
+    judged = [episodes for episodes in groups if any(verdict(each) is not None for each in episodes)]
     if not judged:
         log.warning("the first grader, %s, applies to no held-out problem, so none counts as correct", first)
     scores: dict[str, list[Any]] = {}
@@ -190,11 +200,15 @@ def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
         for name, score in episode.reward_parts.items():
             scores.setdefault(name, []).append(score)
     return Evaluation(
-        [sum(episode.reward_parts.get(first, 0) >= 1 for episode in episodes) for episodes in judged or groups],
+        [sum((verdict(episode) or 0) >= 1 for episode in episodes) for episodes in judged or groups],
         {name: statistics.fmean(values) for name, values in scores.items()},
         sum(episode.grader_error is not None for episode in played),
         sum(episode.failure is not None for episode in played),
     )
+
+
+def _text_to_grade(episode: Episode) -> str:
+    return episode.messages[-1]["content"] if episode.completion is None else episode.completion
 
 
 def _last_turn_ids(episode: Episode) -> list[int]:
@@ -208,8 +222,20 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     """Start the task's graders, try them, and yield a runner."""
     named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
-    log.info("%s: %s; graded by %s", task.name, sizes, " + ".join(named) or "its steps", extra=NEWS)
-    async with open_rubric(task.graders, options.graders) as rubric:
-        runner = EpisodeRunner(options, task, rubric, server)
+    graders = " + ".join(named)
+    if options.agents.has_agent:
+        graders = f"the agent's reward{graders and (' + ' if options.graders.reward else ', or else ')}{graders}"
+    log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
+    async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
+        runner = EpisodeRunner(options, task, rubric, server, rollout)
         await try_graders(rubric, task.train)
         yield runner
+
+
+def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManager[Rollout]:
+    """The way in which this task's episodes are played, with whatever that has to keep running."""
+    if options.agents.has_agent:
+        return open_agent(options, task)
+    if isinstance(task.environment, MultiTurnEnvironment):
+        return nullcontext(Conversation(task.environment, options))
+    return nullcontext(OneQuestion())
