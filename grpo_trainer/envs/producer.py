@@ -6,11 +6,13 @@ import random
 import uuid
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from random import Random
 from typing import Protocol
 
 from aiohttp import ClientSession
 
+from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GroupOptions
 from grpo_trainer.data.order import problem_at
@@ -47,8 +49,9 @@ class Order(Protocol):
 class OwnOrder:
     """Shuffled anew for each epoch, and fixed by a seed."""
 
-    def __init__(self, problems: Sequence[Problem], seed: int | None) -> None:
+    def __init__(self, problems: Sequence[Problem], seed: int | None, is_generated: bool = False) -> None:
         self._problems = problems
+        self._generating = asyncio.Lock() if is_generated else None
         self.seed = random.getrandbits(48) if seed is None else seed
         self._remaining = DataPosition("", self.seed).remaining()
 
@@ -58,7 +61,11 @@ class OwnOrder:
 
     async def draw(self) -> tuple[int, Problem]:
         index = next(self._remaining)
-        return index, problem_at(self._problems, self.seed, index)
+        take = partial(problem_at, self._problems, self.seed, index)
+        if self._generating is None:
+            return index, take()
+        async with self._generating:  # Off the loop, so that heartbeats go on; in turn, as generators keep state.
+            return index, await asyncio.wrap_future(in_background(take))
 
 
 class SharedOrder:
@@ -86,7 +93,7 @@ class GroupProducer:
     """Finds the next group worth posting: it passes over prompts that are too long, and by choice tied groups."""
 
     def __init__(self, options: GroupOptions, task: Task, runner: EpisodeRunner, session: ClientSession) -> None:
-        self.order: Order = OwnOrder(task.train, options.sampling.seed)
+        self.order: Order = OwnOrder(task.train, options.sampling.seed, task.is_generated)
         if task.service and options.dataset.data_url:
             self.order = SharedOrder(AsyncClient(session, "grpo-data", options.dataset.data_url), task.service.seed)
         self.last_problem: Problem | None = None

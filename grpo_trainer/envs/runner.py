@@ -6,7 +6,6 @@ import statistics
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from random import Random
 from typing import Any
 
@@ -15,11 +14,12 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.adapters.adapter import Adapter
 from grpo_trainer.envs.agents.rollout import open_agent
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.failures import FailureWatch, GroupResult
-from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
+from grpo_trainer.envs.prompts import PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
 from grpo_trainer.envs.template_notes import template_notes
@@ -114,7 +114,7 @@ class EpisodeRunner:
 
     async def _settle_prompts(self) -> None:
         """It waits for the first group, so that an environment can register while its server starts."""
-        train, held_out = (list(islice(each, PROBLEMS_CHECKED)) for each in (self._task.train, self._task.held_out))
+        train, held_out = list(self._task.first_problems()), list(self._task.first_problems(is_held_out=True))
         prompts = self.sampler.prompts
         await prompts.settle(train, held_out)
         if isinstance(self._rollout, ToolUse):
@@ -239,12 +239,14 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
     async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
         runner = EpisodeRunner(options, task, rubric, server, rollout)
-        await try_graders(rubric, task.train)
+        await try_graders(rubric, task.first_problems())
         yield runner
 
 
 def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManager[Rollout]:
     """The way in which this task's episodes are played, with whatever that has to keep running."""
+    if isinstance(task.environment, Adapter):
+        return task.environment.open_rollout()
     if options.agents.has_agent:
         return open_agent(options, task)
     if options.tools:

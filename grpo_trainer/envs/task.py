@@ -1,8 +1,9 @@
 """Puts together what the flags ask for: an environment, its problems, and its graders."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -10,11 +11,15 @@ import msgspec
 from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.tables import LazyList
+from grpo_trainer.envs.adapters.adapter import Adapter
+from grpo_trainer.envs.adapters.openenv import OpenEnv
 from grpo_trainer.envs.adapters.reasoning_gym import ReasoningGym
+from grpo_trainer.envs.adapters.verifiers import Verifiers
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
 from grpo_trainer.envs.dataset import Dataset, Gsm8k, no_answer_column
+from grpo_trainer.envs.prompts import PROBLEMS_CHECKED
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.graders import COMPARING
@@ -30,9 +35,12 @@ BUILT_IN: dict[str, Callable[..., Environment]] = {
     "gsm8k": Gsm8k,
 }
 ADAPTERS: dict[str, Callable[[str, TaskOptions], Environment]] = {
+    "openenv": OpenEnv,
     "reasoning-gym": ReasoningGym,
+    "verifiers": Verifiers,
 }
 """Others' environments, by what --env has before its colon."""
+GENERATED_CHECKED = 4
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,17 @@ class Task:
     def train_count(self) -> int:
         return self.service.count if self.service else len(self.train)
 
+    @property
+    def is_generated(self) -> bool:
+        """True if each training problem is made when it is asked for, which may take a second."""
+        return isinstance(self.environment, ReasoningGym)
+
+    def first_problems(self, is_held_out: bool = False) -> Iterator[Problem]:
+        """Those that are looked at before any is posed."""
+        if is_held_out:
+            return islice(self.held_out, PROBLEMS_CHECKED)
+        return islice(self.train, GENERATED_CHECKED if self.is_generated else PROBLEMS_CHECKED)
+
     def place(self, index: int, is_held_out: bool) -> str:
         """Names one of the problems, for a message."""
         if isinstance(self.environment, Dataset):
@@ -76,13 +95,15 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     graders = options.graders.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
-    if graded and not graders and not isinstance(environment, MultiTurnEnvironment):
+    if graded and not graders and not isinstance(environment, MultiTurnEnvironment | Adapter):
         raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = (
         _name_of(Path(options.dataset.data))
         if given == "dataset" and options.dataset.data
-        else getattr(environment, "task_name", given.rpartition(":")[2])
+        else environment.task_name
+        if isinstance(environment, Adapter)
+        else given.rpartition(":")[2]
     )
     uses = environment.column_uses() if isinstance(environment, Dataset) else {}
     return Task(name, environment, train, list(held_out[: options.eval_limit]), graders, column_uses=uses)

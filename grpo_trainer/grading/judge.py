@@ -6,6 +6,7 @@ import random
 import re
 import secrets
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import aiohttp
@@ -18,6 +19,7 @@ from grpo_trainer.grading.calling import LONGEST_NOTE
 from grpo_trainer.grading.failures import in_brief
 from grpo_trainer.grading.remote import Question, RemoteGrader, Setback
 from grpo_trainer.wire.grading import Graded, Item, ScoreRequest
+from grpo_trainer.wire.problems import Messages
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 INSTRUCTIONS = """\
@@ -45,7 +47,7 @@ class Verdict(msgspec.Struct):
 
 
 class Judge(RemoteGrader):
-    """Each episode is shown under a random id, which no completion can know, so none can write a verdict that counts."""
+    """Each episode is shown under a random id, so no completion can write a verdict that counts."""
 
     ROUTE = "/chat/completions"
     TITLE = "the judge"
@@ -68,17 +70,16 @@ class Judge(RemoteGrader):
 
     def question(self, request: ScoreRequest) -> Question:
         """Equal episodes are shown once, so that the judge's noise gives neither an advantage."""
-        views = [_view(item) for item in request.items]
+        views = [_view(item, request.transcript(at)) for at, item in enumerate(request.items)]
         texts = [json.dumps(view) for view in views]
         ids = {text: f"e{secrets.token_hex(5)}" for text in texts}
-        shown = list(dict(zip(map(ids.get, texts), views, strict=True)).items())
+        shown = list({ids[text]: view for text, view in zip(texts, views, strict=True)}.items())
         random.shuffle(shown)
-        # A request to grpo-reward may have several problems, so only what all items share stands apart.
-        first = views[0]
+        # An environment may open each episode in its own way, so only what all of them share stands apart.
         shared = {
-            name: first[name]
-            for name in ("prompt", "reference_answer")
-            if name in first and all(view.get(name) == first[name] for view in views)
+            name: value
+            for name, value in views[0].items()
+            if name in ("prompt", "reference_answer") and all(view.get(name) == value for view in views)
         }
         episodes = [{"id": key} | {name: view[name] for name in view if name not in shared} for key, view in shown]
         messages = [
@@ -89,10 +90,16 @@ class Judge(RemoteGrader):
         return Question(body, partial(_read, [ids[text] for text in texts]))
 
 
-def _view(item: Item) -> dict[str, Any]:
-    """What the judge sees of an item."""
-    reference = {} if item.get("answer") in ("", None) else {"reference_answer": item["answer"]}
-    return {"prompt": item.get("prompt"), **reference, "completion": item["completion"]}
+def _view(item: Item, transcript: Messages) -> dict[str, Any]:
+    """What the judge sees of an episode. Its prompt is all that comes before the first assistant message."""
+    prompt = list(takewhile(lambda message: message.get("role") != "assistant", transcript))
+    view: dict[str, Any] = {"prompt": prompt}
+    if item.get("answer") not in ("", None):
+        view["reference_answer"] = item["answer"]
+    view["messages"] = transcript[len(prompt) :]
+    if not transcript or item["completion"] != (transcript[-1].get("content") or ""):
+        view["result"] = item["completion"]  # An agent may return another text than the model's last.
+    return view
 
 
 def _as_data(value: Any) -> str:

@@ -9,6 +9,8 @@ import msgspec
 
 from grpo_trainer.errors import UserError
 
+LARGEST_SIZE = 10**7
+"""An epoch's order is shuffled whole."""
 Entry = dict[str, Any]
 """One of a task's problems: `question`, `answer` and `metadata`."""
 
@@ -28,6 +30,8 @@ def open_dataset(name: str, settings: dict[str, Any]) -> Any:
             f"reasoning-gym has no task '{name}'", f"the closest are {', '.join(closest)}", code="flag_invalid"
         )
     try:
+        if type(size := settings["size"]) is not int or size > LARGEST_SIZE:
+            raise ValueError(f"size must be a whole number up to {LARGEST_SIZE}")
         if name == "composite":
             parts = [DatasetSpec(**{"weight": 1, "config": {}} | each) for each in settings.get("datasets", ())]
             settings = settings | {"datasets": parts}

@@ -49,7 +49,7 @@ class ReasoningGym(Environment):
         self._system_prompt = SYSTEM_PROMPTS["default"].strip()
         if evaluating := sorted(EVALUATING.intersection(names)):
             log.warning(
-                "reasoning-gym's grader of %s runs the model's answer as Python, with your rights; train in a container",
+                "reasoning-gym's grader of %s runs the model's answer as Python, with your rights; use a container",
                 listed(evaluating),
             )
 

@@ -6,7 +6,7 @@ import shutil
 import signal
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from itertools import chain, islice
+from itertools import chain
 
 import msgspec
 import psutil
@@ -18,7 +18,6 @@ from grpo_trainer.envs.agents.keeper import Ending, Job, Result, Setup
 from grpo_trainer.envs.agents.processes import AgentProcesses, open_processes, openai_variables
 from grpo_trainer.envs.agents.session import MODEL
 from grpo_trainer.envs.base import MultiTurnEnvironment
-from grpo_trainer.envs.prompts import PROBLEMS_CHECKED
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import UserError
@@ -105,7 +104,7 @@ async def open_agent(options: TaskOptions, task: Task) -> AsyncIterator[AgentRol
             "check --agent-command, which no shell reads",
             code="file_missing",
         )
-    columns = _columns(chain(islice(task.train, PROBLEMS_CHECKED), islice(task.held_out, PROBLEMS_CHECKED)))
+    columns = _columns(chain(task.first_problems(), task.first_problems(is_held_out=True)))
     if function and (hidden := [name for name in _CONNECTION if name in columns]):
         log.warning("the agent's argument '%s' is the endpoint's, and not the column of that name", hidden[0])
     setup = Setup(function, ["prompt", "answer", *_CONNECTION, *columns], command)

@@ -1,0 +1,149 @@
+"""reasoning-gym, and --env-args. OpenEnv's servers and verifiers are in tests/adapters."""
+
+import json
+import sys
+
+import pytest
+import reasoning_gym
+from reasoning_gym.factory import DATASETS
+
+from grpo_trainer.config.flags import parse
+from grpo_trainer.config.roles import EnvConfig
+from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.producer import OwnOrder
+from grpo_trainer.envs.task import load_task
+from grpo_trainer.grading.reasoning_gym import columns_of, load_scorer
+from grpo_trainer.grading.rubric import open_rubric
+from grpo_trainer.grading.trial import request_for
+from tests.support.errors import raising
+
+pytestmark = pytest.mark.anyio
+ONE_DIGIT = {"max_terms": 2, "max_digits": 1}
+
+
+def options_for(env, arguments, **flags):
+    return TaskOptions.from_flags(env=env, env_args=json.dumps(arguments), grader_workers=1, **flags)
+
+
+def questions(problems):
+    return [each.prompt[-1]["content"] for each in problems]
+
+
+async def rewards(options, texts_of):
+    """What the task's graders, in their own process, give texts for its first problem."""
+    task = load_task(options)
+    async with open_rubric(task.graders, options.graders) as rubric:
+        request = request_for(task.train[0], [(text, [0]) for text in texts_of(task.train[0].answer)])
+        return (await rubric.score(request)).total.grades
+
+
+async def test_no_seed_or_limit_trains_on_a_held_out_question():
+    """These settings have only 200 questions, so that any two seeds share nearly all."""
+    held_out = questions(load_task(options_for("reasoning-gym:chain_sum", ONE_DIGIT)).held_out)
+    other = load_task(options_for("reasoning-gym:chain_sum", ONE_DIGIT | {"seed": 7, "size": 5000}, eval_limit=0))
+    order = OwnOrder(other.train, 1, other.is_generated)
+    trained = {*questions(other.train), *questions([(await order.draw())[1] for _ in range(50)])}
+    assert 25 < len(held_out) == len(set(held_out)) < 60
+    assert trained.isdisjoint(held_out) and len(trained) + len(held_out) == 200
+
+
+def test_a_wide_task_has_ever_new_problems():
+    task = load_task(options_for("reasoning-gym:chain_sum", {"min_terms": 4}))
+    assert (len(task.train), len(task.held_out)) == (10**6, 200)
+    assert len(set(questions(task.train[-500:]))) == 500
+
+
+async def test_a_mixture_is_graded_by_the_packages_own_partial_credit():
+    mixture = {
+        "datasets": [{"name": "products", "config": {"max_digits": 2}}, {"name": "spell_backward", "weight": 0.1}]
+    }
+    options = options_for("reasoning-gym:composite", mixture, eval_limit=0)
+    size = len(load_task(options).train[0].answer)
+    given = await rewards(
+        options, lambda answer: [f"So <answer>{answer}</answer>", f" {answer}\n", f"It is {answer}", "?"]
+    )
+    assert given == [1, 1, size / (size + 6), 0]
+
+
+def test_an_entrys_tuples_reach_its_grader():
+    entry = reasoning_gym.create_dataset("rearc", seed=0, size=1)[0]
+    assert load_scorer("rearc", {})(entry["answer"], columns_of(entry)["entry"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "warns"),
+    [("n_queens", {}, True), ("composite", {"datasets": [{"name": "countdown"}]}, True), ("gcd", {}, False)],
+)
+def test_a_grader_that_runs_the_answer_is_warned_of(caplog, name, arguments, warns):
+    load_task(options_for(f"reasoning-gym:{name}", arguments, eval_limit=0))
+    assert ("as Python" in caplog.text) == warns
+
+
+def test_without_reasoning_gym_the_install_command_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "reasoning_gym.composite", None)
+    with raising("not_installed", naming="pip install reasoning-gym"):
+        load_task(options_for("reasoning-gym:gcd", {}))
+
+
+MINE = """
+from grpo_trainer.envs import Environment, Problem
+
+class Mine(Environment):
+    def __init__(self, word, pay=1): self.word, self.pay = word, pay
+    def train_problems(self): return [Problem("Say it.", self.word)]
+    def reward(self, problem, completion): return self.pay * (completion == self.word)
+"""
+
+
+async def test_env_args_of_a_config_file_reach_a_users_class_and_its_grading_processes(tmp_path):
+    (tmp_path / "mine.py").write_text(MINE)
+    (tmp_path / "run.yaml").write_text(
+        f"env: {tmp_path}/mine.py:Mine\nenv-args:\n  word: plum\n  pay: 2.5\ngrader-workers: 1\n"
+    )
+    config = parse(EnvConfig, "grpo-env", ["--config", str(tmp_path / "run.yaml")])
+    assert await rewards(config, lambda answer: [answer, "plum", "pear"]) == [2.5, 2.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("env", "arguments", "flags", "code", "named"),
+    [
+        ("mine.py:Mine", {}, {}, "env_args_invalid", "word"),
+        ("mine.py:Mine", {"word": "a", "wage": 1}, {}, "env_args_invalid", "wage.*word, pay"),
+        ("mine.py:Mine", [1], {}, "flag_invalid", "--env-args"),
+        ("arithmetic", {"a": 1}, {}, "env_args_invalid", "no arguments"),
+        ("gsm8k", {"a": 1}, {}, "env_args_invalid", "--env-args"),
+        ("reasoning-gym:chainsum", {}, {}, "flag_invalid", "chain_sum"),
+        ("reasoning-gym:chain_sum", {"digits": 1}, {}, "env_args_invalid", "max_digits"),
+        ("reasoning-gym:chain_sum", {"max_digits": 0}, {}, "env_args_invalid", "max_digits"),
+        ("reasoning-gym:chain_sum", {"size": 2.5}, {}, "env_args_invalid", "size"),
+        ("reasoning-gym:chain_sum", {"seed": "a"}, {}, "env_args_invalid", "--env-args"),
+        ("reasoning-gym:composite", {"datasets": ["gcd"]}, {}, "env_args_invalid", "datasets"),
+        ("reasoning-gym:gcd", {}, {"data": "rows.csv"}, "flags_conflict", "--data"),
+        ("openenv:localhost:8000", {}, {}, "flag_invalid", "URL"),
+        ("openenv:http://127.0.0.1:1", {"rest": {}}, {}, "env_args_invalid", "rest.*reset"),
+        ("openenv:http://127.0.0.1:1", {}, {"agent": "a.py:f"}, "flags_conflict", "--agent"),
+        ("verifiers:any", {"python": "./absent"}, {}, "file_missing", "absent"),
+        ("verifiers:any", {}, {}, "not_installed", "pip install"),
+    ],
+)
+def test_what_does_not_suit_an_environment_is_refused_by_name(
+    tmp_path, monkeypatch, env, arguments, flags, code, named
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(MINE)
+    with raising(code, naming=named):
+        load_task(options_for(env, arguments, **flags))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(DATASETS.keys() - {"composite"}))
+def test_every_task_is_graded_as_its_package_grades_it(name):
+    assert load_task(options_for(f"reasoning-gym:{name}", {}, eval_limit=0)).train[-1].prompt
+    dataset, score = reasoning_gym.create_dataset(name, seed=3, size=10), load_scorer(name, {})
+    for entry in dataset[0], dataset[1]:
+        examples = [
+            entry["metadata"].get(key) for key in ("possible_answer", "example_correct_answer", "example_answer")
+        ]
+        texts = [each if isinstance(each, str) else json.dumps(each) for each in (entry["answer"], *examples) if each]
+        for text in (each.strip() for each in (*texts, "12")):
+            assert score(f"<answer>{text}</answer>", columns_of(entry)["entry"]) == dataset.score_answer(text, entry)
