@@ -17,6 +17,7 @@ from tests.support.roles import Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 PYTHON, GAMES = os.environ["GRPO_TEST_OPENENV"], str(Path(__file__).with_name("openenv_games.py"))
+OFFLINE = {"FASTMCP_CHECK_FOR_UPDATES": "off", "GRADIO_ANALYTICS_ENABLED": "False"}
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def serve(tmp_path):
     started = []
 
     def serve(game, sessions, port=None):
-        started.append(Service(tmp_path, PYTHON, GAMES, "serve", game, str(sessions), port=port))
+        started.append(Service(tmp_path, PYTHON, GAMES, "serve", game, str(sessions), port=port, env=OFFLINE))
         return started[-1].ready()
 
     yield serve
@@ -51,7 +52,8 @@ def replayed(url, chats):
         [int(re.search(r"seed (\d+)", chat[0]["content"])[1]), [each["content"].strip() for each in chat[1::2]]]
         for chat in chats
     ]
-    done = subprocess.run([PYTHON, GAMES, "replay", url], input=json.dumps(plays), capture_output=True, text=True)
+    command = [PYTHON, GAMES, "replay", url]
+    done = subprocess.run(command, input=json.dumps(plays), capture_output=True, text=True, env=os.environ | OFFLINE)
     assert done.returncode == 0, done.stderr
     return list(map(float, done.stdout.split()))
 
