@@ -126,8 +126,8 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
         elif name == "tools":
             words += _tool_words(value if isinstance(value, list | tuple) else [value], inputs)
-        elif name == "chat_template_kwargs" and isinstance(value, Mapping):
-            words.append(f"{flag(name)}={json.dumps(dict(value))}")
+        elif name in ("chat_template_kwargs", "env_args") and isinstance(value, Mapping):
+            words.append(f"{flag(name)}={json.dumps(dict(value), default=os.fspath)}")
         elif name == "agent_command" and isinstance(value, list | tuple):
             words.append(f"{flag(name)}={shlex.join(map(str, value))}")
         elif isinstance(value, list | tuple):
