@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import find_file
+from grpo_trainer.base.model_files import base_of, find_file, is_adapter, tokenizer_of
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
@@ -53,6 +53,7 @@ def serve(config: ServeConfig) -> None:
 
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
+    flags.grpo_model = config.model_name
     # A config of the first release has this flag among vLLM's.
     flags.grpo_template = TemplateOptions(chat_template=flags.chat_template).template_text()
     uvloop.run(run_server(flags))
@@ -66,7 +67,7 @@ def check_flags(config: ServeConfig) -> None:
 def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     """The user's own flags come last, and so override these."""
     settings = {
-        "model": config.model_name,
+        "model": base_of(config.model_name),
         "host": config.host,
         "port": config.port,
         "dtype": config.serving.dtype_on("cpu" if on_cpu else "cuda"),
@@ -81,6 +82,8 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["gpu_memory_utilization"] = config.serving.gpu_memory_utilization or DEFAULT_GPU_SHARE
     if on_cpu:  # With its usual 128, each sample of a short prompt would compute it again.
         settings["block_size"] = 32
+    if is_adapter(config.model_name):
+        settings |= {"tokenizer": tokenizer_of(config.model_name), "served_model_name": config.model_name}
     if config.serving.served_model_name:
         settings["served_model_name"] = config.serving.served_model_name
     if config.template.chat_template:

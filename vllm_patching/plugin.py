@@ -24,6 +24,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from grpo_trainer.base.devices import dtype_name
 from grpo_trainer.base.model_files import canonical_name
 from grpo_trainer.bridge.server.adapters import Adapter, Adapters
+from grpo_trainer.bridge.server.start import load_start
 from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.bridge.server.worker import Workers
 from grpo_trainer.engines.generate import generate_route, score_probe
@@ -131,7 +132,7 @@ class VllmEngine:
             logprobs = [_logprobs(token, at) for token, at in zip(ids, each.logprobs, strict=True)]
             completions.append(Completion(ids, logprobs, each.text, each.finish_reason))
         labels = [each.weight_versions[0].version for each in output.outputs]
-        generation = Generation(completions, adapter.version if adapter else _oldest(labels))
+        generation = Generation(completions, (adapter and adapter.version) or _oldest(labels))
         if sampling.prompt_logprobs is not None:
             scored = zip(prompt, output.prompt_logprobs, strict=True)
             generation.prompt_logprobs = [_logprobs(token, at) if at else None for token, at in scored]
@@ -201,9 +202,10 @@ class EndpointPlugin:
         """vLLM calls this before it listens. `launch.serve` has added the settings of ours to `args`."""
         self._token = token_demanded_on(args.host, args.grpo_trusted_network)
         end_with_engine(engine_client)
-        self._engine.connect(engine_client, args.model)
-        self._prompts.start(args.model, args.grpo_template, args.default_chat_template_kwargs or {})
+        self._engine.connect(engine_client, args.grpo_model)
+        self._prompts.start(args.grpo_model, args.grpo_template, args.default_chat_template_kwargs or {})
         log.info("the patches to vLLM are in place")
+        await load_start(self._engine, args.grpo_model, args.trust_remote_code)
         await self._updates.start(args.grpo_awaits_trainer)
         self._announcing = asyncio.create_task(_announce(args.host, args.port))
 

@@ -1,13 +1,17 @@
-"""Finds a model's files, in a folder or on the hub, without importing torch."""
+"""Finds a model's files, in a folder or on the hub, without importing torch. An adapter's are those of its base."""
 
 import hashlib
 import json
+import os
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from typing import Any
 
 from grpo_trainer.errors import UserError, listed
 
 PARALLEL_DOWNLOADS = 8
+ADAPTER_SETTINGS_FILE, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -16,12 +20,56 @@ def canonical_name(model: str) -> str:
     return str(Path(model).resolve()) if Path(model).is_dir() else model
 
 
+def is_adapter(model: str) -> bool:
+    """True for the folder of a peft adapter."""
+    return os.path.isfile(os.path.join(model, ADAPTER_SETTINGS_FILE))
+
+
+def adapter_settings(folder: str) -> dict[str, Any]:
+    """What peft has written about an adapter."""
+    try:
+        settings = json.loads(Path(folder, ADAPTER_SETTINGS_FILE).read_bytes())
+        if "peft_type" in settings.keys():  # noqa: SIM118 - a list or a text has no keys.
+            return settings
+    except (OSError, ValueError, AttributeError, RecursionError):
+        refuse_run_directory(Path(folder))
+    raise UserError(
+        f"{folder} has no {ADAPTER_SETTINGS_FILE} that peft can read",
+        "give a folder that peft has saved, such as an adapter_step_N",
+        code="not_an_adapter",
+    )
+
+
+def base_of(model: str) -> str:
+    """The model itself, or the base that an adapter names.
+
+    peft stores a relative path as it was typed, so it is looked for here, and then in the folders above the adapter.
+    """
+    if not is_adapter(model):
+        return model
+    if not (isinstance(base := adapter_settings(model).get("base_model_name_or_path"), str) and base):
+        remedy = f"put its name in {ADAPTER_SETTINGS_FILE}, or give it to grpo-merge as --model"
+        raise UserError(f"The adapter {model} names no base", remedy, code="not_an_adapter")
+    places = [base, *(str(folder / base) for folder in Path(model).resolve().parents)]
+    return next((place for place in places if os.path.isfile(os.path.join(place, "config.json"))), base)
+
+
+def has_tokenizer(folder: str) -> bool:
+    """True if a tokenizer was saved in this folder. peft saves none, but the trainers that use it do."""
+    return any(Path(folder, name).is_file() for name in ("tokenizer_config.json", "tokenizer.json"))
+
+
+def tokenizer_of(model: str) -> str:
+    """Where to load the model's tokenizer from. An adapter's own comes before its base's."""
+    return model if has_tokenizer(model) else base_of(model)
+
+
 def find_file(model: str, filename: str, revision: str | None = None) -> Path | None:
     """The local path of one of the model's files, downloaded if need be; None if the model has no such file.
 
     It raises if neither the hub nor its cache can say whether the file exists.
     """
-    if Path(model).is_dir():
+    if Path(model := base_of(model)).is_dir():
         path = Path(model) / filename
         return path if path.is_file() else None
 
@@ -45,7 +93,7 @@ def find_file(model: str, filename: str, revision: str | None = None) -> Path | 
 
 def weight_files(model: str) -> list[Path]:
     """All of the model's safetensors files, downloaded if need be. The list is empty only if it has none."""
-    local = Path(model).is_dir()
+    local = Path(model := base_of(model)).is_dir()
     first = _single_file_or_index(model, Path(model) if local else require_model(model))
     if first is None or first.name == _SINGLE_FILE:
         return [first] if first else []
@@ -63,7 +111,7 @@ def weight_files(model: str) -> list[Path]:
 
 def fingerprint(model: str) -> str:
     """Tells two models apart by samples of their safetensors files, wherever they lie; without any, by name."""
-    if not (paths := weight_files(model)):
+    if not (paths := weight_files(model) + ([Path(model, ADAPTER_FILE)] if is_adapter(model) else [])):
         return canonical_name(model)
     digest = hashlib.sha256()
     for path in paths:
@@ -74,10 +122,22 @@ def fingerprint(model: str) -> str:
     return digest.hexdigest()
 
 
+def end_tokens(generation_config: Path | None) -> list[int]:
+    """The ids that a generation_config.json lists as ending a completion. The tokenizer's EOS does so too."""
+    ids = generation_config and json.loads(generation_config.read_bytes()).get("eos_token_id")
+    return [ids] if isinstance(ids, int) else ids or []
+
+
 def require_model(model: str) -> Path:
     """Fail in seconds on a wrong name, which an engine would take a minute to do. Returns its config's folder."""
+    if is_adapter(model):
+        remedy = "give the model that grpo-merge makes of it"
+        raise UserError(f"{model} is an adapter, and a whole model is needed here", remedy, code="merge_first")
     if (config := find_file(model, "config.json")) is None:
         refuse_run_directory(Path(model))
+        if not Path(model).is_dir() and find_file(model, ADAPTER_SETTINGS_FILE):
+            remedy = f"run 'hf download {model} --local-dir adapter', and give that folder"
+            raise UserError(f"'{model}' is an adapter on the hub", remedy, code="adapter_on_hub")
         raise _not_a_model(model)
     return config.parent
 

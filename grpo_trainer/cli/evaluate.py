@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.model_files import is_adapter, require_model
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
 from grpo_trainer.envs.runner import Evaluation, open_runner
@@ -118,7 +118,7 @@ def _server(config: EvalConfig) -> Iterator[str]:
         return
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpo-eval-")))
-        if Path(model, "adapter_config.json").exists():
+        if is_adapter(model):
             merge(
                 MergeConfig(adapter=Path(model), output=folder / "merged", trust_remote_code=config.trust_remote_code)
             )

@@ -16,13 +16,15 @@ from typing import Any, TypeVar
 import tyro
 from tyro.conf import OmitArgPrefixes
 
+from grpo_trainer.base.model_files import is_adapter
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.fields import flags_of, passes_flags_on
 from grpo_trainer.config.files import flags_from_file, is_resolved, stored_vllm_args
 from grpo_trainer.config.mistakes import closest_flag, refuse_mistyped
 from grpo_trainer.config.options import Options
 from grpo_trainer.config.paths import is_in_run_directory, resumed_config, with_own_files
-from grpo_trainer.config.training import NEWEST, RecordOptions
+from grpo_trainer.config.start import adapter_flags, require_same_adapter
+from grpo_trainer.config.training import NEWEST, RecordOptions, TrainingOptions
 from grpo_trainer.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -74,6 +76,8 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
                 code="nothing_to_resume",
             )
         raise UserError(f"{command} needs {' and '.join(missing)}", f"see {command} --help", code="flag_missing")
+    adapter = _adapter_to_train(config_type, words)
+    words = adapter_flags(adapter) + words if adapter else words
     try:
         with redirect_stderr(complaint := io.StringIO()):
             flat, others = tyro.cli(
@@ -87,6 +91,8 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
         if isinstance(value, int) and abs(value) > sys.float_info.max:  # No check of its range could compare it.
             raise UserError(f"{flag(name)} has hundreds of digits", "give a smaller number", code="flag_invalid")
     config = config_type.from_flags(**vars(flat))
+    if adapter and isinstance(config, TrainingOptions):
+        require_same_adapter(config, adapter)
     if others:
         _refuse_unless_for_vllm(config, command, others)
     return config.with_flags(vllm_args=tuple(others)) if others else config
@@ -115,12 +121,24 @@ def _fields_in(config_type: type[Options], words: Iterable[str]) -> set[str]:
 
 def _resume_flags(words: list[str]) -> tuple[str | None, Path]:
     """--resume and --save-path, which say where the other flags may come from."""
+    values = _first_values(words)
+    return values.get("--resume"), Path(values.get("--save-path", RecordOptions.save_path))
+
+
+def _adapter_to_train(config_type: type[Options], words: list[str]) -> str | None:
+    """--model, if it is an adapter and the command trains."""
+    model = _first_values([re.sub(r"^--model[-_]name\b", "--model", word) for word in words]).get("--model")
+    return model if model and issubclass(config_type, TrainingOptions) and is_adapter(model) else None
+
+
+def _first_values(words: list[str]) -> dict[str, str]:
+    """Each flag's first value, before tyro has read them. Of a repeated flag, the last stands."""
     values = {}
     for word, after in pairwise([*_filled(words), "--"]):
         name, equals, value = word.partition("=")
         if equals or not after.startswith("--"):
             values[name.replace("_", "-")] = value if equals else after
-    return values.get("--resume"), Path(values.get("--save-path", RecordOptions.save_path))
+    return values
 
 
 def _filled(words: list[str]) -> list[str]:

@@ -69,7 +69,7 @@ class CodeOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
-    """A Hugging Face model name, or a folder."""
+    """A Hugging Face model name, or a folder. A peft adapter's folder is served, and trained further, on its base."""
 
 
 @dataclass(frozen=True, kw_only=True)

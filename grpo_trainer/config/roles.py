@@ -270,7 +270,7 @@ class MergeConfig(CodeOptions):
     """Merge a LoRA adapter into its base, as a plain model."""
 
     adapter: Path
-    """An adapter_step_N folder."""
+    """An adapter_step_N folder, or another that peft has saved."""
     output: Path
     """The folder to make."""
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None

@@ -7,6 +7,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from grpo_trainer.base.signals import until_signalled
+from grpo_trainer.bridge.server.start import load_start
 from grpo_trainer.bridge.server.updates import Torn, WeightUpdates
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.engine import Engine
@@ -40,6 +41,7 @@ async def serve_engine(engine: Engine, config: ServeConfig) -> None:
 
     app = build_app([*generation_routes(engine, config), *updates.routes()], config.demanded_token)
     app.middlewares.append(refuse_when_torn)
+    await load_start(engine, config.model_name, config.trust_remote_code)
     await updates.start(config.awaits_trainer)
     async with listening(app, listen(config.host, config.port)):
         log.info("ready: listening on http://%s:%d", config.host, config.port)

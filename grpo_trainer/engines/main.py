@@ -3,10 +3,12 @@
 import importlib
 import logging
 import os
+from pathlib import Path
 
+from grpo_trainer.base.adapter_files import merge_first, read_adapter, require_model_or_adapter
 from grpo_trainer.base.gpus import drop_unshareable_settings, visible_gpus
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.model_files import TEMPLATE_FILE, has_tokenizer, is_adapter
 from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import UserError
@@ -21,7 +23,9 @@ log = logging.getLogger(__name__)
 def main(config: ServeConfig) -> None:
     engine = choose_engine(config.serving)
     listen(config.host, config.port).close()
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)
+    if is_adapter(config.model_name):
+        config = _for_adapter(config)
     config.template.template_text()
     log.info("starting the %s engine for %s on port %d", engine, config.model_name, config.port)
     if config.serving.vllm_gpu is not None:
@@ -31,7 +35,25 @@ def main(config: ServeConfig) -> None:
         config = fitted_to_gpu(config, engine)
     with heavy_imports():
         module = importlib.import_module(ENGINES[engine].module)
-    module.serve(config)
+    try:
+        module.serve(config)
+    except UserError as error:
+        if error.code == "adapters_unsupported" and is_adapter(config.model_name):
+            raise merge_first(config.model_name, error.cause) from None
+        raise
+
+
+def _for_adapter(config: ServeConfig) -> ServeConfig:
+    """Make room for the adapter that --model names, and take a template that was saved without a tokenizer."""
+    folder = config.model_name
+    rank, room = read_adapter(folder).rank, config.serving.max_lora_rank
+    if room and room < rank:
+        cause = f"--max-lora-rank is {room}, and the adapter {folder} has rank {rank}"
+        raise UserError(cause, "leave the flag out", code="adapter_rank_too_high")
+    template = Path(folder, TEMPLATE_FILE)
+    if template.is_file() and not (has_tokenizer(folder) or config.template.chat_template):
+        config = config.with_flags(chat_template=str(template))
+    return config.with_flags(enable_lora=True, max_lora_rank=room or rank)
 
 
 def fitted_to_gpu(config: ServeConfig, engine: str) -> ServeConfig:

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.gpus import visible_gpus
-from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.network import PeerOptions
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def main(config: RunConfig) -> None:
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)
     if config.plan:
         return print_plan(config)
     if config.dry_run:

@@ -23,6 +23,8 @@ class Capabilities:
     """Its only state is a key and a value for each token, which can be copied, padded and cut."""
     packs: bool
     """Samples can share a row. Not so where RoPE or attention depends on the row's length, which a trial would miss."""
+    batches: bool
+    """Samples can share a pass in some way, as those of a hybrid model can."""
     recomputes: bool
     """It has layers that gradient checkpointing can compute again."""
     static_control_flow: bool
@@ -44,6 +46,7 @@ def capabilities_of(model: PreTrainedModel) -> Capabilities:
     return Capabilities(
         plain_cache=plain,
         packs=plain and not by_length,
+        batches=not by_length,
         recomputes=any(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
         static_control_flow=has_static_control_flow(model),
         eager_attention=attention_for(model.config) == "eager",

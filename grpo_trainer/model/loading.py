@@ -11,13 +11,14 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedConfig, PreTrainedModel
 
+from grpo_trainer.base.model_files import base_of
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.internals import in_stored_form
 
 
 def load_config(model_name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     try:
-        return AutoConfig.from_pretrained(model_name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(base_of(model_name), trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise _unloadable(model_name, error) from error
 

@@ -3,7 +3,7 @@
 import logging
 import random
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -14,13 +14,15 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grpo_trainer.base.devices import avoid_cudnn_attention
 from grpo_trainer.distributed.fsdp import base_of, gathering
-from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.cpu_linear import use_cpu_linear
-from grpo_trainer.model.packing import Pack, packed_attention, packs_of
+from grpo_trainer.model.packers import Packer, PaddedPacker, TreePacker
+from grpo_trainer.model.packing import Pack
 from grpo_trainer.model.plan.needs import LOGITS_PER_CHUNK
 from grpo_trainer.wire.episodes import Sample
 
 log = logging.getLogger(__name__)
+
+_PLAIN = "trains on the slower, plain path"
 
 
 class Scorer:
@@ -32,16 +34,21 @@ class Scorer:
         avoid_cudnn_attention()
         samples = _trial_samples(self.model.config.get_text_config().vocab_size)
         self.chunks = self._agrees("computing logits in chunks", partial(self._head_error, samples[0]))
-        self.packs = self._agrees("packing", partial(self._packing_error, samples))
+        self._padded = PaddedPacker(self.model)
+        self.packer: Packer = TreePacker(self.model)
+        self.packs = self._agrees(self.packer.name, partial(self._packing_error, samples), "tries a padded batch")
+        if not self.packs:
+            self.packer = self._padded
+            self.packs = self._agrees(self.packer.name, partial(self._packing_error, samples))
 
     def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
         """Cut samples into micro-batches: packs, or for a model that cannot be packed, one sample each."""
-        return packs_of(samples, max_tokens if self.packs else 0)
+        return self.packer.split(samples, max_tokens if self.packs else 0)
 
     @contextmanager
     def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
         """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside."""
-        with self._attention(pack), gathering(self.model) as call:
+        with self._packer_of(pack).applied(pack), gathering(self.model) as call:
             yield call(lambda: self._score_in_chunks(pack, entropy_gradient))
 
     def _score_in_chunks(self, pack: Pack, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
@@ -57,18 +64,17 @@ class Scorer:
         chunks.append(score(*last))  # The backward pass begins with it, so keeping it is free.
         return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
 
-    def _attention(self, pack: Pack) -> AbstractContextManager[None]:
-        return packed_attention(self.model, pack) if len(pack.samples) > 1 else nullcontext()
+    def _packer_of(self, pack: Pack) -> Packer:
+        """A batch of one sample is the model's own forward pass."""
+        return self.packer if len(pack.samples) > 1 else self._padded
 
     def _states(self, pack: Pack) -> Tensor:
         """What predicts each trained token: a hidden state, or without chunks, the logits."""
         tensor = partial(torch.tensor, device=self.model.device)
-        ids = tensor(pack.tokens[None])
-        inputs = {"input_ids": ids, "use_cache": False}
-        if len(pack.samples) > 1:  # The mask of ones stops transformers' own guess at the packing.
-            inputs |= {"position_ids": tensor(pack.positions[None]), "attention_mask": torch.ones_like(ids)}
+        arrays, predictors = self._packer_of(pack).lay_out(pack)
+        inputs = {name: tensor(array) for name, array in arrays.items()} | {"use_cache": False}
         states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
-        return states[0].index_select(0, tensor(pack.predictors))
+        return states.flatten(0, 1).index_select(0, tensor(predictors))
 
     def _score(
         self, states: Tensor, targets: Tensor, temperatures: Tensor, *, tempered: bool, entropy_gradient: bool
@@ -83,7 +89,7 @@ class Scorer:
         return chosen, -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
 
     @torch.no_grad()
-    def _agrees(self, shortcut: str, relative_error: Callable[[], float]) -> bool:
+    def _agrees(self, shortcut: str, relative_error: Callable[[], float], instead: str = _PLAIN) -> bool:
         try:
             with gathering(self.model) as call:
                 error = call(relative_error)
@@ -92,7 +98,7 @@ class Scorer:
             cause = f"it is off by {error:.1g}"
         except Exception as failure:  # A model's code may fail in any way on what it does not expect.
             cause = str(failure).partition("\n")[0][:100] or repr(failure)
-        log.warning("%s does not suit this model (%s), so it trains on the slower, plain path", shortcut, cause)
+        log.warning("%s does not suit this model (%s), so it %s", shortcut, cause, instead)
         return False
 
     def _head_error(self, sample: Sample) -> float:
@@ -103,12 +109,12 @@ class Scorer:
         return 0.0
 
     def _packing_error(self, samples: list[Sample]) -> float:
-        if not capabilities_of(self.model).packs:
-            raise NotImplementedError("its tokens depend on more than attention and their own positions")
-        [pack] = packs_of(samples, 10**6)
+        if objection := self.packer.objection():
+            raise NotImplementedError(objection)
+        [pack] = self.packer.split(samples, 10**6)
         states = []
-        for each in (pack, *packs_of(samples, 0)):
-            with self._attention(each):
+        for each in (pack, *(Pack([sample], [0]) for sample in pack.samples)):
+            with self._packer_of(each).applied(each):
                 states.append(self._states(each).float())
         alone = torch.cat(states[1:])
         return float(((states[0] - alone).norm(dim=1) / alone.norm(dim=1)).mean())
@@ -125,7 +131,8 @@ def recompute_layers(model: PreTrainedModel) -> int:
 def _trial_samples(vocab_size: int) -> list[Sample]:
     draw = partial(random.Random(0).choices, range(vocab_size), k=6)
     shared = draw()
-    return [Sample(np.array(start + draw()), np.arange(7, 12)) for start in (shared, shared, draw())]
+    starts_and_ends = (shared, 12), (shared, 10), (draw(), 11)
+    return [Sample(np.array(start + draw()), np.arange(7, end)) for start, end in starts_and_ends]
 
 
 def final_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:

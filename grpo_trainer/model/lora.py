@@ -75,10 +75,16 @@ def _of_kind(layers: dict[str, Any], kind: str) -> dict[str, Any]:
     return found
 
 
+def served_settings(model: PreTrainedModel, tensors: Collection[str]) -> dict[str, Any]:
+    """The adapter_config.json that goes with `served_tensors`, which hold the scale already."""
+    rank, targets = model.active_peft_config.r, sorted({name.split(".")[-3] for name in tensors})
+    return {"r": rank, "lora_alpha": rank, "target_modules": targets, "bias": "none"}
+
+
 def served_tensors(model: PreTrainedModel) -> dict[str, Tensor]:
     """The adapter as a server gets it: scaled and rounded here, so that the engine holds the bits that were summed."""
     settings = model.active_peft_config
-    scale = settings.lora_alpha / settings.r
+    scale = settings.lora_alpha / (settings.r**0.5 if settings.use_rslora else settings.r)
     tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
     return {
         name: (tensor * scale if ".lora_B." in name else tensor).to("cpu", model.dtype)

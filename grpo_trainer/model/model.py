@@ -42,9 +42,9 @@ class Model:
         self.writable = True
         """On the leader: False while a bridge has the model, except inside `bridge.updating()`."""
         if spec.lora:
-            from grpo_trainer.model.lora import adapter_config, with_adapter  # peft takes a second to import.
+            from grpo_trainer.model.start import adapted  # peft takes a second to import.
 
-            self.module = with_adapter(base, adapter_config(spec.lora, base, spec.unadaptable), ranks)
+            self.module, self.as_it_began = adapted(spec, base, ranks)
             self.module.active_peft_config.base_model_name_or_path = canonical_name(spec.name)
 
     @staticmethod

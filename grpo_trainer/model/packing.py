@@ -40,61 +40,61 @@ class Pack:
     @property
     def tokens(self) -> Ints:
         """The row's ids."""
-        return np.concatenate([_inputs(each)[shared:] for each, shared in zip(self.samples, self.shared, strict=True)])
+        return np.concatenate(
+            [inputs_of(each)[shared:] for each, shared in zip(self.samples, self.shared, strict=True)]
+        )
 
     @property
     def positions(self) -> Ints:
         """Of each token, within its own sequence."""
         return np.concatenate(
-            [np.arange(shared, len(path)) for shared, path in zip(self.shared, self._paths(), strict=True)]
+            [np.arange(shared, len(path)) for shared, path in zip(self.shared, self.paths(), strict=True)]
         )
 
     @property
     def ends(self) -> Ints:
         """For each token, one past the last place in the row that attends to it."""
         ends = np.empty_like(self.tokens)
-        for path in self._paths():
+        for path in self.paths():
             ends[path] = path[-1] + 1
         return ends
 
     @property
     def predictors(self) -> Ints:
         """For each trained token of each sample, where the token before it lies."""
-        return np.concatenate(
-            [path[each.positions - 1] for each, path in zip(self.samples, self._paths(), strict=True)]
-        )
+        return np.concatenate([path[each.positions - 1] for each, path in zip(self.samples, self.paths(), strict=True)])
 
     def repeated(self, values: list[float]) -> np.ndarray:
         """From a value for each sample, to one for each trained token."""
         return np.repeat(values, [len(sample.positions) for sample in self.samples])
 
-    def _paths(self) -> Iterator[Ints]:
+    def paths(self) -> Iterator[Ints]:
         """For each sample, where its tokens lie in the row."""
         path, width = np.arange(0), 0
         for sample, shared in zip(self.samples, self.shared, strict=True):
-            new = np.arange(width, width + len(_inputs(sample)) - shared)
+            new = np.arange(width, width + len(inputs_of(sample)) - shared)
             path, width = np.concatenate([path[:shared], new]), width + len(new)
             yield path
 
 
-def packs_of(samples: list[Sample], max_tokens: int) -> list[Pack]:
-    """Cut samples into packs. Each pack is within the budget, or else holds one sample."""
+def packs_of(samples: list[Sample], max_tokens: int, counts_shared: bool = False) -> list[Pack]:
+    """Cut samples into packs, each within the budget or of one sample. `counts_shared` charges each for its prompt."""
     packs: list[Pack] = []
     width = 0
     for sample, shared in _in_tree_order(samples):
-        if not packs or width + len(_inputs(sample)) - shared > max_tokens:
+        if not packs or width + len(inputs_of(sample)) - (0 if counts_shared else shared) > max_tokens:
             packs.append(Pack())
             width = shared = 0
         packs[-1].samples.append(sample)
         packs[-1].shared.append(shared)
-        width += len(_inputs(sample)) - shared
+        width += len(inputs_of(sample)) - (0 if counts_shared else shared)
     return packs
 
 
 def share_of(samples: list[Sample], rank: int, size: int) -> list[Sample]:
     """One rank's part of a step: an equal number of tokens to compute, as nearly as whole samples allow."""
     ordered = _in_tree_order(samples)
-    costs = np.array([len(_inputs(sample)) + 1 - shared for sample, shared in ordered])
+    costs = np.array([len(inputs_of(sample)) + 1 - shared for sample, shared in ordered])
     middles = (costs.cumsum() - costs / 2) * size / max(costs.sum(), 1)
     return [sample for (sample, _), middle in zip(ordered, middles, strict=True) if int(middle) == rank]
 
@@ -102,12 +102,12 @@ def share_of(samples: list[Sample], rank: int, size: int) -> list[Sample]:
 def _in_tree_order(samples: list[Sample]) -> list[tuple[Sample, int]]:
     """Each with the number of tokens that it shares with the one before it."""
     # Big-endian bytes sort as the ids do, so common beginnings become neighbours.
-    ordered = sorted(samples, key=lambda each: _inputs(each).astype(">i4").tobytes())
-    shared = [_common_length(*map(_inputs, pair)) for pair in pairwise(ordered)]
+    ordered = sorted(samples, key=lambda each: inputs_of(each).astype(">i4").tobytes())
+    shared = [_common_length(*map(inputs_of, pair)) for pair in pairwise(ordered)]
     return list(zip(ordered, [0, *shared], strict=False))
 
 
-def _inputs(sample: Sample) -> Ints:
+def inputs_of(sample: Sample) -> Ints:
     """The tokens that predict a trained one. The last trained token, and all after it, are left out."""
     return sample.tokens[: sample.positions[-1]]
 

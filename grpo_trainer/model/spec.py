@@ -1,7 +1,9 @@
 """Which model to train, and in what form. It needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from grpo_trainer.base.adapter_files import merge_first
+from grpo_trainer.base.model_files import base_of, has_tokenizer, is_adapter
 from grpo_trainer.config.training import LoraOptions
 
 
@@ -17,3 +19,18 @@ class ModelSpec:
     unadaptable: tuple[str, ...] = ()
     """Kinds of linear layer that get no adapter, since a server would sample without it."""
     trust_remote_code: bool = False
+    adapter: str | None = None
+    """The folder of a saved adapter to start from. `name` is then its base."""
+
+    def with_start(self) -> "ModelSpec":
+        """If `name` is an adapter's folder, the spec of its base with that adapter on it; else this spec."""
+        if not is_adapter(self.name):
+            return self
+        if not self.lora:
+            raise merge_first(self.name, "the whole model is asked for", "is an adapter")
+        return replace(self, name=base_of(self.name), adapter=self.name)
+
+    @property
+    def tokenizer(self) -> str:
+        """Where to load the tokenizer from."""
+        return self.adapter if self.adapter and has_tokenizer(self.adapter) else self.name

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from grpo_trainer.base.adapter_files import copy_own_files
 from grpo_trainer.base.model_files import find_file, weight_files
 from grpo_trainer.distributed.fsdp import full_tensor, local, shard_offset
 from grpo_trainer.distributed.ranks import Ranks
@@ -124,8 +125,10 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, ranks: Ranks, folder: Pa
         _save_from_shards(model, ranks, folder)
     else:
         model.save_pretrained(folder, max_shard_size=FILE_BYTES)  # From a GPU, one file at a time is copied out.
-    AutoTokenizer.from_pretrained(spec.name, trust_remote_code=spec.trust_remote_code).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(spec.tokenizer, trust_remote_code=spec.trust_remote_code).save_pretrained(folder)
     _copy_generation_config(spec.name, folder)
+    if spec.adapter:
+        copy_own_files(spec.adapter, folder)
 
 
 def _copy_generation_config(base: str, folder: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from grpo_trainer.base.model_files import canonical_name, fingerprint
+from grpo_trainer.base.model_files import canonical_name, fingerprint, is_adapter
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.errors import UserError
@@ -99,6 +99,10 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
     def refusal(cause: str, remedy: str) -> UserError:
         return UserError(f"Cannot resume from {folder}: {cause}", remedy, code="cannot_resume")
 
+    branches = folder.absolute().parent.resolve() != config.records.save_path.resolve()
+    is_model = is_adapter(str(folder)) or os.path.isfile(folder / "config.json")
+    if branches and is_model and not any(os.path.lexists(folder / name) for name in (ABOUT_FILE, "training_state")):
+        raise refusal("it is a model or an adapter, without a run's state", "to start from it, give it as --model")
     try:
         if version := _later_format(folder):
             raise refusal(f"it has format {version}, and this release reads {FORMAT_VERSION}", "upgrade it")
@@ -116,7 +120,6 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
             if name == "lora":
                 raise refusal(f"it was trained {'with' if stored else 'without'} LoRA", "change --weight-bridge-mode")
             raise refusal(f"its {flag(name)} was {stored}, not {value}", "give the same")
-    branches = folder.absolute().parent.resolve() != config.records.save_path.resolve()
     if progress.step + branches > config.training_steps:
         raise refusal(f"it is at step {progress.step}", "raise --training-steps")
     progress.base_model = canonical_name(config.model_name)

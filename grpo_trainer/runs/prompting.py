@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
+from grpo_trainer.base.model_files import TEMPLATE_FILE
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.prompts import Prompting
 
 PROMPTING_FILE = "grpo_prompting.json"
-TEMPLATE_FILE = "chat_template.jinja"
 
 
 def save_prompting(prompting: Prompting, folder: Path) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.flags import parse
@@ -62,7 +62,7 @@ def train(
             "for a look at the task, use training_steps=1, or grpo-run --dry-run",
             code="flags_conflict",
         )
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)
     run_dir = RunDirectory(config)
     if config.plan:
         _run_launcher(words)

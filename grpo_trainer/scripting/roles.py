@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.processes import Child, stop
 from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.roles import TrainConfig
@@ -49,7 +49,7 @@ def start_roles(model: str | os.PathLike[str], **flags: Any) -> Iterator[Roles]:
         raise UserError(cause, "the trainer takes the GPUs that vllm_gpu leaves", code="flags_conflict")
     if config.bridge.steps_per_publish > 1 or config.learning.updates_per_batch > 1:
         log.warning("your loop has to carry out --sync-every and --updates-per-batch itself, as docs/own-loop.md says")
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)
     directory = RunDirectory(config)
     children: dict[str, Child] = {}
     with directory.claimed("run") as checkpoint:

@@ -72,7 +72,7 @@ class Learner:
         return model.ranks.create(Learner, model, options, seed, sums_on_device)
 
     def reference_logprobs(self, samples: list[Sample]) -> list[Floats]:
-        """Each sample's log-probs under the model that the run began with. Under LoRA that is the base."""
+        """Each sample's log-probs under the model that the run began with. Under LoRA it takes no copy."""
         began = time.monotonic()
         by_rank = self._ranks.run_and_gather(self._score_reference, samples)
         found = {index: logprobs for own in by_rank for index, logprobs in own.items()}
@@ -208,7 +208,7 @@ class Learner:
 
         if not (self._frozen or self.model.spec.lora):
             raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
-        with nullcontext() if self._frozen else self.model.module.disable_adapter():
+        with nullcontext() if self._frozen else self.model.as_it_began():
             found = self._within_memory(score, samples)
         return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
 
@@ -234,8 +234,8 @@ class Learner:
                 raise out_of_memory(where, self._options)
             if self._token_budget == 0:
                 raise out_of_memory("on a single sequence", self._options)
-            packs = self._policy.split(samples, self._token_budget)
-            self._token_budget = max((len(pack.tokens) for pack in packs if len(pack.samples) > 1), default=0) // 2
+            packs = [pack for pack in self._policy.split(samples, self._token_budget) if len(pack.samples) > 1]
+            self._token_budget = max(map(self._policy.packer.size, packs), default=0) // 2
             size = f"up to {self._token_budget} tokens" if self._token_budget else "one sequence"
             log.warning("out of memory; computing the step again, and going on with micro-batches of %s", size)
 

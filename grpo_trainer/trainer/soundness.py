@@ -19,7 +19,7 @@ def find_fault(learner: Learner, runs_model: bool = True) -> str | None:
     fault = next(filter(None, model.ranks.run_and_gather(_fault_in_tensors, learner)), None)
     if fault or not runs_model:
         return fault
-    tokenizer = AutoTokenizer.from_pretrained(model.spec.name, trust_remote_code=model.spec.trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(model.spec.tokenizer, trust_remote_code=model.spec.trust_remote_code)
     try:
         return model.ranks.run(_fault_in_logits, model, tokenizer.encode(PROBE_TEXT))
     except (RuntimeError, MemoryError) as error:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.imports import heavy_imports
 from grpo_trainer.base.logs import NEWS
-from grpo_trainer.base.model_files import require_model
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
@@ -92,4 +92,4 @@ def _check_quickly(config: TrainConfig) -> None:
         flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config.serving, name) != usual
     ]:
         log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from grpo_trainer.base.model_files import ADAPTER_FILE
 from grpo_trainer.bridge.common.checksums import mismatches
 from grpo_trainer.bridge.server.worker import Worker, Workers
 from grpo_trainer.errors import UserError, listed
@@ -19,7 +20,6 @@ from grpo_trainer.wire.transfers import FilePart, StageAdapter
 from grpo_trainer.wire.weights import WeightVersion
 
 FOLDER_PREFIX = "grpo-adapters-"
-ADAPTER_FILE = "adapter_model.safetensors"
 POLL_SECONDS = 0.01
 LINGER_SECONDS = 0.5
 """An engine may compute a request for one more step after its caller has gone."""
@@ -44,12 +44,13 @@ class Adapters:
         self._numbers = itertools.count(1)
         self._removals: set[asyncio.Task[None]] = set()
         self._current: Adapter | None = None
+        self._start: Adapter | None = None
         self.staged: Adapter | None = None
 
     @contextmanager
     def lease(self) -> Iterator[Adapter | None]:
         """The adapter that the served name means now."""
-        if adapter := self._current:
+        if adapter := self._current or self._start:
             adapter.holders += 1
         try:
             yield adapter
@@ -104,8 +105,12 @@ class Adapters:
             self._current, self.staged = self.staged, None
             self._current.version = version
 
+    def keep_as_start(self) -> None:
+        """The staged adapter is the server's --model: it is served whenever there is no trainer's."""
+        self._start, self.staged = self.staged, None
+
     def retire(self) -> None:
-        """The served name means the base again."""
+        """The served name means the server's --model again."""
         self._release(self._current)
         self._current = None
 

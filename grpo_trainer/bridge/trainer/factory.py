@@ -97,7 +97,7 @@ def open_bridge(config: TrainConfig, resuming: bool = False) -> Iterator[Bridge]
 def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     unadaptable = tuple({kind for link in servers.links for kind in link.served.unadaptable})
     lora = config.lora if config.uses_lora else None
-    spec = ModelSpec(config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code)
+    spec = ModelSpec(config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code).with_start()
     if lora:
         from grpo_trainer.bridge.trainer.lora import require_adaptable
 

@@ -11,7 +11,7 @@ from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.errors import UserError
-from grpo_trainer.model.lora import adapter_config, served_tensors
+from grpo_trainer.model.lora import adapter_config, served_settings, served_tensors
 from grpo_trainer.model.model import Model, meta_model_of
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.transfers import StageAdapter
@@ -27,7 +27,7 @@ class LoraBridge(Bridge):
 
     def __init__(self, servers: Servers, model: Model, config: TrainConfig, shares_base: bool) -> None:
         super().__init__(servers, model)
-        self._rank = config.lora.lora_r
+        self._rank = model.module.active_peft_config.r
         self._sender = None if shares_base else Sender(servers, model, config)
         self._base_checksums = self._sender.checksums() if self._sender else {}
 
@@ -60,9 +60,7 @@ class LoraBridge(Bridge):
 
     def _stage(self, version: WeightVersion) -> int:
         file = save(tensors := served_tensors(self.model.module))
-        targets = sorted({name.split(".")[-3] for name in tensors})
-        settings = {"r": self._rank, "lora_alpha": self._rank, "target_modules": targets, "bias": "none"}
-        request = StageAdapter(version.attempt, checksums(tensors), settings)
+        request = StageAdapter(version.attempt, checksums(tensors), served_settings(self.model.module, tensors))
 
         def stage(link: ServerLink) -> int:
             link.upload(file)
@@ -78,6 +76,8 @@ class LoraBridge(Bridge):
 
 def require_adaptable(servers: Servers, spec: ModelSpec, options: LoraOptions) -> None:
     """Refuse an adapter that the model or a server cannot take, before anything is paused or loaded."""
+    if spec.adapter:  # The servers hold it already.
+        return
     adapter_config(options, meta_model_of(spec), spec.unadaptable)
     for link in servers.links:
         _require_room(link, options.lora_r)

@@ -64,7 +64,7 @@ class EmbeddedEngine:
             generation = await self._generate(
                 prompt, sampling, self._held.adapters[adapter.number] if adapter else None
             )
-        if adapter:
+        if adapter and adapter.version:
             generation.weight_version = adapter.version
         return generation
 

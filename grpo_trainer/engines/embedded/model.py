@@ -12,7 +12,7 @@ from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from grpo_trainer.base.devices import release_cached_gpu_memory, release_freed_memory
-from grpo_trainer.bridge.server.adapters import ADAPTER_FILE
+from grpo_trainer.base.model_files import ADAPTER_FILE
 from grpo_trainer.model.loading import distinct_tensors, linear_layers
 from grpo_trainer.wire.transfers import adapter_key
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from grpo_trainer.base.devices import default_device, dtype_name
-from grpo_trainer.base.model_files import canonical_name
+from grpo_trainer.base.model_files import base_of, canonical_name, tokenizer_of
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.embedded.engine import EmbeddedEngine
 from grpo_trainer.engines.http_app import serve_engine
@@ -25,10 +25,15 @@ def serve(config: ServeConfig) -> None:
 def load_engine(config: ServeConfig) -> EmbeddedEngine:
     device = default_device()
     model = load_model(
-        config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device, config.trust_remote_code
+        base_of(config.model_name),
+        getattr(torch, config.serving.dtype_on(device.type)),
+        device,
+        config.trust_remote_code,
     )
     try:
-        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer_of(config.model_name), trust_remote_code=config.trust_remote_code
+        )
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(

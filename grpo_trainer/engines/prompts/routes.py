@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from grpo_trainer.base.model_files import find_file
+from grpo_trainer.base.model_files import GENERATION_FILE, end_tokens, find_file
 from grpo_trainer.engines.engine import Engine
 from grpo_trainer.engines.generate import fitting
 from grpo_trainer.engines.prompts.template import ChatTemplate, Encoded
@@ -38,7 +38,8 @@ class PromptRoutes:
         if saved := read_prompting(model).chat_template_kwargs:
             log.info("the model was trained with --chat-template-kwargs %s, which stand by default", json.dumps(saved))
         self._source, self._variables = template, saved | variables
-        self._template = lru_cache(8)(partial(ChatTemplate, self._engine.tokenizer, stop_ids=_stop_ids(model)))
+        stop_ids = end_tokens(find_file(model, GENERATION_FILE))
+        self._template = lru_cache(8)(partial(ChatTemplate, self._engine.tokenizer, stop_ids=stop_ids))
 
     def routes(self) -> list[Route]:
         return [
@@ -74,10 +75,3 @@ class PromptRoutes:
             raise Refused(400, "The chat has no message.", code="chat_refused")
         fitting(self._engine, str([messages, variables]))
         return self._template(source or self._source).encode(messages, self._variables | variables, **how)
-
-
-def _stop_ids(model: str) -> list[int]:
-    """The tokens that end a completion, beside the tokenizer's EOS."""
-    path = find_file(model, "generation_config.json")
-    listed = path and json.loads(path.read_bytes()).get("eos_token_id")
-    return [listed] if isinstance(listed, int) else listed or []

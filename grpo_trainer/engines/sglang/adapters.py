@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from sglang.srt.lora.lora_registry import LoRARef
 from torch import Tensor
 
-from grpo_trainer.bridge.server.adapters import ADAPTER_FILE
+from grpo_trainer.base.model_files import ADAPTER_FILE
 from grpo_trainer.engines.sglang.layout import FUSED
 from grpo_trainer.wire.transfers import adapter_key
 

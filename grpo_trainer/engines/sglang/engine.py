@@ -140,7 +140,7 @@ class SglangEngine:
 
     def _version_of(self, outputs: list[Json], adapter: Adapter | None) -> WeightVersion | None:
         """The labels count up. SGLang's own, which is no number, stands until a trainer attaches."""
-        if adapter:
+        if adapter and adapter.version:
             return adapter.version
         labels = [each["meta_info"]["weight_versions"][0]["version"] for each in outputs]
         return self._versions[min(labels, key=int)] if all(each in self._versions for each in labels) else None

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from grpo_trainer.base.model_files import base_of, tokenizer_of
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.http_app import serve_engine
@@ -88,7 +89,8 @@ def _server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     if config.serving.enable_sleep_mode:
         raise Unsupported(*CANNOT_SLEEP, code="cannot_sleep")
     settings: dict[str, Any] = {
-        "model_path": config.model_name,
+        "model_path": base_of(config.model_name),
+        "tokenizer_path": tokenizer_of(config.model_name),
         "dtype": config.serving.dtype_on("cpu" if on_cpu else "cuda"),
         "context_length": config.serving.max_model_len,
         "tp_size": config.serving.tensor_parallel_size,

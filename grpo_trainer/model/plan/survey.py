@@ -48,7 +48,7 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         else max((each.inputs for each in linears), default=hidden),
         norm_width=_norm_width(layers[-1], heads * head_size, key_heads * head_size) if layers else 2 * hidden,
         eager_attention=able.eager_attention,
-        packs=able.packs,
+        packs=able.batches,
         recomputes=able.recomputes,
         rearranged_by_vllm=able.has_experts or able.latent_attention,
         quantised_bits=_quantised_bits(getattr(model.config, "quantization_config", None)),
