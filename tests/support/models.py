@@ -1,9 +1,19 @@
 """Small random models with a byte-level tokenizer, and plain transformers as the independent reference."""
 
+import json
+import re
+from copy import deepcopy
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, GenerationConfig
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
+)
 
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
 
@@ -44,9 +54,87 @@ FAMILIES = {
     ),
 }
 
+# The heads of linear and of latent attention have their published sizes, as vLLM's CPU kernels take no others.
+LINEAR_ATTENTION = {
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 10000.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+        "mrope_interleaved": True,
+    },
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GEMMA4 = {
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 16,
+    "final_logit_softcapping": 30.0,
+    "pad_token_id": SECOND_EOS,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+RECENT_FAMILIES = {
+    "qwen3_5_text": ("qwen3_5_text", LINEAR_ATTENTION),
+    "qwen3_5": ("qwen3_5_text", LINEAR_ATTENTION | {"tie_word_embeddings": True}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        LINEAR_ATTENTION | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
+    ),
+    "gemma3_wrapped": FAMILIES["gemma3"],
+    # As E2B and E4B: an embedding for each layer, and last layers that use the keys and values of earlier ones.
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": MIXED_LAYERS * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True},
+    ),
+    # As 31B: in a layer of full attention, one projection gives both the keys and the values.
+    "gemma4_31b": (
+        "gemma4_text",
+        GEMMA4
+        | {"layer_types": MIXED_LAYERS, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 64, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16}
+        | {"rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        EXPERTS
+        | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
+        | {"num_key_value_heads": 4, "q_lora_rank": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    ),
+}
+TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_WRAPPER = {
+    "vision_config": {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    | {"patch_size": 4, "num_position_embeddings": 16, "deepstack_visual_indexes": []},
+}
+GEMMA4_WRAPPER = {"vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16}}
+# The families that are published inside a multimodal wrapper: its type, its settings, and its processor's class.
+WRAPPERS = {
+    "qwen3_5": ("qwen3_5", QWEN_WRAPPER, "Qwen3VLProcessor"),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN_WRAPPER, "Qwen3VLProcessor"),
+    "gemma3_wrapped": (
+        "gemma3",
+        {"vision_config": TOWER | {"image_size": 16, "patch_size": 4, "vision_use_head": False}}
+        | {"mm_tokens_per_image": 4},
+        "Gemma3Processor",
+    ),
+    "gemma4": ("gemma4", GEMMA4_WRAPPER, "Gemma4Processor"),
+    "gemma4_31b": ("gemma4", GEMMA4_WRAPPER, "Gemma4Processor"),
+}
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+
 
 def random_model(family, seed=0, noise=0.05, **changes):
-    model_type, features = FAMILIES.get(family, (family, {}))
+    model_type, features = (FAMILIES | RECENT_FAMILIES).get(family, (family, {}))
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 128,
@@ -60,10 +148,20 @@ def random_model(family, seed=0, noise=0.05, **changes):
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings | features | changes))
+    config = AutoConfig.for_model(model_type, **settings | features | changes)
+    if family in WRAPPERS:
+        wrapper, parts, _ = WRAPPERS[family]
+        whole = AutoConfig.for_model(
+            wrapper, text_config=config, tie_word_embeddings=config.tie_word_embeddings, **deepcopy(parts)
+        )
+        model = AutoModelForImageTextToText.from_config(whole)
+    else:
+        model = AutoModelForCausalLM.from_config(config)
+    stored_buffers = [each for name, each in model.named_buffers() if name.endswith(("_scalar", "correction_bias"))]
     with torch.no_grad():
-        for parameter in model.parameters():  # Biases and norms start out constant, which would hide a mix-up.
-            parameter.add_(torch.randn_like(parameter) * noise)
+        # Biases and norms start out constant, which would hide a mix-up.
+        for tensor in (*model.parameters(), *stored_buffers):
+            tensor.add_(torch.randn_like(tensor) * noise)
     return model.eval()
 
 
@@ -73,9 +171,26 @@ def save_random_model(folder, family, **changes):
     model.generation_config = GenerationConfig(
         do_sample=True, top_k=1, repetition_penalty=1.3, eos_token_id=[EOS, SECOND_EOS]
     )
-    model.save_pretrained(folder)
+    # Qwen3.5 is published with each layer's experts in one tensor, as transformers holds them.
+    model.save_pretrained(folder, save_original_format=family != "qwen3_5_moe")
     byte_tokenizer().save_pretrained(folder)
+    if family in WRAPPERS:
+        _lay_out_as_published(Path(folder), family)
     return str(folder)
+
+
+def _lay_out_as_published(folder, family):
+    for name in PROCESSOR_FILES:
+        (folder / name).write_text(json.dumps({"processor_class": WRAPPERS[family][2]}))
+    tensors = load_file(folder / "model.safetensors")
+    if family == "gemma3_wrapped":  # It is older than transformers' present names.
+        tensors = {
+            re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): each
+            for name, each in tensors.items()
+        }
+    if family.startswith("qwen3_5"):  # A head for speculative decoding, which transformers does not load.
+        tensors["mtp.fc.weight"] = torch.randn(128, 256)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def save_reward_model(folder):
@@ -86,12 +201,19 @@ def save_reward_model(folder):
 
 
 def load(folder):
-    """A model, or an adapter on its base."""
-    if (Path(folder) / "adapter_config.json").exists():
-        from peft import AutoPeftModelForCausalLM
+    """A model, or an adapter on its base. A multimodal wrapper is loaded whole."""
+    if (adapter := Path(folder) / "adapter_config.json").exists():
+        from peft import AutoPeftModelForCausalLM, PeftModel
 
+        if _is_wrapped(base := json.loads(adapter.read_text())["base_model_name_or_path"]):
+            return PeftModel.from_pretrained(load(base), folder).eval()
         return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    kind = AutoModelForImageTextToText if _is_wrapped(folder) else AutoModelForCausalLM
+    return kind.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def _is_wrapped(folder):
+    return hasattr(AutoConfig.from_pretrained(folder), "vision_config")
 
 
 def plain_logprobs(model, prompt, answer, temperature=1.0):
