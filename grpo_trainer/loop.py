@@ -37,5 +37,7 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     lora, dtype = config.lora if config.uses_lora else None, config.serving.dtype_on(ranks.device.type)
     seed = secrets.randbits(48) if config.sampling.seed is None else config.sampling.seed
     torch.manual_seed(seed)
-    spec = ModelSpec(config.model_name, dtype, lora, trust_remote_code=config.trust_remote_code)
+    spec = ModelSpec(
+        config.model_name, dtype, lora, trust_remote_code=config.trust_remote_code, load_in_4bit=config.load_in_4bit
+    )
     return Learner.create(Model.load(spec, ranks), config, seed), algorithm

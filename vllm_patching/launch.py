@@ -14,6 +14,12 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.model.quantisation import (
+    experts_refusal,
+    four_bit_kind,
+    require_four_bit_libraries,
+    stored_quantisation,
+)
 from grpo_trainer.net.ports import LOOPBACK
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
 
@@ -91,6 +97,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         wanted = config.serving.max_lora_rank or DEFAULT_MAX_LORA_RANK
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
+    settings |= _four_bit_settings(config)
     if config.serving.enable_lora and on_cpu and _has_experts(config.model_name):
         raise Unsupported(
             "With adapters, vLLM runs a mixture of experts only on a GPU",
@@ -110,6 +117,22 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     flags += ["--trust-remote-code"] * config.trust_remote_code
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.serving.vllm_args]
+
+
+def _four_bit_settings(config: ServeConfig) -> dict[str, str]:
+    stored = stored_quantisation(config.model_name)
+    if not four_bit_kind(stored, config.load_in_4bit):
+        return {}
+    require_four_bit_libraries("vllm_bnb_plugin")
+    if _has_experts(config.model_name):
+        raise experts_refusal(config.model_name)
+    if stored and config.serving.tensor_parallel_size > 1:
+        raise Unsupported(
+            f"'{config.model_name}' is saved in 4 bits, so vLLM cannot split it between workers",
+            "use --tensor-parallel-size 1, or its 16-bit checkpoint with --load-in-4bit",
+            code="four_bit_unsupported",
+        )
+    return {"quantization": "bitsandbytes"}
 
 
 def _has_experts(model_name: str) -> bool:

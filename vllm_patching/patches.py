@@ -10,11 +10,13 @@ from vllm.model_executor.layers import vocab_parallel_embedding
 from vllm.platforms import current_platform
 
 from grpo_trainer.model.cpu_linear import cpu_linear
+from vllm_patching.four_bit import patch_plugin
 
 
 def apply_patches() -> None:
     """Call before the model loads."""
     model_manager.is_supported_lora_module = _takes_adapters
+    patch_plugin()
     if current_platform.is_cpu():
         for module in (layer_utils, vocab_parallel_embedding):  # From 0.35, the second binds it at import.
             module.dispatch_cpu_unquantized_gemm = _keep_plain_weights

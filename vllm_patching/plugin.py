@@ -37,6 +37,7 @@ from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, 
 from grpo_trainer.wire.limits import BODY_BYTES
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 from vllm_patching.adapters import lora_request
+from vllm_patching.four_bit import served_four_bit_kind
 from vllm_patching.liveness import end_with_engine
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, installed_version, unadaptable_layers
 
@@ -70,7 +71,7 @@ class VllmEngine:
             dtype_name(config.dtype),
             config.get_vocab_size(),
             config.max_model_len,
-            config.quantization,
+            served_four_bit_kind(config) or config.quantization,
             lora.max_lora_rank if lora else 0,
             None if current_platform.is_cpu() else client.vllm_config.cache_config.gpu_memory_utilization,
             unadaptable_layers(installed_version(), config.use_mla),

@@ -15,13 +15,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 from vllm.utils.nccl import unpinned_nccl_env
 
+from grpo_trainer.base.devices import dtype_name
 from grpo_trainer.base.logs import log_to_stderr
 from grpo_trainer.bridge.server.worker import Worker
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.model.loading import MetaModel
+from grpo_trainer.model.four_bit_loading import four_bit_meta_model
+from grpo_trainer.model.loading import MetaModel, distinct_tensors
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.transfers import adapter_key
 from vllm_patching.adapters import lora_request
 from vllm_patching.experts import expert_views
+from vllm_patching.four_bit import is_packed, packed_parts, scales_of, served_four_bit_kind
 from vllm_patching.patches import apply_patches
 
 _COPY_INSTEAD = "use --weight-bridge-mode shared_vllm --use-shared-memory"
@@ -48,7 +52,7 @@ class VllmModel:
         return self._meta.shapes
 
     def views(self) -> Mapping[str, Tensor]:
-        if self._config.quantization:
+        if self._config.quantization and not served_four_bit_kind(self._config):
             return {}
         views = {self._own_name(name): view for name, view in checkpoint_views(self._model).items()}
         if self._config.is_moe:
@@ -129,12 +133,41 @@ class VllmModel:
             finalize_layerwise_reload(self._model, self._config)
 
     def _require_unquantised(self, action: str) -> None:
-        if method := self._config.quantization:
+        if (method := self._config.quantization) and not served_four_bit_kind(self._config):
             raise Unsupported(
                 f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}",
                 "use --weight-bridge-mode lora_only with --no-single-copy",
                 code="model_quantised",
             )
+
+
+class FourBitModel(VllmModel):
+    """A model with 4-bit layers. vLLM's loader takes no scales, so a base that is sent is written into the views."""
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        if self._worker.vllm_config.parallel_config.world_size > 1:
+            raise Unsupported(
+                f"The 4-bit weights of '{self._config.model}' cannot be replaced in several workers",
+                "start the server again",
+                code="model_quantised",
+            )
+        spec = ModelSpec(
+            self._config.model,
+            dtype_name(self._config.dtype),
+            trust_remote_code=self._config.trust_remote_code,
+            load_in_4bit=True,
+        )
+        with set_current_vllm_config(self._worker.vllm_config):
+            return {name: tuple(each.shape) for name, each in distinct_tensors(four_bit_meta_model(spec)).items()}
+
+    def shareable(self) -> Iterable[Tensor]:
+        return [*super().shareable(), *scales_of(self._model)]
+
+    def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        views = self.views()
+        for name, tensor in tensors:
+            if name in views:  # vLLM has no use for some, such as a tower's. The checksums show any other.
+                views[name].copy_(tensor)
 
 
 def _unwrapped(names: Iterable[str]) -> set[str]:
@@ -155,6 +188,11 @@ def checkpoint_views(model: nn.Module) -> dict[str, Tensor]:
             tensor = tensor[: layer.shard_indices.num_org_elements]
 
         parts = packed.get(layer_name, [layer_name])
+        if is_packed(parameter):
+            layers = list(packed_parts(parameter))
+            for part, tensors in zip(parts if len(layers) > 1 else [layer_name], layers, strict=False):
+                views |= {f"{parent}.{part}.{kind}": each for kind, each in tensors.items()}
+            continue
         sizes = getattr(layer, "output_partition_sizes", []) if len(parts) > 1 else []
         if len(parts) > 1 and (len(sizes) != len(parts) or sum(sizes) != len(tensor)):
             parts, sizes = [layer_name], []  # No plain stack, so it keeps a name that no checkpoint has.
@@ -169,11 +207,13 @@ apply_patches()
 class WorkerExtension:
     """vLLM refuses a name that its worker already has, hence the prefix."""
 
+    vllm_config: Any
     _grpo_worker: Worker | None = None
 
     def grpo_answer(self, method: str, arguments: str) -> str:
         if self._grpo_worker is None:
             log_to_stderr("grpo-serve")
             # Under VLLM_BATCH_INVARIANT, vLLM pins NCCL's protocol and channels, and a trainer without them would hang.
-            self._grpo_worker = Worker(VllmModel(self), unpinned_nccl_env)
+            kind = FourBitModel if served_four_bit_kind(self.vllm_config.model_config) else VllmModel
+            self._grpo_worker = Worker(kind(self), unpinned_nccl_env)
         return self._grpo_worker.answer(method, arguments)

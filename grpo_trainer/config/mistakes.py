@@ -60,7 +60,6 @@ _WITHOUT_FLAG = {
     "--callbacks": "there are no callbacks; write a loop of your own, as docs/own-loop.md shows",
     "--tools": "write a MultiTurnEnvironment, as docs/environments.md shows",
     "--processing-class": "the tokenizer is the model's own; for another template, give --chat-template",
-    "--load-in-4bit": "a 4-bit base is not supported; --weight-bridge-mode lora_only takes the least memory",
     "--push-to-hub": "a checkpoint is a plain model folder, so upload it with 'hf upload'",
     "--logging-steps": "leave it out, as every step is on record",
     "--log-completions": "leave it out, as samples.jsonl has completions of every step",

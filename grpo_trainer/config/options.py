@@ -70,6 +70,8 @@ class CodeOptions(Options):
 class ModelOptions(CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
     """A Hugging Face model name, or a folder."""
+    load_in_4bit: bool = False
+    """Hold the linear layers in NF4, as the frozen base of an adapter (QLoRA). Both sides must have it."""
 
 
 @dataclass(frozen=True, kw_only=True)

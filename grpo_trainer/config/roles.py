@@ -43,6 +43,15 @@ class ServeConfig(ListenOptions, ModelOptions):
     serving: EngineOptions = EngineOptions()
     template: TemplateOptions = TemplateOptions()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not (self.load_in_4bit and self.serving.engine == "sglang"),
+            "SGLang cannot serve with --load-in-4bit",
+            "use --engine vllm or transformers",
+            code="flags_conflict",
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class ApiConfig(ListenOptions):
@@ -279,7 +288,19 @@ class MergeConfig(CodeOptions):
     """16 bits halve the size, and round away part of a small adapter."""
 
 
-def _require_bridge_for(config: TrainingOptions, servers: int) -> None:
+def _require_bridge_for(config: TrainConfig | RunConfig, servers: int) -> None:
+    require(
+        config.uses_lora or not config.load_in_4bit,
+        "--load-in-4bit freezes the model, so only an adapter can be trained",
+        "pass --weight-bridge-mode lora_only",
+        code="flags_conflict",
+    )
+    require(
+        not (config.load_in_4bit and config.bridge.single_copy and config.serving.tensor_parallel_size > 1),
+        "A 4-bit base cannot be shared with several workers",
+        "leave out --single-copy",
+        code="flags_conflict",
+    )
     require(
         servers == 1 or not (config.bridge.single_copy or config.bridge.weight_bridge_mode == "none"),
         "Single-copy and restarts have one server",

@@ -11,6 +11,7 @@ from grpo_trainer.model.internals import (
     passes_gradients,
 )
 from grpo_trainer.model.loading import attention_for, load_config
+from grpo_trainer.model.quantisation import DEQUANTISED_METHODS
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 
@@ -68,9 +69,12 @@ def require_trainable(model_name: str, trust_remote_code: bool = False) -> None:
     except (ValueError, ImportError) as error:  # transformers loads an unknown kind's numbers without their scales.
         detail = str(error).strip().partition("\n")[0].partition(" - ")[0][:150]
         cause = f"transformers cannot load it so ({detail})"
+    method = settings.get("quant_method", "bitsandbytes")
     raise UserError(
-        f"'{model_name}' is quantised ({settings.get('quant_method', 'bitsandbytes')}), and {cause}",
-        "train its bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
+        f"'{model_name}' is quantised ({method}), and {cause}",
+        "use --weight-bridge-mode lora_only, whose trainer dequantises it"
+        if method in DEQUANTISED_METHODS
+        else "train its bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
         "with --quantization fp8 on the server",
         code="model_quantised",
     )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pickle import UnpicklingError
+from typing import Any
 
 import torch
 from accelerate import init_empty_weights
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedConfig, PreTrainedModel
 
 from grpo_trainer.errors import UserError
+from grpo_trainer.model.four_bit import FourBitLinear
 from grpo_trainer.model.internals import in_stored_form
 
 
@@ -27,6 +29,7 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device | str | dict[str, int] = "cpu",
     trust_remote_code: bool = False,
+    **options: Any,
 ) -> PreTrainedModel:
     """Load a model with its weights. It is in eval mode, since dropout has no place in a ratio of probabilities."""
     try:
@@ -38,6 +41,7 @@ def load_model(
             attn_implementation=kernel,
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            **options,
         )
     except (OSError, ValueError, ImportError, UnpicklingError, SafetensorError) as error:
         raise _unloadable(model_name, error) from error
@@ -78,7 +82,7 @@ def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
 def _is_plain_linear(module: nn.Module) -> bool:
     """Other subclasses of Linear, such as a router, may compute something else."""
     from_bitsandbytes = isinstance(module, nn.Linear) and type(module).__module__.startswith("bitsandbytes.")
-    return from_bitsandbytes or type(module) in (nn.Linear, Conv1D)
+    return from_bitsandbytes or type(module) in (nn.Linear, Conv1D, FourBitLinear)
 
 
 def _unloadable(model_name: str, error: Exception) -> UserError:

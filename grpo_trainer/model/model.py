@@ -15,6 +15,8 @@ from grpo_trainer.distributed.fsdp import shard
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.capabilities import capabilities_of, require_trainable
+from grpo_trainer.model.four_bit import four_bit_layers
+from grpo_trainer.model.four_bit_loading import four_bit_meta_model, load_dequantised, load_four_bit
 from grpo_trainer.model.internals import has_frozen_quantised_layers
 from grpo_trainer.model.loading import distinct_tensors, layer_number, load_model, meta_model
 from grpo_trainer.model.spec import ModelSpec
@@ -60,7 +62,7 @@ class Model:
 
     def trained_parameters(self, layers: str | None = None) -> dict[str, Tensor]:
         """The parameters to optimise, by name. With `layers`, such as 0-3,28, all others are frozen."""
-        if has_frozen_quantised_layers(self.module) and not self.spec.lora:
+        if (has_frozen_quantised_layers(self.module) or four_bit_layers(self.module)) and not self.spec.lora:
             raise UserError(
                 f"'{self.module.name_or_path}' is quantised, so its linear layers would never change",
                 "use --weight-bridge-mode lora_only, or train its bfloat16 checkpoint",
@@ -91,12 +93,19 @@ class Model:
 
 def meta_model_of(spec: ModelSpec) -> PreTrainedModel:
     """The base model, without its weights."""
+    if spec.four_bit_kind:
+        return four_bit_meta_model(spec)
     return meta_model(spec.name, getattr(torch, spec.dtype), spec.trust_remote_code)
 
 
 def load_base(spec: ModelSpec, ranks: Ranks) -> PreTrainedModel:
     """On every rank: the base model from its files. Of several ranks, each reads only its shards."""
-    require_trainable(spec.name, spec.trust_remote_code)
+    if spec.four_bit_kind:  # It is small and frozen, so each rank holds all of it.
+        return load_four_bit(spec, ranks.device)
+    if spec.dequantises and ranks.size == 1:
+        return load_dequantised(spec, ranks.device)
+    if not spec.dequantises:
+        require_trainable(spec.name, spec.trust_remote_code)
     if ranks.size == 1:
         return load_model(spec.name, getattr(torch, spec.dtype), ranks.device, spec.trust_remote_code)
     base = meta_model_of(spec)

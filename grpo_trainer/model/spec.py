@@ -1,8 +1,11 @@
 """Which model to train, and in what form. It needs no torch."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from grpo_trainer.config.training import LoraOptions
+from grpo_trainer.model.quantisation import DEQUANTISED_METHODS, four_bit_kind, stored_quantisation
 
 
 @dataclass(frozen=True)
@@ -17,3 +20,19 @@ class ModelSpec:
     unadaptable: tuple[str, ...] = ()
     """Kinds of linear layer that get no adapter, since a server would sample without it."""
     trust_remote_code: bool = False
+    load_in_4bit: bool = False
+
+    @cached_property
+    def stored_quantisation(self) -> dict[str, Any]:
+        """How the model's files are quantised. It is empty if they are not."""
+        return stored_quantisation(self.name)
+
+    @property
+    def four_bit_kind(self) -> str | None:
+        """nf4 or fp4, if the flag or the model's files give its linear layers 4 bits."""
+        return four_bit_kind(self.stored_quantisation, self.load_in_4bit)
+
+    @property
+    def dequantises(self) -> bool:
+        """True if the files are FP8 or MXFP4, and are expanded to be an adapter's base."""
+        return self.lora is not None and self.stored_quantisation.get("quant_method") in DEQUANTISED_METHODS

@@ -115,6 +115,8 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
         if (stored := progress.settings.get(name)) != value:
             if name == "lora":
                 raise refusal(f"it was trained {'with' if stored else 'without'} LoRA", "change --weight-bridge-mode")
+            if name == "load_in_4bit":
+                raise refusal(f"it was trained {'with' if stored else 'without'} --load-in-4bit", "do the same")
             raise refusal(f"its {flag(name)} was {stored}, not {value}", "give the same")
     branches = folder.absolute().parent.resolve() != config.records.save_path.resolve()
     if progress.step + branches > config.training_steps:
@@ -170,4 +172,5 @@ def _check_format_1(folder: Path, sizes: dict[str, int]) -> None:
 def _settings(config: TrainConfig | RunConfig) -> dict[str, Any]:
     names = ("optimizer", "train_layer_indices", *(_LORA_SETTINGS if config.uses_lora else ()))
     values = {"lora": config.uses_lora} | {name: config.flag_values()[name] for name in names}
+    values["load_in_4bit"] = config.load_in_4bit or None  # As a checkpoint without the entry reads.
     return msgspec.json.decode(msgspec.json.encode(values))

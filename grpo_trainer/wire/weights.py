@@ -31,12 +31,22 @@ class ModelInfo(Struct, frozen=True):
     vocab_size: int
     max_model_len: int
     quantization: str | None = None
+    """nf4 or fp4 for a 4-bit base that a trainer can hold too; else the engine's name for its method."""
     max_lora_rank: int | None = None
     """None is any rank, and 0 no adapter at all."""
     gpu_share: float | None = None
     """The share of each of its GPUs that the engine may take. None on a CPU."""
     unadaptable: tuple[str, ...] = ()
     """Kinds of linear layer, such as kv_b_proj, on which the engine would ignore an adapter."""
+
+    @property
+    def in_four_bits(self) -> bool:
+        return self.quantization in ("nf4", "fp4")
+
+    @property
+    def unlike_the_trainer(self) -> bool:
+        """True if the engine holds its weights in a quantised form that no trainer does."""
+        return bool(self.quantization) and not self.in_four_bits
 
 
 class ServerInfo(Struct):

@@ -12,6 +12,7 @@ from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.broadcast import BroadcastBridge
 from grpo_trainer.bridge.trainer.colocated import ColocatedBridge, put_to_sleep
 from grpo_trainer.bridge.trainer.placement import Fit, take_devices, trainer_devices
+from grpo_trainer.bridge.trainer.quantised import require_same_base, require_shareable
 from grpo_trainer.bridge.trainer.restart import OwnedServer, RestartBridge
 from grpo_trainer.bridge.trainer.servers import Servers
 from grpo_trainer.bridge.trainer.single_copy import SharedStorage, SingleCopyBridge, mapped_views
@@ -97,7 +98,11 @@ def open_bridge(config: TrainConfig, resuming: bool = False) -> Iterator[Bridge]
 def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     unadaptable = tuple({kind for link in servers.links for kind in link.served.unadaptable})
     lora = config.lora if config.uses_lora else None
-    spec = ModelSpec(config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code)
+    spec = ModelSpec(
+        config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code, config.load_in_4bit
+    )
+    for link in servers.links:
+        require_same_base(link, spec)
     if lora:
         from grpo_trainer.bridge.trainer.lora import require_adaptable
 
@@ -136,6 +141,7 @@ def _base_if_shareable(servers: Servers, config: TrainConfig, spec: ModelSpec, r
     if [device_id(each) for each in trainer_devices(servers.workers, config, shared=True)] != theirs:
         raise Unsupported("it does not see all of the server's GPUs", code="base_not_shareable")
     link = servers.links[0]
+    require_shareable(spec, len(theirs))
     if len(theirs) == 1:
         return SharedStorage(link, spec, ranks)
     # A refusal inside the ranks' collectives would end them, so one worker's tensors are tried before they start.

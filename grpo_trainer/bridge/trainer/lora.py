@@ -7,6 +7,7 @@ from safetensors.torch import save
 from grpo_trainer.bridge.common.checksums import checksums
 from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.broadcast import Sender
+from grpo_trainer.bridge.trainer.quantised import require_same_base
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import LoraOptions
@@ -47,6 +48,7 @@ class LoraBridge(Bridge):
     def _prepare(self, link: ServerLink) -> None:
         """The server must hold the trainer's base."""
         _require_room(link, self._rank)
+        require_same_base(link, self.model.spec)
         if self._sender and link.pristine:
             return link.verify(self._base_checksums)
         if self._sender:

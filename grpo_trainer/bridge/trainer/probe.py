@@ -32,7 +32,7 @@ LEAST_RATIO = 3
 
 def tolerance(served: ModelInfo, device: torch.device) -> float:
     """The mean gap between two sides' log-probs that equal weights can give."""
-    if served.quantization:
+    if served.unlike_the_trainer:
         return 1.0
     if served.dtype != "float32":
         return 0.25

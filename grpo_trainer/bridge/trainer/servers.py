@@ -124,8 +124,8 @@ class ServerLink:
         return time.monotonic() - started
 
     def verify(self, sums: Checksums) -> None:
-        """Fail unless the server holds these tensors. A quantised one holds others, and is left to the probe."""
-        self.post(f"{WEIGHTS_PATH}/verify", Update(self.attempt, {} if self.served.quantization else sums))
+        """Fail unless the server holds these tensors. One that is quantised in its own way is left to the probe."""
+        self.post(f"{WEIGHTS_PATH}/verify", Update(self.attempt, {} if self.served.unlike_the_trainer else sums))
 
     def upload(self, file: bytes) -> None:
         for offset in range(0, len(file), PART_BYTES):

@@ -13,10 +13,12 @@ from grpo_trainer.bridge.common.checksums import read_sentinels, sentinel_cells
 from grpo_trainer.bridge.common.shared_memory import Shape, is_shard_of, offset_of_shard, open_block, shard_axis
 from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.probe import DOCTOR_REMEDY
+from grpo_trainer.bridge.trainer.quantised import require_shareable
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.distributed.fsdp import full_tensor, shard
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import Refused, UserError, listed
+from grpo_trainer.model.four_bit_loading import FourBitWeights
 from grpo_trainer.model.loading import distinct_tensors
 from grpo_trainer.model.model import Model, meta_model_of
 from grpo_trainer.model.spec import ModelSpec
@@ -33,6 +35,7 @@ class SharedStorage:
     def __init__(self, link: ServerLink, spec: ModelSpec, ranks: Ranks) -> None:
         """Whatever can be refused is refused here, which leaves the server as it was."""
         self._link, self._spec, self._ranks = link, spec, ranks
+        require_shareable(spec, len(link.workers))
         self.attachment = ranks.create(Attachment, spec, ranks, link.ask("export", list[Manifest]))
         if link.pristine:
             ranks.run(self.attachment.verify)
@@ -115,7 +118,7 @@ class Attachment:
         offsets = {
             name: offset_of_shard(each, tuple(self._views[name].shape), rank, workers) for name, each in shapes.items()
         }
-        self._stored = StoredWeights(
+        self._stored = (FourBitWeights if spec.four_bit_kind else StoredWeights)(
             spec.name,
             self.module,
             {name: (self._views[name], offsets[name]) for name in shapes},
@@ -181,7 +184,9 @@ class Attachment:
         made: dict[int, Tensor] = {}
         for name, meta in self.module.state_dict(keep_vars=True).items():
             view = self._views[name]
-            made.setdefault(id(view), nn.Parameter(view) if isinstance(meta, nn.Parameter) else view)
+            made.setdefault(
+                id(view), nn.Parameter(view, meta.requires_grad) if isinstance(meta, nn.Parameter) else view
+            )
             module, _, attribute = name.rpartition(".")
             setattr(self.module.get_submodule(module), attribute, made[id(view)])
         for buffer in self.module.buffers():

@@ -12,7 +12,10 @@ from grpo_trainer.engines.embedded.engine import EmbeddedEngine
 from grpo_trainer.engines.http_app import serve_engine
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.capabilities import capabilities_of
+from grpo_trainer.model.four_bit_loading import load_four_bit
+from grpo_trainer.model.internals import has_frozen_quantised_layers
 from grpo_trainer.model.loading import load_model
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.weights import ModelInfo
 
 FALLBACK_MODEL_LEN = 2048
@@ -24,9 +27,16 @@ def serve(config: ServeConfig) -> None:
 
 def load_engine(config: ServeConfig) -> EmbeddedEngine:
     device = default_device()
-    model = load_model(
-        config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device, config.trust_remote_code
+    spec = ModelSpec(
+        config.model_name,
+        config.serving.dtype_on(device.type),
+        trust_remote_code=config.trust_remote_code,
+        load_in_4bit=config.load_in_4bit,
     )
+    if spec.four_bit_kind:
+        model = load_four_bit(spec, device)
+    else:
+        model = load_model(spec.name, getattr(torch, spec.dtype), device, spec.trust_remote_code)
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -54,5 +64,9 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
     length = config.serving.max_model_len or own_length or FALLBACK_MODEL_LEN
     name = canonical_name(config.model_name)
     share = config.serving.gpu_memory_utilization if device.type == "cuda" else None
-    info = ModelInfo("transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, gpu_share=share)
+    # Where a device has no kernels for a method, transformers has dequantised the model.
+    method = spec.stored_quantisation["quant_method"] if has_frozen_quantised_layers(model) else spec.four_bit_kind
+    info = ModelInfo(
+        "transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, method, gpu_share=share
+    )
     return EmbeddedEngine(model.requires_grad_(False), tokenizer, info)

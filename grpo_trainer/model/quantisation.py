@@ -1,0 +1,58 @@
+"""How a model is quantised, from its config.json and the flags. It needs no torch."""
+
+import json
+from importlib.util import find_spec
+from typing import Any
+
+from grpo_trainer.base.model_files import require_model
+from grpo_trainer.errors import Unsupported, UserError
+
+BLOCK_SIZE = 64
+"""So many 4-bit values share one float32 scale."""
+FOUR_BIT_BYTES = 1 / 2 + 4 / BLOCK_SIZE
+"""What one value takes, with its part of the scale."""
+DEQUANTISED_METHODS = ("fp8", "mxfp4")
+"""Their layers have no backward pass, so a LoRA trainer holds their values in the server's dtype."""
+
+
+def stored_quantisation(model_name: str) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint, always with its `quant_method`. It is empty for a plain one."""
+    path = require_model(model_name) / "config.json"
+    try:
+        config = json.loads(path.read_bytes())
+        settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+        return {"quant_method": "bitsandbytes", **settings} if settings else {}
+    except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} ({error})", "give a whole model", code="model_unloadable") from None
+
+
+def four_bit_kind(settings: dict[str, Any], load_in_4bit: bool = False) -> str | None:
+    """nf4 or fp4, if a model with this `quantization_config` is held in bitsandbytes' 4 bits."""
+    if settings.get("load_in_4bit"):
+        return str(settings.get("bnb_4bit_quant_type", "fp4"))
+    if settings and load_in_4bit:
+        raise UserError(
+            f"The model is quantised already ({settings.get('quant_method')}), so it cannot be loaded in 4 bits",
+            "leave out --load-in-4bit, or give its 16-bit checkpoint",
+            code="model_quantised",
+        )
+    return "nf4" if load_in_4bit else None
+
+
+def require_four_bit_libraries(*modules: str) -> None:
+    """Refuse a 4-bit model if bitsandbytes, or one of these modules, is not installed."""
+    if missing := [each.replace("_", "-") for each in ("bitsandbytes", *modules) if not find_spec(each)]:
+        raise UserError(
+            f"A 4-bit model needs {' and '.join(missing)}",
+            f"run 'pip install {' '.join(missing)}'",
+            code="not_installed",
+        )
+
+
+def experts_refusal(model_name: str) -> Unsupported:
+    """transformers holds experts as stacks, for which bitsandbytes has no layer, and they are most of such a model."""
+    return Unsupported(
+        f"The experts of '{model_name}' cannot be held in 4 bits",
+        "train its 16-bit checkpoint, without --load-in-4bit",
+        code="four_bit_unsupported",
+    )
