@@ -27,13 +27,15 @@ def folded(folder: str, base: PreTrainedModel) -> PreTrainedModel:
     means = [table[:old_size].mean(0) for table in _tables(base).values()]
     for table, mean in zip(_tables(base).values(), means, strict=True):
         table[old_size:] = mean
+    stored_twice = tuple(f"base_model.model.{name}." for name in _tables(base))  # Under names that peft never reads.
     try:
         adapted = peft.get_peft_model(base, settings)
         loaded = peft.set_peft_model_state_dict(adapted, tensors)
     except (ValueError, RuntimeError, KeyError) as error:
         raise base_differs(folder, base, error) from None
     # peft passes over tensors that fit no layer, and leaves layers without tensors as they were.
-    if unmatched := loaded.unexpected_keys + [key for key in loaded.missing_keys if _is_adapters(key)]:
+    extra = [key for key in loaded.unexpected_keys if not key.startswith(stored_twice)]
+    if unmatched := extra + [key for key in loaded.missing_keys if _is_adapters(key)]:
         raise base_differs(folder, base, f"they do not both have {unmatched[0]}")
     try:
         model = adapted.merge_and_unload(safe_merge=True)

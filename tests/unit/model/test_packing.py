@@ -97,14 +97,14 @@ def test_a_cap_on_attention_scores_is_not_dropped_at_loading(tmp_path):
     ("family", "changes"),
     [
         ("bloom", {}),  # Its positions come from the mask.
-        ("mamba", {}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
     ],
 )
 def test_a_model_that_cannot_be_packed_falls_back_and_says_so(family, changes, caplog):
-    model = random_model(family, **changes)
-    assert_equals_plain(Scorer(model), model)
-    assert "packing does not suit this model" in caplog.text
+    scorer = Scorer(model := random_model(family, **changes))
+    assert_equals_plain(scorer, model)
+    assert "packing in a tree does not suit this model" in caplog.text
+    assert (len(scorer.split(tree(), 10_000)) < len(tree())) == (family == "bloom")  # It takes padded batches.
 
 
 def test_a_model_that_does_something_unknown_to_its_logits_falls_back_and_says_so(caplog):

@@ -63,7 +63,7 @@ def test_the_shapes_have_the_published_numbers_of_parameters(shape, size, billio
 def test_every_family_has_a_shape(model_folder, family):
     model = meta_model(model_folder(family), torch.float32)
     found = shape_of(model)
-    assert (found.parameters, found.layers, found.packs) == (model.num_parameters(), 2, family != "mamba")
+    assert (found.parameters, found.layers, found.packs) == (model.num_parameters(), 2, True)
     assert found.rearranged_by_vllm == (family == "qwen3_moe")
     assert needs.Trainer(found, config_from(""), 4).stepping(100, False)["activations and buffers"] > 0
 
