@@ -39,11 +39,12 @@ class Planned:
         turns = ", which the server and the trainer have in turns (--colocate)" if plan.colocate else ""
         share = f", a share of {plan.share:g}" if plan.share else ""
         shared = ", shared with the trainer," if plan.shares_weights else ""
+        batch = f", for {plan.max_num_seqs} sequences at a time" if plan.max_num_seqs else ""
         ranks = f" on each of {plan.placement.ranks} ranks" if plan.placement.ranks > 1 else ""
         return [
             f"memory plan for {where}{turns}: {'it fits' if plan.fits else 'it does not fit'}",
             f"  server   {plan.server_bytes / GB:5.1f} GB{share}: weights {plan.weight_bytes / GB:.2f}{shared} "
-            f"and a cache of {plan.cache_tokens:,} tokens",
+            f"and a cache of {plan.cache_tokens:,} tokens{batch}",
             f"  trainer  {trainer.needed / GB:5.1f} GB{ranks}: {trainer.describe_parts()}",
             f"  passes   {trainer.describe_choices()}",
             f"  host     {plan.host_bytes / GB:5.1f} GB of memory, and {plan.disk_bytes / GB:.1f} GB of disk",
@@ -73,13 +74,16 @@ class Planned:
             sizes.append(
                 f"one of {self._smallest_gpu_gb(with_lora(self.config))} GB with --weight-bridge-mode lora_only"
             )
+        if self.shape.four_bit_values and not self.shape.loaded(self.config.load_in_4bit).in_four_bits:
+            smallest = self._smallest_gpu_gb(with_lora(self.config).with_flags(load_in_4bit=True))
+            sizes.append(f"one of {smallest} GB with --load-in-4bit{'' if self.config.uses_lora else ' as well'}")
         return f"no flag makes it fit, so it takes {', '.join(sizes)}, several GPUs, or a smaller model"
 
     def _fits(self, config: RunConfig, gpu: Gpu | None) -> bool:
         return plan_run(config, self.shape, dataclasses.replace(self.plan.placement, gpu=gpu)).fits
 
     def _smallest_gpu_gb(self, config: RunConfig) -> str:
-        sizes = range(self.plan.weight_bytes // GB + 1, LARGEST_GPU_GB)
+        sizes = range(1, LARGEST_GPU_GB)
         return next((str(each) for each in sizes if self._fits(config, Gpu(each * GB, each * GB))), "thousands of")
 
 

@@ -30,7 +30,7 @@ def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) ->
     """Without GPUs there is no `plan`, and the trainer makes its own."""
     given_share = config.serving.gpu_memory_utilization
     if plan:
-        config = config.with_flags(**plan.flags)
+        config = plan.applied_to(config)
     front_port, api_port, *server_ports = free_ports(2 + config.num_servers * (config.num_servers > 1))
     if config.vllm_port is not None:
         front_port = config.vllm_port

@@ -11,6 +11,7 @@ SMALL, LARGE = (
 SHAPES = {
     "Qwen2.5-0.5B": ((896, 4864, 24, 14, 2), QWEN2 | SMALL),
     "Qwen2.5-1.5B": ((1536, 8960, 28, 12, 2), QWEN2 | SMALL),
+    "Qwen2.5-3B": ((2048, 11008, 36, 16, 2), QWEN2 | SMALL),
     "Qwen2.5-7B": ((3584, 18944, 28, 28, 4), QWEN2 | LARGE),
     "Qwen2.5-14B": ((5120, 13824, 48, 40, 8), QWEN2 | LARGE),
     "Qwen2.5-32B": ((5120, 27648, 64, 40, 8), QWEN2 | LARGE),

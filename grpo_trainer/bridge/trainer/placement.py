@@ -98,7 +98,7 @@ def fit_to_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: E
     """Plan the trainer's side, before it loads anything."""
     dtype = getattr(torch, servers.served.dtype)
     shape, seats = (
-        shape_of(meta_model(config.model_name, dtype, config.trust_remote_code)),
+        shape_of(meta_model(config.model_name, dtype, config.trust_remote_code)).loaded(config.load_in_4bit),
         ranks.run_and_gather(_seat, ranks),
     )
     trainer = Trainer(shape, config, dtype.itemsize, len(seats), shares_weights)
@@ -131,6 +131,7 @@ def fit_to_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: E
 
         def fits(changed: TrainConfig) -> bool:
             same_bridge = (changed.bridge.weight_bridge_mode == "none") == (config.bridge.weight_bridge_mode == "none")
+            same_bridge &= changed.load_in_4bit == config.load_in_4bit  # The servers are running already.
             other = Trainer(shape, changed, dtype.itemsize, len(seats), shares_weights)
             return same_bridge and fit_trainer(other, room, on_gpu).needed <= room
 

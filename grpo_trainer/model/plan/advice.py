@@ -52,6 +52,7 @@ def _changes(options: TrainingOptions) -> Iterator[Change]:
         {"kl_coef": 0.0},
         {"dtype": "auto"} if "dtype" in values else {},
         _LORA,
+        {"load_in_4bit": True} if "load_in_4bit" in values else {},
     ]
     costly = [each for each in costly if any(values[name] != value for name, value in each.items())]
     lengths = [options.seq_len >> shift for shift in range(1, 12) if options.seq_len >> shift >= SHORTEST_SEQ_LEN]

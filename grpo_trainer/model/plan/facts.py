@@ -4,11 +4,12 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from grpo_trainer.errors import UserError, decode_error
+from grpo_trainer.errors import Unsupported, UserError, decode_error
+from grpo_trainer.model.quantisation import FOUR_BIT_BYTES
 
 GB = 10**9
 
@@ -47,13 +48,34 @@ class ModelShape:
     rearranged_by_vllm: bool
     """vLLM holds experts and latent attention in a layout of its own, which a trainer cannot share."""
     quantised_bits: int | None
+    """Of a checkpoint that is quantised by another method than bitsandbytes' 4 bits."""
+    four_bit_values: int = 0
+    """Of the linear layers that have 4 bits, or that --load-in-4bit would give them."""
+    in_four_bits: bool = False
+    dequantised_by_trainer: bool = False
 
     @property
     def layers(self) -> int:
         return len(self.layer_parameters)
 
+    def loaded(self, load_in_4bit: bool) -> "ModelShape":
+        """The model as it is held with or without that flag."""
+        if load_in_4bit and not self.four_bit_values:
+            raise Unsupported(
+                "Only a model that has plain linear layers, no experts and no other quantisation can be held in 4 bits",
+                "leave out --load-in-4bit",
+                code="four_bit_unsupported",
+            )
+        return replace(self, in_four_bits=True) if load_in_4bit else self
+
+    def expanded_layer_bytes(self, width: int) -> int:
+        """A 4-bit layer is expanded for each product, one layer at a time."""
+        return max(each.inputs * each.outputs for each in self.linears) * width if self.in_four_bits else 0
+
     def weight_bytes(self, width: int) -> int:
         """A quantiser shrinks the layers only, and adds a scale to each block of them."""
+        if self.in_four_bits:
+            return int(self.four_bit_values * FOUR_BIT_BYTES) + (self.parameters - self.four_bit_values) * width
         in_layers = sum(self.layer_parameters)
         layer_width = self.quantised_bits / 8 * 1.1 if self.quantised_bits else width
         return int(in_layers * layer_width) + (self.parameters - in_layers) * width

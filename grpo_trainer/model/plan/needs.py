@@ -50,7 +50,7 @@ class Trainer:
 
     def resting(self) -> dict[str, int]:
         """What stays on the device from step to step."""
-        options, weights = self.options, self.shape.weight_bytes(self.width) // self.ranks
+        options, weights = self.options, self._base_bytes()
         own = {
             "weights": 0 if self.shares_weights else weights,
             "adapter": self.width * self.trained_values if options.uses_lora else 0,
@@ -76,6 +76,12 @@ class Trainer:
         """A whole checkpoint's bytes on disk, with its training state."""
         values = self.trained_values if self.options.uses_lora else self.shape.parameters
         return values * self.width + sum(self._optimizer().values()) * self.trained_values // self._own_values
+
+    def _base_bytes(self) -> int:
+        """Every rank holds the whole of a 4-bit base, and a shard of any other."""
+        shape = self.shape
+        whole = shape.parameters * self.width if shape.dequantised_by_trainer else shape.weight_bytes(self.width)
+        return whole if shape.in_four_bits else whole // self.ranks
 
     @property
     def _adapted(self) -> list[Linear]:
@@ -135,8 +141,9 @@ class Trainer:
             + max(logits + head_gradient, 3 * head_gradient)
         )
         scratch = 2 * state + 2 * tokens * max(shape.mlp_width * width, 8 * shape.hidden)
+        scratch += shape.expanded_layer_bytes(width)
         in_layer = kept + layer * recomputes + scratch + head_gradient * (shape.tied_head or self.ranks > 1)
-        if self.ranks == 1:
+        if self.ranks == 1 or shape.in_four_bits:
             return max(in_head, in_layer)
 
         # FSDP keeps the embedding and the head gathered, gathers a layer ahead, and reduces gradients in float32.
@@ -175,11 +182,12 @@ def cache_bytes_a_token(shape: ModelShape, width: int, workers: int = 1) -> int:
     return 2 * shape.layers * max(shape.key_heads // workers, 1) * shape.head_size * width
 
 
-def server_workspace(shape: ModelShape, width: int, gpu_bytes: int, engine: str) -> int:
-    """An allowance for a server's largest pass, its sampler and its CUDA graphs, at the default batch sizes."""
+def server_workspace(shape: ModelShape, width: int, gpu_bytes: int, engine: str, sequences: int | None) -> int:
+    """An allowance for a server's largest pass, its sampler and its CUDA graphs, by default at the engine's sizes."""
     larger = engine == "vllm" and gpu_bytes >= 70 * 2**30  # As vLLM's are on an H100.
-    tokens, sequences = 8192 if larger or engine != "vllm" else 2048, 1024 if larger else 256
-    return tokens * (6 * shape.hidden + 3 * shape.mlp_width) * width + sequences * shape.vocab * 24 + GRAPH_BYTES
+    tokens, sequences = 8192 if larger or engine != "vllm" else 2048, sequences or (1024 if larger else 256)
+    in_layer = tokens * (6 * shape.hidden + 3 * shape.mlp_width) * width + shape.expanded_layer_bytes(width)
+    return in_layer + sequences * shape.vocab * 24 + GRAPH_BYTES
 
 
 def adapter_slots(shape: ModelShape, width: int, rank: int, slots: int) -> int:

@@ -1,7 +1,8 @@
 """The plan of a whole run: how a GPU is divided between the server and the trainer, or taken in turns."""
 
 import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
 from grpo_trainer.config.roles import RunConfig
@@ -16,6 +17,8 @@ LARGEST_SHARE = 0.9
 SHARE_STEP = 0.001
 AMPLE_GROUPS = 4
 """The trainer gives up speed until the cache holds this many groups, since a starved server costs more time."""
+FEW_SEQUENCES = 64
+"""vLLM's --max-num-seqs where nothing else fits. Its sampler keeps several copies of each sequence's logits."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,43 @@ class Plan:
     shares_weights: bool
     host_bytes: int
     disk_bytes: int
+    max_num_seqs: int | None = None
+    """For vLLM, if the plan has had to choose it."""
 
     @property
     def flags(self) -> dict[str, Any]:
         """The value of every flag that a plan may choose, whether it was chosen or given."""
         share = {} if self.share is None else {"gpu_memory_utilization": self.share}
-        return {**share, **self.trainer.flags, "colocate": self.colocate}
+        sequences = {"max_num_seqs": self.max_num_seqs} if self.max_num_seqs else {}
+        return {**share, **sequences, **self.trainer.flags, "colocate": self.colocate}
+
+    def applied_to(self, config: RunConfig) -> RunConfig:
+        """The config with the plan's choices. One of them is a flag of vLLM's."""
+        flags = self.flags
+        return _with_sequences(config, flags.pop("max_num_seqs", None)).with_flags(**flags)
 
 
 def plan_run(config: RunConfig, shape: ModelShape, placement: Placement) -> Plan:
-    """Colocation moves the trainer's state at every step, so it is chosen only where nothing else fits."""
+    """A smaller batch slows every rollout, so it is the last thing that is tried."""
+    shape = shape.loaded(config.load_in_4bit)
+    plan = _together_or_in_turns(config, shape, placement)
+    if not plan.fits and placement.engine == "vllm" and not _given_sequences(config):
+        narrow = _together_or_in_turns(_with_sequences(config, FEW_SEQUENCES), shape, placement)
+        return replace(narrow, max_num_seqs=FEW_SEQUENCES) if narrow.fits else plan
+    return plan
+
+
+def _given_sequences(config: RunConfig) -> int | None:
+    given = re.findall(r"--max[-_]num[-_]seqs[= ](\d{1,9})\b", " ".join(config.serving.vllm_args))
+    return int(given[-1]) if given else None
+
+
+def _with_sequences(config: RunConfig, count: int | None) -> RunConfig:
+    return config.with_flags(vllm_args=(f"--max-num-seqs={count}", *config.serving.vllm_args)) if count else config
+
+
+def _together_or_in_turns(config: RunConfig, shape: ModelShape, placement: Placement) -> Plan:
+    """Colocation moves the trainer's state at every step, so it is chosen only where the two do not fit at once."""
     plan = _Planner(config, shape, placement).plan()
     left_open = (
         config.bridge.colocate is None
@@ -76,14 +106,14 @@ def will_share(config: RunConfig, shape: ModelShape, placement: Placement) -> bo
     """Whether the trainer will find that it can use the server's tensors."""
     if config.bridge.single_copy:
         return True
+    if shape.quantised_bits or (shape.in_four_bits and config.serving.tensor_parallel_size > 1):
+        return False
     if config.uses_lora:
         wanted = config.bridge.single_copy is None and placement.ranks == config.serving.tensor_parallel_size
     else:
         wanted = config.bridge.weight_bridge_mode == "shared_vllm" and not config.bridge.names_a_bridge
         wanted &= placement.ranks == config.serving.tensor_parallel_size == 1
-    quantised = shape.quantised_bits or any(
-        each.startswith(("--quantization", "-q")) for each in config.serving.vllm_args
-    )
+    quantised = any(each.startswith(("--quantization", "-q")) for each in config.serving.vllm_args)
     plain = not (quantised or shape.rearranged_by_vllm or config.serving.enable_sleep_mode)
     able = placement.engine == "transformers" or (placement.engine == "vllm" and plain)
     return wanted and able and placement.together and config.num_servers == 1
@@ -155,7 +185,9 @@ class _Planner:
     def _fixed(self, gpu: Gpu) -> int:
         """What a worker's share holds beside the cache."""
         config, engine = self._config, self._placement.engine
-        size = self._weights + needs.server_workspace(self._shape, self._width, gpu.total, engine)
+        size = self._weights + needs.server_workspace(
+            self._shape, self._width, gpu.total, engine, _given_sequences(config)
+        )
         if config.uses_lora or config.serving.enable_lora:
             rank = config.serving.max_lora_rank or (
                 config.lora.lora_r if config.uses_lora else needs.DEFAULT_MAX_LORA_RANK

@@ -1,5 +1,7 @@
 """The share of a server that is started by hand, and so does not know its trainer's flags."""
 
+from typing import Any
+
 from grpo_trainer.config.roles import RunConfig, ServeConfig
 from grpo_trainer.model.plan.facts import Gpu, ModelShape
 from grpo_trainer.model.plan.needs import DEFAULT_MAX_LORA_RANK
@@ -25,15 +27,17 @@ def share_by_hand(config: ServeConfig, engine: str, shape: ModelShape, gpu: Gpu)
         vllm_args=config.serving.vllm_args,
         colocate=False,
     )
-    trainers = {
+    trainers: dict[str, dict[str, Any]] = {
         **({"a colocated trainer": {"colocate": True}} if config.serving.enable_sleep_mode else {}),
         "a trainer with a copy of its own": {"use_shared_memory": True},
         "a trainer that shares the weights": {},
-        "a LoRA trainer": {"weight_bridge_mode": "lora_only"},
     }
+    if shape.loaded(config.load_in_4bit).in_four_bits:  # No other trainer can use it.
+        trainers = {}
+    trainers["a LoRA trainer"] = {"weight_bridge_mode": "lora_only", "load_in_4bit": config.load_in_4bit}
     for name, flags in trainers.items():
-        plan = plan_run(usual.with_flags(**flags), shape, Placement(gpu, engine))  # type: ignore[arg-type]
-        if plan.fits and plan.share and plan.least_share:
+        plan = plan_run(usual.with_flags(**flags), shape, Placement(gpu, engine))
+        if plan.fits and plan.share and plan.least_share and not plan.max_num_seqs:
             # Half of the spare room stays free, for a trainer whose flags ask for more than the defaults.
             return plan.share if plan.colocate else round((plan.share + plan.least_share) / 2, 3), name
     return OWN_GPU_SHARE, None

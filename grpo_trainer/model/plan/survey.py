@@ -14,6 +14,7 @@ from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.loading import layer_number, linear_layers, meta_model
 from grpo_trainer.model.plan.facts import Gpu, Linear, ModelShape, Survey
 from grpo_trainer.model.plan.needs import CONTEXT_BYTES
+from grpo_trainer.model.quantisation import DEQUANTISED_METHODS, four_bit_kind
 
 
 def shape_of(model: PreTrainedModel) -> ModelShape:
@@ -32,6 +33,8 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
     head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or hidden // heads
     layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
     able = capabilities_of(model)
+    stored = getattr(model.config, "quantization_config", None) or {}
+    other_bits = None if four_bit_kind(stored) else _quantised_bits(stored)
     return ModelShape(
         parameters=sum(by_layer.values()),
         layer_parameters=[by_layer[number] for number in range(text.num_hidden_layers)],
@@ -51,7 +54,10 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         packs=able.packs,
         recomputes=able.recomputes,
         rearranged_by_vllm=able.has_experts or able.latent_attention,
-        quantised_bits=_quantised_bits(getattr(model.config, "quantization_config", None)),
+        quantised_bits=other_bits,
+        four_bit_values=0 if able.has_experts or other_bits else _four_bit_values(model, stored),
+        in_four_bits=bool(four_bit_kind(stored)),
+        dequantised_by_trainer=stored.get("quant_method") in DEQUANTISED_METHODS,
     )
 
 
@@ -68,10 +74,20 @@ def _norm_width(layer: nn.Module, queries: int, keys: int) -> int:
     return sum(queries if "q_norm" in name else keys if "k_norm" in name else len(norms[name]) for name in norms)
 
 
-def _quantised_bits(settings: dict[str, Any] | None) -> int | None:
+def _quantised_bits(settings: dict[str, Any]) -> int | None:
     if not settings:
         return None
-    return settings.get("bits") or (4 if settings.get("load_in_4bit") or "4" in str(settings["quant_method"]) else 8)
+    return settings.get("bits") or (4 if "4" in str(settings.get("quant_method")) else 8)
+
+
+def _four_bit_values(model: PreTrainedModel, settings: dict[str, Any]) -> int:
+    """A checkpoint lists the layers that it has left in 16 bits, each by some of the parts of its name."""
+    left = settings.get("llm_int8_skip_modules") or ()
+    return sum(
+        layer.weight.numel()
+        for name, layer in linear_layers(model).items()
+        if isinstance(layer, nn.Linear) and not any(f".{each}." in f".{name}." for each in left)
+    )
 
 
 def _gpu(index: int) -> Gpu:
