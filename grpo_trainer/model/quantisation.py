@@ -4,7 +4,7 @@ import json
 from importlib.util import find_spec
 from typing import Any
 
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.model_files import base_of, require_model
 from grpo_trainer.errors import Unsupported, UserError
 
 BLOCK_SIZE = 64
@@ -17,7 +17,7 @@ DEQUANTISED_METHODS = ("fp8", "mxfp4")
 
 def stored_quantisation(model_name: str) -> dict[str, Any]:
     """The `quantization_config` of a checkpoint, always with its `quant_method`. It is empty for a plain one."""
-    path = require_model(model_name) / "config.json"
+    path = require_model(base_of(model_name)) / "config.json"
     try:
         config = json.loads(path.read_bytes())
         settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")

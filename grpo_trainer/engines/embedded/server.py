@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from grpo_trainer.base.devices import default_device, dtype_name
-from grpo_trainer.base.model_files import canonical_name
+from grpo_trainer.base.model_files import base_of, canonical_name, tokenizer_of
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.embedded.engine import EmbeddedEngine
 from grpo_trainer.engines.http_app import serve_engine
@@ -28,7 +28,7 @@ def serve(config: ServeConfig) -> None:
 def load_engine(config: ServeConfig) -> EmbeddedEngine:
     device = default_device()
     spec = ModelSpec(
-        config.model_name,
+        base_of(config.model_name),
         config.serving.dtype_on(device.type),
         trust_remote_code=config.trust_remote_code,
         load_in_4bit=config.load_in_4bit,
@@ -38,7 +38,9 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
     else:
         model = load_model(spec.name, getattr(torch, spec.dtype), device, spec.trust_remote_code)
     try:
-        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(
+            tokenizer_of(config.model_name), trust_remote_code=config.trust_remote_code
+        )
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
