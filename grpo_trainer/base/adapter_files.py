@@ -1,5 +1,6 @@
 """An adapter's folder as --model: what its files say, and whether an engine can serve it. It needs no torch."""
 
+import json
 import logging
 import shlex
 import shutil
@@ -26,6 +27,8 @@ from grpo_trainer.errors import UserError
 
 log = logging.getLogger(__name__)
 
+ABOUT_FILE = "grpo_trainer.json"
+"""What a checkpoint of ours says of its run."""
 LARGEST_RANK = 512
 _PLAIN_SETTINGS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "use_rslora"),
@@ -104,6 +107,16 @@ def read_adapter(folder: str) -> AdapterFiles:
         raise merge_first(folder, f"beside its LoRA matrices it holds {name}, as one with new embeddings does")
     kinds = {str(lora_layer(name)).rpartition(".")[2] for name in names}
     return AdapterFiles(lora.r, lora.lora_alpha, tuple(sorted(kinds)))
+
+
+def trained_in_4bit(folder: str) -> bool:
+    """True for an adapter that a run with --load-in-4bit has saved. peft's own files do not say."""
+    try:
+        return json.loads(Path(folder, ABOUT_FILE).read_bytes())["settings"].get("load_in_4bit") is True
+    except FileNotFoundError:
+        return False
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise damaged(folder, f"{ABOUT_FILE}: {error!r}") from None
 
 
 def copy_own_files(adapter: str, folder: Path) -> None:

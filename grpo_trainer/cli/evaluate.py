@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
-from grpo_trainer.base.model_files import is_adapter, require_model
+from grpo_trainer.base.adapter_files import read_adapter, require_base, require_model_or_adapter
+from grpo_trainer.base.model_files import is_adapter
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
 from grpo_trainer.envs.runner import Evaluation, open_runner
@@ -19,6 +20,7 @@ from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.model.merge import merge
 from grpo_trainer.model.plan.run import OWN_GPU_SHARE
+from grpo_trainer.model.quantisation import four_bit_kind, stored_quantisation
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
@@ -111,6 +113,16 @@ async def _evaluate(config: EvalConfig, task: Task, url: str) -> Evaluation:
         return await runner.evaluate(config.samples)
 
 
+def _stays_in_four_bits(adapter: str, load_in_4bit: bool) -> bool:
+    """True if an engine can serve the adapter on a 4-bit base. A merged model may not fit the GPU that trained it."""
+    if not four_bit_kind(stored_quantisation(require_base(adapter)), load_in_4bit):
+        return False
+    try:
+        return bool(read_adapter(adapter))
+    except UserError:  # The merge takes more kinds of adapter, and else says what is wrong.
+        return False
+
+
 @contextmanager
 def _server(config: EvalConfig) -> Iterator[str]:
     if (model := config.model_name) is None:
@@ -118,12 +130,11 @@ def _server(config: EvalConfig) -> Iterator[str]:
         return
     with ExitStack() as held:
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="grpo-eval-")))
-        if is_adapter(model):
-            merge(
-                MergeConfig(adapter=Path(model), output=folder / "merged", trust_remote_code=config.trust_remote_code)
-            )
-            model = str(folder / "merged")
-        require_model(model)
+        if is_adapter(model) and not _stays_in_four_bits(model, config.load_in_4bit):
+            output = folder / "merged"
+            merge(part(MergeConfig, config, adapter=Path(model), output=output, model_name=None, dtype="float32"))
+            model, config = str(output), config.with_flags(load_in_4bit=False)
+        require_model_or_adapter(model)
         [port] = free_ports(1)
         share = config.serving.gpu_memory_utilization or OWN_GPU_SHARE  # No trainer will come.
         server = part(ServeConfig, config, model_name=model, port=port, gpu_memory_utilization=share)

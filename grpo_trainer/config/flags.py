@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import tyro
 from tyro.conf import OmitArgPrefixes
 
+from grpo_trainer.base.adapter_files import trained_in_4bit
 from grpo_trainer.base.model_files import is_adapter
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.fields import flags_of, passes_flags_on
@@ -76,8 +77,11 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
                 code="nothing_to_resume",
             )
         raise UserError(f"{command} needs {' and '.join(missing)}", f"see {command} --help", code="flag_missing")
-    adapter = _adapter_to_train(config_type, words)
-    words = adapter_flags(adapter) + words if adapter else words
+    adapter = _adapter_in(words)
+    if adapter and "load_in_4bit" in {each.field for each in flags_of(config_type)} and trained_in_4bit(adapter):
+        words = ["--load-in-4bit", *words]  # It has learned to fit those weights.
+    if adapter and issubclass(config_type, TrainingOptions):
+        words = adapter_flags(adapter) + words
     try:
         with redirect_stderr(complaint := io.StringIO()):
             flat, others = tyro.cli(
@@ -125,10 +129,10 @@ def _resume_flags(words: list[str]) -> tuple[str | None, Path]:
     return values.get("--resume"), Path(values.get("--save-path", RecordOptions.save_path))
 
 
-def _adapter_to_train(config_type: type[Options], words: list[str]) -> str | None:
-    """--model, if it is an adapter and the command trains."""
+def _adapter_in(words: list[str]) -> str | None:
+    """--model, if it is an adapter."""
     model = _first_values([re.sub(r"^--model[-_]name\b", "--model", word) for word in words]).get("--model")
-    return model if model and issubclass(config_type, TrainingOptions) and is_adapter(model) else None
+    return model if model and is_adapter(model) else None
 
 
 def _first_values(words: list[str]) -> dict[str, str]:

@@ -23,7 +23,7 @@ from grpo_trainer.config.network import (
 from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
-from grpo_trainer.config.training import BridgeOptions, TrainingOptions
+from grpo_trainer.config.training import BridgeOptions, OpenSwitch, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
@@ -255,6 +255,8 @@ class EvalConfig(TaskOptions):
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
     """A model or an adapter, for which a server is started. Without it, the one on --vllm-port is scored."""
+    load_in_4bit: bool = False
+    """Hold the base's linear layers in NF4. By default so for an adapter that was trained so."""
     vllm_port: int = SERVER_PORT
     """The port of a running grpo-serve on this host."""
     samples: int = 1
@@ -268,6 +270,12 @@ class EvalConfig(TaskOptions):
         is_port(self, "vllm_port")
         in_range(self, "samples", low=1, high=1024)
         _refuse_address(self.serving)
+        require(
+            self.model_name is not None or not self.load_in_4bit,
+            "A running server is scored as it is",
+            "give --load-in-4bit to grpo-serve, or give --model",
+            code="flags_conflict",
+        )
         if self.serving.vllm_args and self.model_name is None:
             raise UserError(
                 f"grpo-eval does not take '{self.serving.vllm_args[0]}'", "see grpo-eval --help", code="flag_unknown"
@@ -286,6 +294,8 @@ class MergeConfig(CodeOptions):
     """The base. By default the one that the adapter names."""
     dtype: Literal["float32", "bfloat16", "float16", "half"] = "float32"
     """16 bits halve the size, and round away part of a small adapter."""
+    load_in_4bit: OpenSwitch = None
+    """Merge into the values that the base has in NF4. By default so for an adapter that was trained so."""
 
 
 def _require_bridge_for(config: TrainConfig | RunConfig, servers: int) -> None:

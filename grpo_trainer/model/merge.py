@@ -5,7 +5,7 @@ import logging
 import shutil
 from pathlib import Path
 
-from grpo_trainer.base.adapter_files import require_base
+from grpo_trainer.base.adapter_files import require_base, trained_in_4bit
 from grpo_trainer.base.imports import heavy_imports
 from grpo_trainer.base.model_files import GENERATION_FILE, adapter_settings, end_tokens, require_model
 from grpo_trainer.config.roles import MergeConfig
@@ -34,10 +34,14 @@ def merge(config: MergeConfig) -> None:
 
         from grpo_trainer.distributed.ranks import Ranks
         from grpo_trainer.model.folding import folded
-        from grpo_trainer.model.loading import load_model
+        from grpo_trainer.model.four_bit_loading import load_dequantised
         from grpo_trainer.model.storage import save_model
 
-    merged = folded(adapter, load_model(base, torch.float32, "cpu", config.trust_remote_code))
+    load_in_4bit = trained_in_4bit(adapter) if config.load_in_4bit is None else config.load_in_4bit
+    source = ModelSpec(base, trust_remote_code=config.trust_remote_code, load_in_4bit=load_in_4bit)
+    if source.four_bit_kind:
+        log.info("merging into the values of the 4-bit base; quantising the result again would round the adapter off")
+    merged = folded(adapter, load_dequantised(source, torch.device("cpu")))
     spec = ModelSpec(base, config.dtype, trust_remote_code=config.trust_remote_code, adapter=adapter)
     partial = config.output.resolve().with_name(f".{config.output.resolve().name}.partial")
     try:

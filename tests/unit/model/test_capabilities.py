@@ -9,11 +9,13 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 from transformers.quantizers import AutoHfQuantizer
 
+from grpo_trainer.bridge.trainer.quantised import require_shareable
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.engines.embedded.server import load_engine
 from grpo_trainer.model.capabilities import require_trainable
+from grpo_trainer.model.loading import linear_layers
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.generation import Sampling
@@ -43,19 +45,51 @@ def fp8(tmp_path):
     return declare(tmp_path, FP8)
 
 
-@pytest.mark.parametrize("method", ["fbgemm_fp8", "mxfp4", "modelopt"])  # transformers does not know the last.
+@pytest.mark.parametrize("method", ["fbgemm_fp8", "modelopt"])  # transformers does not know the last.
 def test_a_quantiser_that_cannot_train_is_refused_from_the_config_alone(model_folder, tmp_path, method):
     (tmp_path / "config.json").write_text((Path(model_folder("qwen2")) / "config.json").read_text())
     with raising("model_quantised", naming=rf"is quantised \({method}\).*{SAFE_ROUTE}"):
         load_base(ModelSpec(declare(tmp_path, {"quant_method": method})), Ranks())
 
 
-def test_fp8_is_refused_on_a_cpu_too_unless_transformers_has_a_backward_pass_for_it(fp8):
+def test_full_training_of_fp8_is_refused_on_a_cpu_too_unless_transformers_has_a_backward_pass_for_it(fp8):
     if AutoHfQuantizer.from_config(FineGrainedFP8Config()).is_trainable:
         require_trainable(fp8)
     else:
-        with raising("model_quantised", naming=rf"is quantised \(fp8\).*{SAFE_ROUTE}"):
+        with raising("model_quantised", naming=r"is quantised \(fp8\).*lora_only"):
             load_base(ModelSpec(fp8), Ranks())
+
+
+def test_an_fp8_base_is_dequantised_for_an_adapter_and_never_shared(fp8):
+    spec, stored = ModelSpec(fp8, lora=LoraOptions()), load_file(Path(fp8, "model.safetensors"))
+    base = load_base(spec, Ranks())
+    for name, layer in linear_layers(base).items():
+        assert type(layer) is torch.nn.Linear and torch.equal(layer.weight, stored[f"{name}.weight"].float() / 2)
+    assert not hasattr(base.config, "quantization_config")
+    with raising("model_quantised", naming="cannot be shared"):
+        require_shareable(spec, workers=1)
+
+
+def test_mxfp4_experts_are_dequantised_and_pass_the_gradient_to_an_adapter(tmp_path):
+    save_random_model(tmp_path, "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=32)
+    tensors, expected = load_file(tmp_path / "model.safetensors"), {}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1, under a sign bit.
+    for name in [each for each in tensors if each.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        tensors[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 6, dtype=torch.uint8)
+        expected[name] = (torch.cat([magnitudes, -magnitudes])[codes.long()] / 2**6).flatten(2).transpose(1, 2)
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    folder = declare(tmp_path, {"quant_method": "mxfp4"})
+    with raising("model_quantised", naming=r"is quantised \(mxfp4\).*lora_only"):
+        load_base(ModelSpec(folder), Ranks())
+
+    model = Model.load(ModelSpec(folder, lora=LoraOptions()), Ranks())
+    assert len(expected) == 4 and all(torch.equal(model.base_tensors[name], expected[name]) for name in expected)
+    fill_adapter(model.module)
+    model.module(torch.tensor([[1, 2, 3]])).logits.square().sum().backward()
+    assert all(each.grad.any() for each in model.trained_parameters().values())
 
 
 def test_a_checkpoint_that_is_dequantised_on_every_device_trains(fp8):

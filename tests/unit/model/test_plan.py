@@ -26,6 +26,7 @@ from tests.support.models import FAMILIES
 from tests.support.shapes import save_config_of
 
 LORA = "--weight-bridge-mode lora_only"
+QLORA = f"{LORA} --load-in-4bit"
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,9 @@ def planned(shape, monkeypatch):
     return planned
 
 
-@pytest.mark.parametrize(("size", "billions"), [("0.5B", 0.49), ("1.5B", 1.54), ("7B", 7.62), ("14B", 14.77)])
+@pytest.mark.parametrize(
+    ("size", "billions"), [("0.5B", 0.49), ("1.5B", 1.54), ("3B", 3.09), ("7B", 7.62), ("14B", 14.77)]
+)
 def test_the_shapes_have_the_published_numbers_of_parameters(shape, size, billions):
     assert shape(size).parameters / 1e9 == pytest.approx(billions, abs=0.006)
 
@@ -150,7 +153,9 @@ def test_whatever_fits_leaves_a_groups_cache_and_stays_within_the_free_memory(pl
         ("7B", 24, f"{LORA} --no-single-copy", "without --no-single-copy", LORA),
         ("7B", 24, f"{LORA} --gpu-memory-utilization 0.35", "without --gpu-memory-utilization", LORA),
         ("1.5B", 24, "", "with --offload-optimizer", "--offload-optimizer"),
-        ("7B", 24, f"{LORA} --seq-len 8192", "with --seq-len 4096", f"{LORA} --seq-len 4096"),
+        ("7B", 16, f"{QLORA} --seq-len 8192", "with --seq-len 4096", f"{QLORA} --seq-len 4096"),
+        ("7B", 16, LORA, "with --load-in-4bit", QLORA),
+        ("14B", 24, "", f"with {QLORA}", QLORA),
     ],
 )
 def test_where_nothing_fits_it_names_a_change_that_does(planned, size, gigabytes, flags, change, changed_flags):
@@ -160,8 +165,37 @@ def test_where_nothing_fits_it_names_a_change_that_does(planned, size, gigabytes
 
 
 def test_where_no_flag_helps_it_names_the_smallest_gpu(planned):
-    size = int(planned("14B", 24).remedy().partition("one of ")[2].split()[0])
-    assert [planned("14B", each, LORA).plan.fits for each in (size - 1, size)] == [False, True]
+    sizes = [int(each.split()[0]) for each in planned("14B", 12).remedy().split("one of ")[1:]]
+    for size, flags in zip(sizes, (LORA, QLORA), strict=True):
+        assert [planned("14B", each, flags).plan.fits for each in (size - 1, size)] == [False, True]
+
+
+@pytest.mark.parametrize(("size", "gigabytes"), [("3B", 8), ("7B", 16), ("14B", 24), ("32B", 40)])
+def test_a_4_bit_base_fits_where_16_bits_do_not(planned, size, gigabytes):
+    plan = planned(size, gigabytes, QLORA).plan
+    assert plan.fits and plan.shares_weights and plan.server_bytes + plan.trainer.needed <= gigabytes * GB
+    assert not planned(size, gigabytes, LORA).plan.fits
+
+
+def test_vllm_gets_a_smaller_batch_only_where_nothing_else_fits_and_none_is_given(planned):
+    for gigabytes, flags, expected in [
+        (8, "", ("--max-num-seqs=64",)),
+        (12, "", ()),
+        (8, "--max-num-seqs 32", ("--max-num-seqs", "32")),
+    ]:
+        found = planned("3B", gigabytes, f"{QLORA} {flags}")
+        server = role_configs(found.config, lay_out(found.config, ["0"]), found.plan)["serve"]
+        assert found.plan.fits and server.load_in_4bit and server.serving.vllm_args == expected
+    assert not planned("3B", 8, f"{QLORA} --max-num-seqs 256").plan.fits
+
+
+def test_every_rank_holds_a_whole_4_bit_base_and_a_dequantised_fp8_one_in_16_bits(planned, shape, tmp_path):
+    plan = planned("7B", 24, QLORA, gpus=3).plan
+    assert (plan.placement.ranks, plan.trainer.parts["weights"]) == (2, plan.weight_bytes)
+    folder = save_config_of("Qwen2.5-7B", tmp_path, quantization_config={"quant_method": "fp8"})
+    fp8 = shape_of(meta_model(folder, torch.bfloat16))
+    assert needs.Trainer(fp8, config_from(LORA), 2).resting()["weights"] == 2 * shape("7B").parameters
+    assert fp8.weight_bytes(2) < 1.3 * fp8.parameters
 
 
 def test_the_host_and_the_disk_only_warn_and_count_every_rank(planned):
@@ -208,6 +242,13 @@ def test_roles_started_by_hand_fit_together(shape, size, gigabytes, server_flags
     plan = fit_trainer(needs.Trainer(shape(size), config, 2, shares_weights=shares_weights), room.at_once)
     assert plan.needed + share * gpu.total + outside <= gpu.total
     assert sum(plan.parts.values()) < room.allocator_share * gpu.total < (1 - share) * gpu.total - outside
+
+
+def test_a_4_bit_server_that_is_started_by_hand_leaves_room_for_a_lora_trainer(shape):
+    share, trainer = share_by_hand(
+        config_from("--load-in-4bit", ServeConfig), "vllm", shape("7B"), Gpu(16 * GB, 16 * GB)
+    )
+    assert trainer == "a LoRA trainer" and 0.5 < share < 0.75
 
 
 @pytest.mark.parametrize(
