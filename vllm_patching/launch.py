@@ -9,11 +9,17 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import find_file
+from grpo_trainer.base.model_files import base_of, find_file, is_adapter, tokenizer_of
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.model.quantisation import (
+    experts_refusal,
+    four_bit_kind,
+    require_four_bit_libraries,
+    stored_quantisation,
+)
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.prompts import ADD_TOOLS
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
@@ -54,6 +60,7 @@ def serve(config: ServeConfig) -> None:
 
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
+    flags.grpo_model = config.model_name
     # A config of the first release has this flag among vLLM's.
     flags.grpo_template = TemplateOptions(
         chat_template=flags.chat_template or config.template.chat_template
@@ -69,7 +76,7 @@ def check_flags(config: ServeConfig) -> None:
 def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     """The user's own flags come last, and so override these."""
     settings = {
-        "model": config.model_name,
+        "model": base_of(config.model_name),
         "host": config.host,
         "port": config.port,
         "dtype": config.serving.dtype_on("cpu" if on_cpu else "cuda"),
@@ -84,6 +91,8 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["gpu_memory_utilization"] = config.serving.gpu_memory_utilization or DEFAULT_GPU_SHARE
     if on_cpu:  # With its usual 128, each sample of a short prompt would compute it again.
         settings["block_size"] = 32
+    if is_adapter(config.model_name):
+        settings |= {"tokenizer": tokenizer_of(config.model_name), "served_model_name": config.model_name}
     if config.serving.served_model_name:
         settings["served_model_name"] = config.serving.served_model_name
     if config.template.chat_template not in (None, "", ADD_TOOLS):  # vLLM's own routes know no ADD_TOOLS.
@@ -94,6 +103,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         wanted = config.serving.max_lora_rank or DEFAULT_MAX_LORA_RANK
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
+    settings |= _four_bit_settings(config)
     if config.serving.enable_lora and on_cpu and _has_experts(config.model_name):
         raise Unsupported(
             "With adapters, vLLM runs a mixture of experts only on a GPU",
@@ -113,6 +123,22 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     flags += ["--trust-remote-code"] * config.trust_remote_code
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.serving.vllm_args]
+
+
+def _four_bit_settings(config: ServeConfig) -> dict[str, str]:
+    stored = stored_quantisation(config.model_name)
+    if not four_bit_kind(stored, config.load_in_4bit):
+        return {}
+    require_four_bit_libraries("vllm_bnb_plugin")
+    if _has_experts(config.model_name):
+        raise experts_refusal(config.model_name)
+    if stored and config.serving.tensor_parallel_size > 1:
+        raise Unsupported(
+            f"'{config.model_name}' is saved in 4 bits, so vLLM cannot split it between workers",
+            "use --tensor-parallel-size 1, or its 16-bit checkpoint with --load-in-4bit",
+            code="four_bit_unsupported",
+        )
+    return {"quantization": "bitsandbytes"}
 
 
 def _has_experts(model_name: str) -> bool:

@@ -69,7 +69,9 @@ class CodeOptions(Options):
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
-    """A Hugging Face model name, or a folder."""
+    """A Hugging Face model name, or a folder. A peft adapter's folder is served, and trained further, on its base."""
+    load_in_4bit: bool = False
+    """Hold the linear layers in NF4, as the frozen base of an adapter (QLoRA). Both sides must have it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from grpo_trainer.model.internals import (
     passes_gradients,
 )
 from grpo_trainer.model.loading import attention_for, load_config
+from grpo_trainer.model.quantisation import DEQUANTISED_METHODS
 
 _ATTENTION = {"full_attention", "sliding_attention"}
 
@@ -23,6 +24,8 @@ class Capabilities:
     """Its only state is a key and a value for each token, which can be copied, padded and cut."""
     packs: bool
     """Samples can share a row. Not so where RoPE or attention depends on the row's length, which a trial would miss."""
+    batches: bool
+    """Samples can share a pass in some way, as those of a hybrid model can."""
     recomputes: bool
     """It has layers that gradient checkpointing can compute again."""
     static_control_flow: bool
@@ -44,6 +47,7 @@ def capabilities_of(model: PreTrainedModel) -> Capabilities:
     return Capabilities(
         plain_cache=plain,
         packs=plain and not by_length,
+        batches=not by_length,
         recomputes=any(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
         static_control_flow=has_static_control_flow(model),
         eager_attention=attention_for(model.config) == "eager",
@@ -68,9 +72,12 @@ def require_trainable(model_name: str, trust_remote_code: bool = False) -> None:
     except (ValueError, ImportError) as error:  # transformers loads an unknown kind's numbers without their scales.
         detail = str(error).strip().partition("\n")[0].partition(" - ")[0][:150]
         cause = f"transformers cannot load it so ({detail})"
+    method = settings.get("quant_method", "bitsandbytes")
     raise UserError(
-        f"'{model_name}' is quantised ({settings.get('quant_method', 'bitsandbytes')}), and {cause}",
-        "train its bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
+        f"'{model_name}' is quantised ({method}), and {cause}",
+        "use --weight-bridge-mode lora_only, whose trainer dequantises it"
+        if method in DEQUANTISED_METHODS
+        else "train its bfloat16 checkpoint, which vLLM can quantise for sampling: --weight-bridge-mode lora_only, "
         "with --quantization fp8 on the server",
         code="model_quantised",
     )
