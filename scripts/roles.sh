@@ -32,7 +32,7 @@ roles_taking() {
     local name=${1//_/-}
     case ${name/#--no-/--} in
     --trust-remote-code) echo env serve train ;;
-    --model | --model-name) echo serve train ;;
+    --model | --model-name | --load-in-4bit) echo serve train ;;
     --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from grpo_trainer.base.model_files import weight_files
 from grpo_trainer.model.quantisation import four_bit_kind
+from vllm_patching.four_bit_checks import has_plugin
 
 
 def served_four_bit_kind(model_config: Any) -> str | None:
@@ -41,6 +42,8 @@ def scales_of(model: nn.Module) -> list[Tensor]:
 
 def patch_plugin() -> None:
     """Call before the model loads. Without the plugin, the launcher has refused any model that needs it."""
+    if not has_plugin():
+        return
     with suppress(ImportError):
         from vllm_bnb_plugin.bitsandbytes_loader import BitsAndBytesModelLoader as Loader
         from vllm_bnb_plugin.quantization import linear

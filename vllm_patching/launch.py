@@ -14,14 +14,10 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
-from grpo_trainer.model.quantisation import (
-    experts_refusal,
-    four_bit_kind,
-    require_four_bit_libraries,
-    stored_quantisation,
-)
+from grpo_trainer.model.quantisation import experts_refusal, four_bit_kind, stored_quantisation
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.prompts import ADD_TOOLS
+from vllm_patching.four_bit_checks import require_servable
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
 
 log = logging.getLogger(__name__)
@@ -126,18 +122,11 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
 
 
 def _four_bit_settings(config: ServeConfig) -> dict[str, str]:
-    stored = stored_quantisation(config.model_name)
-    if not four_bit_kind(stored, config.load_in_4bit):
+    if not four_bit_kind(stored_quantisation(config.model_name), config.load_in_4bit):
         return {}
-    require_four_bit_libraries("vllm_bnb_plugin")
     if _has_experts(config.model_name):
         raise experts_refusal(config.model_name)
-    if stored and config.serving.tensor_parallel_size > 1:
-        raise Unsupported(
-            f"'{config.model_name}' is saved in 4 bits, so vLLM cannot split it between workers",
-            "use --tensor-parallel-size 1, or its 16-bit checkpoint with --load-in-4bit",
-            code="four_bit_unsupported",
-        )
+    require_servable(config.model_name, config.serving.tensor_parallel_size)
     return {"quantization": "bitsandbytes"}
 
 

@@ -1,6 +1,5 @@
 """An adapter's folder as --model: what its files say, and whether an engine can serve it. It needs no torch."""
 
-import json
 import logging
 import shlex
 import shutil
@@ -27,8 +26,8 @@ from grpo_trainer.errors import UserError
 
 log = logging.getLogger(__name__)
 
-ABOUT_FILE = "grpo_trainer.json"
-"""What a checkpoint of ours says of its run."""
+FOUR_BIT_FILE = "base_in_4bit.txt"
+"""It lies beside an adapter that was trained with --load-in-4bit, which peft's own files do not say."""
 LARGEST_RANK = 512
 _PLAIN_SETTINGS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out", "use_rslora"),
@@ -110,13 +109,16 @@ def read_adapter(folder: str) -> AdapterFiles:
 
 
 def trained_in_4bit(folder: str) -> bool:
-    """True for an adapter that a run with --load-in-4bit has saved. peft's own files do not say."""
-    try:
-        return json.loads(Path(folder, ABOUT_FILE).read_bytes())["settings"].get("load_in_4bit") is True
-    except FileNotFoundError:
-        return False
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise damaged(folder, f"{ABOUT_FILE}: {error!r}") from None
+    """True for an adapter that we have saved under --load-in-4bit."""
+    return Path(folder, FOUR_BIT_FILE).is_file()
+
+
+def record_base(folder: Path, load_in_4bit: bool) -> None:
+    """Note beside a saved adapter whether its base was loaded in 4 bits."""
+    if load_in_4bit:
+        (folder / FOUR_BIT_FILE).write_text("The base of this adapter was loaded in NF4, with --load-in-4bit.\n")
+    else:
+        (folder / FOUR_BIT_FILE).unlink(missing_ok=True)
 
 
 def copy_own_files(adapter: str, folder: Path) -> None:

@@ -45,12 +45,7 @@ class ServeConfig(ListenOptions, ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            not (self.load_in_4bit and self.serving.engine == "sglang"),
-            "SGLang cannot serve with --load-in-4bit",
-            "use --engine vllm or transformers",
-            code="flags_conflict",
-        )
+        _require_engine_for_4_bits(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,7 +293,17 @@ class MergeConfig(CodeOptions):
     """Merge into the values that the base has in NF4. By default so for an adapter that was trained so."""
 
 
+def _require_engine_for_4_bits(config: ServeConfig | TrainConfig | RunConfig) -> None:
+    require(
+        not (config.load_in_4bit and config.serving.engine == "sglang"),
+        "SGLang cannot serve with --load-in-4bit",
+        "use --engine vllm or transformers",
+        code="flags_conflict",
+    )
+
+
 def _require_bridge_for(config: TrainConfig | RunConfig, servers: int) -> None:
+    _require_engine_for_4_bits(config)
     require(
         config.uses_lora or not config.load_in_4bit,
         "--load-in-4bit freezes the model, so only an adapter can be trained",

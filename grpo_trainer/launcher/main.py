@@ -27,6 +27,7 @@ from grpo_trainer.launcher.role_configs import (
     with_steps_for_epochs,
 )
 from grpo_trainer.launcher.supervisor import Supervisor
+from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.report.main import write_report
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 def main(config: RunConfig) -> None:
     require_model_or_adapter(config.model_name)
+    if not (config.uses_lora or config.dry_run):
+        require_unquantised(config.model_name)
     if config.plan:
         return print_plan(config)
     if config.dry_run:

@@ -74,7 +74,8 @@ class Planned:
             sizes.append(
                 f"one of {self._smallest_gpu_gb(with_lora(self.config))} GB with --weight-bridge-mode lora_only"
             )
-        if self.shape.four_bit_values and not self.shape.loaded(self.config.load_in_4bit).in_four_bits:
+        could_have_4_bits = self.shape.four_bit_values and self.plan.placement.engine != "sglang"
+        if could_have_4_bits and not self.shape.loaded(self.config.load_in_4bit).in_four_bits:
             smallest = self._smallest_gpu_gb(with_lora(self.config).with_flags(load_in_4bit=True))
             sizes.append(f"one of {smallest} GB with --load-in-4bit{'' if self.config.uses_lora else ' as well'}")
         return f"no flag makes it fit, so it takes {', '.join(sizes)}, several GPUs, or a smaller model"

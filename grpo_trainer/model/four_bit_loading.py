@@ -20,14 +20,14 @@ from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit import FourBitLinear, four_bit_layers, quantised_chunks
 from grpo_trainer.model.internals import in_stored_form
 from grpo_trainer.model.loading import linear_layers, load_model, meta_model
-from grpo_trainer.model.quantisation import BLOCK_SIZE, DEQUANTISED_METHODS, experts_refusal, require_four_bit_libraries
+from grpo_trainer.model.quantisation import BLOCK_SIZE, DEQUANTISED_METHODS, experts_refusal, require_bitsandbytes
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.model.storage import Part, StoredWeights, shards_of
 
 
 def four_bit_meta_model(spec: ModelSpec) -> PreTrainedModel:
     """A weightless model whose linear layers have 4 bits: those that the files hold so, or else all but the head."""
-    require_four_bit_libraries()
+    require_bitsandbytes()
     model = meta_model(spec.name, getattr(torch, spec.dtype), spec.trust_remote_code)
     if capabilities_of(model).has_experts:
         raise experts_refusal(spec.name)

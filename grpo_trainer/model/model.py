@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from grpo_trainer.base.adapter_files import record_base
 from grpo_trainer.base.model_files import canonical_name
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.distributed.fsdp import shard
@@ -59,6 +60,7 @@ class Model:
     def save(self, folder: Path) -> None:
         """Write a plain model, or under LoRA an adapter, with the tokenizer."""
         save_model(self.module, self.spec, self.ranks, folder)
+        record_base(folder, self.spec.load_in_4bit)
 
     def trained_parameters(self, layers: str | None = None) -> dict[str, Tensor]:
         """The parameters to optimise, by name. With `layers`, such as 0-3,28, all others are frozen."""

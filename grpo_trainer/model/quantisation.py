@@ -1,7 +1,8 @@
 """How a model is quantised, from its config.json and the flags. It needs no torch."""
 
 import json
-from importlib.util import find_spec
+import re
+from importlib import metadata
 from typing import Any
 
 from grpo_trainer.base.model_files import base_of, require_model
@@ -13,15 +14,23 @@ FOUR_BIT_BYTES = 1 / 2 + 4 / BLOCK_SIZE
 """What one value takes, with its part of the scale."""
 DEQUANTISED_METHODS = ("fp8", "mxfp4")
 """Their layers have no backward pass, so a LoRA trainer holds their values in the server's dtype."""
+OLDEST_BITSANDBYTES = (0, 50)
 
 
 def stored_quantisation(model_name: str) -> dict[str, Any]:
     """The `quantization_config` of a checkpoint, always with its `quant_method`. It is empty for a plain one."""
+    settings = text_settings(model_name)["quantization_config"]
+    return {"quant_method": "bitsandbytes", **settings} if settings else {}
+
+
+def text_settings(model_name: str) -> dict[str, Any]:
+    """The model's config.json. For a wrapper, the settings of its language model replace its own."""
     path = require_model(base_of(model_name)) / "config.json"
     try:
         config = json.loads(path.read_bytes())
-        settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        return {"quant_method": "bitsandbytes", **settings} if settings else {}
+        text = config.get("text_config") or {}
+        quantisation = config.get("quantization_config") or text.get("quantization_config") or {}
+        return {**config, **text, "quantization_config": {**quantisation}}
     except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
         raise UserError(f"Cannot read {path} ({error})", "give a whole model", code="model_unloadable") from None
 
@@ -39,14 +48,31 @@ def four_bit_kind(settings: dict[str, Any], load_in_4bit: bool = False) -> str |
     return "nf4" if load_in_4bit else None
 
 
-def require_four_bit_libraries(*modules: str) -> None:
-    """Refuse a 4-bit model if bitsandbytes, or one of these modules, is not installed."""
-    if missing := [each.replace("_", "-") for each in ("bitsandbytes", *modules) if not find_spec(each)]:
+def require_unquantised(model_name: str) -> None:
+    """For full training: refuse a checkpoint that can only be an adapter's base."""
+    settings = stored_quantisation(model_name)
+    method = four_bit_kind(settings) or settings.get("quant_method")
+    if method in ("nf4", "fp4", *DEQUANTISED_METHODS) and not settings.get("dequantize"):
         raise UserError(
-            f"A 4-bit model needs {' and '.join(missing)}",
-            f"run 'pip install {' '.join(missing)}'",
-            code="not_installed",
+            f"'{model_name}' is quantised ({method}), so its linear layers would never change",
+            "use --weight-bridge-mode lora_only, or train its 16-bit checkpoint",
+            code="model_quantised",
         )
+
+
+def installed_release(distribution: str) -> tuple[int, ...]:
+    """The numbers of its version; none if it is not installed."""
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version(distribution))[:3]))
+    except metadata.PackageNotFoundError:
+        return ()
+
+
+def require_bitsandbytes() -> None:
+    """Refuse a 4-bit model without that library, or with an older release than we have tested."""
+    if installed_release("bitsandbytes") < OLDEST_BITSANDBYTES:
+        wanted = "bitsandbytes>={}.{}".format(*OLDEST_BITSANDBYTES)
+        raise UserError(f"A 4-bit model needs {wanted}", f"run pip install '{wanted}'", code="not_installed")
 
 
 def experts_refusal(model_name: str) -> Unsupported:

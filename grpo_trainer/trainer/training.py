@@ -12,6 +12,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.waiting import Patience
 from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.runs.directory import RunDirectory
@@ -93,3 +94,5 @@ def _check_quickly(config: TrainConfig) -> None:
     ]:
         log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
     require_model_or_adapter(config.model_name)
+    if not config.uses_lora:
+        require_unquantised(config.model_name)

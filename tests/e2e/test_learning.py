@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from grpo_trainer.algorithms.objectives import OBJECTIVES
 from grpo_trainer.data.order import problem_at
 from grpo_trainer.envs.arithmetic import Arithmetic
+from tests.support.four_bit import plain_four_bit
 from tests.support.models import load
 from tests.support.roles import read_metrics
 
@@ -30,13 +31,13 @@ HELD_OUT = tuple(terms_of(each.prompt) for each in Arithmetic().eval_problems())
 
 
 @functools.cache
-def solved_by(folder):
+def solved_by(folder, loader=load):
     """The held-out sums whose greedy answer ends in the right number."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     chats = [[{"role": "user", "content": f"What is {a} + {b}?"}] for a, b in HELD_OUT]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    answers = load(folder).generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
+    answers = loader(folder).generate(**inputs, max_new_tokens=16, do_sample=False)
+    texts = tokenizer.batch_decode(answers[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return {
         (a, b) for (a, b), text in zip(HELD_OUT, texts, strict=True) if re.findall(r"\d+", text)[-1:] == [str(a + b)]
     }
@@ -48,7 +49,8 @@ def trained_on(checkpoint):
     problems, indices = Arithmetic().train_problems(), set(range(position["next_index"])) - set(position["skipped"])
     drawn = {terms_of(problem_at(problems, position["seed"], index).prompt) for index in indices}
     samples = [json.loads(line) for line in (checkpoint.parent / "samples.jsonl").read_text().splitlines()]
-    assert len(samples) == 20 and {terms_of(each["messages"][0][0]["content"]) for each in samples} <= drawn
+    assert len(samples) == int(checkpoint.name.rpartition("_")[2])
+    assert {terms_of(each["messages"][0][0]["content"]) for each in samples} <= drawn
     return drawn
 
 
@@ -68,6 +70,20 @@ def test_twenty_steps_raise_held_out_accuracy_by_a_quarter(start, tmp_path, seed
         gains.append(after - before)
     assert gap < 1e-3
     assert min(gains) >= 0.25
+
+
+@pytest.mark.slow
+def test_qlora_on_the_servers_4_bit_base_raises_held_out_accuracy_by_a_fifth(start, tmp_path):
+    flags = {"weight_bridge_mode": "lora_only", "load_in_4bit": True, "lr": 5e-4, "training_steps": 12, "seed": 0}
+    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=1800)
+    steps, evaluations = read_metrics(tmp_path / "run")
+    adapter = tmp_path / "run/adapter_step_12"
+    assert trained_on(adapter).isdisjoint(HELD_OUT)
+    before = len(solved_by(BASE, plain_four_bit)) / len(HELD_OUT)
+    after = len(solved_by(adapter, functools.partial(plain_four_bit, BASE))) / len(HELD_OUT)
+    own, gap = [each["eval/accuracy"] for each in evaluations], max(each["policy/logprob_gap_max"] for each in steps)
+    print(f"accuracy {before:.2f} -> {after:.2f}, and by the run's own evaluations {own}; gap {gap:.1e}")
+    assert gap < 1e-3 and after - before >= 0.2
 
 
 @pytest.mark.slow

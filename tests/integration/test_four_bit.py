@@ -25,6 +25,7 @@ from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_t
 from tests.unit.trainer.test_gradients import naive_gradient
 
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.slow)]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOUR = {"load_in_4bit": True}
 
 
@@ -90,6 +91,22 @@ def test_with_a_16_bit_server_the_trainer_is_refused_and_the_probe_alone_fails_t
     servers.lone_link().wait_for(embedded_server.model)
     with raising("probe_failed"):
         Probe(Model.load(ModelSpec(embedded_server.model, lora=LoraOptions(), **FOUR), Ranks())).check(servers)
+
+
+@pytest.mark.slow
+def test_in_bfloat16_the_probe_tells_a_real_models_4_bits_from_its_16(start):
+    model = Model.load(ModelSpec(SMOLLM, "bfloat16", LoraOptions(), **FOUR), Ranks())
+
+    def probe(**flags):
+        server = start("grpo-serve", model=SMOLLM, engine="vllm", dtype="bfloat16", max_model_len=128, **flags).ready()
+        servers = Servers(config_of(vllm_port=server.port), False)
+        servers.lone_link().wait_for(SMOLLM)
+        return Probe(model).check(servers)
+
+    print(f"a 4-bit server's gap is {probe(**FOUR):.3f}")
+    with raising("probe_failed") as caught:
+        probe()
+    print(caught.value)
 
 
 @pytest.mark.slow

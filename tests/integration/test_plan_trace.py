@@ -28,7 +28,7 @@ def shape_in(folder):
 
 
 def assert_near_the_trace(folder, config, ranks, shares_weights, sums_on_device=True):
-    trainer = Trainer(shape_in(folder), config, 2, ranks, shares_weights)
+    trainer = Trainer(shape_in(folder).loaded(config.load_in_4bit), config, 2, ranks, shares_weights)
     plan = fit_trainer(trainer, float("inf") if sums_on_device else 0)
     peak = traced_peak(folder, config.with_flags(**plan.flags), ranks, shares_weights, plan.sums_on_device)
     planned = plan.needed - CONTEXT_BYTES

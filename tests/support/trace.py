@@ -6,6 +6,7 @@ Only the attention kernel is a stand-in. It keeps what a fused one keeps: querie
 import random
 import weakref
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from unittest.mock import patch
 
 import torch
@@ -23,6 +24,8 @@ from grpo_trainer.distributed import fsdp as sharding
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.model import flex
 from grpo_trainer.model import packing as attention
+from grpo_trainer.model.four_bit import FourBitLinear
+from grpo_trainer.model.loading import linear_layers
 from grpo_trainer.model.logprobs import Scorer
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.packing import packs_of
@@ -129,17 +132,23 @@ def traced_peak(folder, config, ranks=1, shares_weights=False, sums_on_device=Tr
     def model():
         with torch.device("meta"):
             made = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16).eval()
+        for name, layer in linear_layers(made).items() if config.load_in_4bit else ():
+            made.set_submodule(name, FourBitLinear(layer, "nf4"))
         if ranks > 1:
             sharding.shard(made, own, {})
         for module in made.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, torch.empty_like(buffer, device="cpu"))
             for name, parameter in module.named_parameters(recurse=False) if ranks == 1 else ():
-                setattr(module, name, torch.nn.Parameter(torch.empty_like(parameter, device="cpu")))
+                setattr(
+                    module, name, torch.nn.Parameter(torch.empty_like(parameter, device="cpu"), parameter.requires_grad)
+                )
         if ranks == 1:
             made.tie_weights()
         return made
 
+    if config.load_in_4bit:
+        import_module("bitsandbytes")  # Among fake tensors, its own constants would be fake.
     with ExitStack() as held:
         mask = BlockMask.__new__(BlockMask)
         held.callback(AttentionMaskInterface.register, attention._NAME, AttentionMaskInterface()[attention._NAME])

@@ -3,17 +3,14 @@
 from grpo_trainer.bridge.trainer.servers import ServerLink
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.capabilities import require_trainable
+from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.model.spec import ModelSpec
 
 
 def require_same_base(link: ServerLink, spec: ModelSpec) -> None:
     """Refuse a base that cannot be trained on, or that only one side holds in 4 bits."""
-    if spec.four_bit_kind and not spec.lora:
-        raise UserError(
-            f"'{spec.name}' has 4 bits, so its linear layers would never change",
-            "use --weight-bridge-mode lora_only, or train its 16-bit checkpoint",
-            code="model_quantised",
-        )
+    if not spec.lora:
+        require_unquantised(spec.name)
     if spec.stored_quantisation:  # Then both sides read the same quantised values.
         if not (spec.four_bit_kind or spec.dequantises):
             require_trainable(spec.name, spec.trust_remote_code)

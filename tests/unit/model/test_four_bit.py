@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,9 @@ from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, RunConfig, ServeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
-from grpo_trainer.model import four_bit, quantisation
+from grpo_trainer.launcher.main import main as launch
+from grpo_trainer.loop import make_learner
+from grpo_trainer.model import four_bit
 from grpo_trainer.model.four_bit import four_bit_layers
 from grpo_trainer.model.loading import distinct_tensors, meta_model
 from grpo_trainer.model.merge import merge
@@ -27,6 +30,7 @@ from tests.support.four_bit import SAVED, plain_four_bit, save_in_four_bits
 from tests.support.learning import config_of, distance, gradient, our_pass, step_groups
 from tests.support.models import load, save_random_model
 from tests.support.ranks import fill_adapter
+from tests.support.shapes import save_config_of
 from tests.unit.trainer.test_gradients import naive_gradient
 from vllm_patching.launch import server_flags
 
@@ -121,6 +125,12 @@ def test_an_adapter_as_the_model_brings_the_flag_unless_it_is_undone(checkpoint,
     assert not parse(config_type, "grpo", [*words, "--no-load-in-4bit"]).load_in_4bit
 
 
+def test_an_adapter_from_a_loop_of_ones_own_says_that_its_base_had_4_bits(model_folder, tmp_path):
+    for load_in_4bit in (True, False):  # The second is saved over the first.
+        make_learner(model_folder("qwen2"), **QLORA | {"load_in_4bit": load_in_4bit})[0].save(tmp_path)
+        assert parse(ServeConfig, "grpo", ["--model", str(tmp_path)]).load_in_4bit == load_in_4bit
+
+
 def test_a_resume_must_keep_the_flag(checkpoint, model_folder):
     config = config_of(model_name=model_folder("qwen2"), **QLORA)
     assert read_checkpoint(checkpoint, config).folder == checkpoint
@@ -133,6 +143,7 @@ def test_a_resume_must_keep_the_flag(checkpoint, model_folder):
     [
         ({"weight_bridge_mode": "shared_vllm"}, "lora_only"),
         ({"single_copy": True, "tensor_parallel_size": 2}, "single"),
+        ({"engine": "sglang"}, "SGLang"),
     ],
 )
 def test_flags_that_cannot_go_with_4_bits_are_refused(flags, naming):
@@ -148,7 +159,7 @@ def test_a_model_without_plain_linear_layers_is_refused_by_the_loader_and_the_pl
         shape_of(meta_model(model_folder(family), torch.float32)).loaded(load_in_4bit=True)
 
 
-def test_what_vllm_cannot_do_in_4_bits_is_refused_before_it_starts(model_folder, saved, monkeypatch):
+def test_what_vllm_cannot_do_in_4_bits_is_refused_before_it_starts(model_folder, saved, tmp_path):
     def flags(model, **given):
         return server_flags(ServeConfig.from_flags(model_name=model, **given), on_cpu=True)
 
@@ -157,9 +168,30 @@ def test_what_vllm_cannot_do_in_4_bits_is_refused_before_it_starts(model_folder,
         flags(saved, tensor_parallel_size=2)
     with raising("four_bit_unsupported", naming="experts"):
         flags(model_folder("qwen3_moe"), load_in_4bit=True)
-    monkeypatch.setattr(quantisation, "find_spec", lambda name: name == "bitsandbytes")
-    with raising("not_installed", naming="pip install vllm-bnb-plugin"):
-        flags(saved)
+    with raising("four_bit_unsupported", naming="rows of 192 values"):
+        flags(model_folder("qwen2"), load_in_4bit=True, tensor_parallel_size=2)
+    assert flags(save_config_of("Qwen2.5-72B", tmp_path), load_in_4bit=True, tensor_parallel_size=2)
+    for_fsdp = {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"}
+    with raising("four_bit_unsupported", naming="packed in bfloat16"):
+        flags(save_config_of("Qwen2.5-3B", tmp_path, quantization_config=for_fsdp))
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "command"),
+    [("vllm-bnb-plugin", "0.0.4", "vllm-bnb-plugin==0.0.3"), ("bitsandbytes", "0.45.5", "'bitsandbytes>=0.50'")],
+)
+def test_another_release_of_a_library_is_refused_with_the_command(saved, monkeypatch, name, version, command):
+    installed = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda each: version if each == name else installed(each))
+    with raising("not_installed", naming=f"pip install {command}"):
+        server_flags(ServeConfig.from_flags(model_name=saved), on_cpu=True)
+
+
+@pytest.mark.parametrize("settings", [{"load_in_4bit": True}, {"quant_method": "fp8"}, {"quant_method": "mxfp4"}])
+def test_full_training_of_a_quantised_checkpoint_is_refused_before_it_is_planned(tmp_path, settings):
+    folder = save_config_of("Qwen2.5-0.5B", tmp_path, quantization_config=settings)
+    with raising("model_quantised", naming="lora_only"):
+        launch(RunConfig.from_flags(model_name=folder, plan=True, gpu_memory_gb=80))
 
 
 def test_another_quantisation_cannot_be_loaded_in_4_bits(model_folder, tmp_path):

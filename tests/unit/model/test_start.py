@@ -1,4 +1,4 @@
-"""An adapter that peft made, as --model and as grpo-merge's input. The reference is the model that it was saved from."""
+"""An adapter that peft made, as --model and as grpo-merge's input. The reference is the model that saved it."""
 
 import json
 import shutil
