@@ -32,7 +32,8 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
             COMMANDS[name.removeprefix("grpo-")].config_type, name, words + ["--model=m"] * ("--resume" in words)
         )
         assert page.name == "sglang.md" or not config.flag_values().get("vllm_args"), words
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         titles = re.findall(r"^#+ (.*)", linked.read_text(), re.M) if anchor else []

@@ -108,7 +108,7 @@ def test_a_grader_that_raises_ends_the_run_with_its_traceback(run):
 
 
 def test_a_grader_that_returns_no_number_is_named(run):
-    assert "returned None; make it return a finite number" in run(env="Forgetful").refusal()
+    assert re.search(r"Forgetful .* returned no finite number.*: None", run(env="Forgetful").refusal())
 
 
 def test_an_environment_that_leaves_early_ends_the_run(run):

@@ -48,7 +48,7 @@ def greedy_accuracy(folder):
             SECOND_EOS,
         ):
             answer.append(token)
-        rewards.append(Coin().reward(problem, tokenizer.decode(answer, skip_special_tokens=True).rstrip("\ufffd")))
+        rewards.append(Coin().reward(problem, tokenizer.decode(answer).rstrip("\ufffd")))
     return mean(rewards)
 
 

@@ -1,6 +1,7 @@
 """Prompts and rewards as services."""
 
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -127,7 +128,7 @@ def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data,
     for step, service, again in ((3, data, serve_data), (15, reward, serve_reward)):
         run.until(lambda: steps_done(folder) >= step)  # noqa: B023
         service.process.kill()
-        run.until(lambda: f"{service.url} to come up" in since_registering())  # noqa: B023
+        run.until(lambda: re.search(f"waiting for .*{service.url}", since_registering()))  # noqa: B023
         again(port=service.port)
     run.succeeds()
     assert assert_whole(folder, 40)["dropped"] == {} and "Restarting" not in run.output
