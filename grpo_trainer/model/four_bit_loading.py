@@ -119,6 +119,7 @@ class _LayerFiles:
             ) from None
         if not self._paths:
             raise _unsupported(model_name, "it has no safetensors files")
+        self._packed = {key.rpartition(".")[0] for key in self._paths if key.endswith((".absmax", ".quant_map"))}
         # A loader may rename a tensor, so each weight is followed to the name under which it is stored.
         weights = {name: each for name, each in model.named_parameters() if name.endswith(".weight")}
         renamed = {id(each): key for key, each in in_stored_form(model, dict(weights)).items()}
@@ -126,15 +127,15 @@ class _LayerFiles:
             name.removesuffix(".weight"): key
             for name, weight in weights.items()
             for key in (name.removeprefix(f"{model.base_model_prefix}."), renamed.get(id(weight)), name)
-            if key in self._paths
+            if key in self._paths or key in self._packed
         }
 
     def holds_packed(self, name: str) -> bool:
-        return f"{self._keys.get(name)}.absmax" in self._paths
+        return self._keys.get(name) in self._packed
 
     def read(self, name: str, layer: FourBitLinear, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """The layer's packed bytes with their scales, from first to last, in one or more runs."""
-        if name not in self._keys:
+        if self._keys.get(name) not in self._paths:
             raise UserError(
                 f"The files of '{self._model_name}' lack {name}.weight",
                 "give a whole causal language model",

@@ -163,9 +163,9 @@ def test_a_group_size_that_does_not_divide_the_batch_is_refused_before_anything_
     assert not (tmp_path / "run").exists()
 
 
-def test_on_a_gpu_vllm_is_started_with_what_the_bridge_needs():
+def test_on_a_gpu_vllm_is_started_with_what_the_bridge_needs(model_folder):
     def flags(*arguments):
-        config = parse(RunConfig, "grpo-run", ["--model", "m", "--engine", "vllm", *arguments])
+        config = parse(RunConfig, "grpo-run", ["--model", model_folder("llama"), "--engine", "vllm", *arguments])
         return server_flags(role_configs(config, lay_out(config, ["0"]))["serve"], on_cpu=False)
 
     assert "--dtype=bfloat16" in flags()

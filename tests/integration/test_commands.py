@@ -22,7 +22,7 @@ def test_help_is_grouped_and_shows_the_commands_own_defaults():
     text = " ".join(re.sub("[│─╭╮╰╯]", " ", command("run", "--lr", "wrong", "--help", check=True).stdout).split())
     assert re.search(r"optimization options The optimizer\. .*--lr \S+ The highest learning rate", text)
     assert "lora_restart is lora_only. (default: shared_vllm)" in text
-    assert "A Hugging Face model name, or a folder. (required)" in text
+    assert "and trained further, on its base. (required)" in text
 
 
 def test_the_version_is_the_packages():
@@ -103,7 +103,7 @@ def test_the_command_prints_only_the_plan_from_a_config_json_alone(start, tmp_pa
     ]
     too_large = start("grpo-run", model=save_config_of("Qwen2.5-14B", tmp_path), plan=True, gpu_memory_gb=24)
     assert too_large.wait() == 2 and "it does not fit" in too_large.output
-    assert "GB with --weight-bridge-mode lora_only" in too_large.refusal()
+    assert "with --weight-bridge-mode lora_only --load-in-4bit" in too_large.refusal()
     assert not (tmp_path / "trained_model_checkpoints").exists()
 
 

@@ -119,6 +119,6 @@ def test_a_merged_adapter_is_a_plain_model_that_computes_what_was_served(adapter
 @pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"hidden_size": 64}])
 def test_an_adapter_is_not_merged_into_another_base(adapter, tmp_path, other):
     base = save_random_model(tmp_path / "other", "llama", **other)
-    with raising("adapter_base_differs", naming="give its own base as --model"):
+    with raising("adapter_base_differs", naming="its own base.* --model"):
         merge(MergeConfig(adapter=adapter, output=tmp_path / "merged", model_name=base))
     assert not (tmp_path / "merged").exists()

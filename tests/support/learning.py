@@ -45,7 +45,7 @@ def learner_of(module, sums_on_device=False, **flags):
     )
     if hasattr(module, "active_peft_config"):
         model = Model(dataclasses.replace(spec, lora=None), Ranks(module.device), module.get_base_model())
-        model.spec, model.module = spec, module
+        model.spec, model.module, model.as_it_began = spec, module, module.disable_adapter
     else:
         model = Model(spec, Ranks(module.device), module)
     return Learner.create(model, config, 0, sums_on_device)

@@ -27,16 +27,18 @@ from vllm_patching.experts import expert_views
 from vllm_patching.versions import unadaptable_layers
 
 
-def flags_on_a_gpu(**given):
-    return launch.server_flags(ServeConfig.from_flags(model_name="m", **{"dtype": "bfloat16"} | given), on_cpu=False)
+@pytest.fixture
+def flags_on_a_gpu(model_folder):
+    usual = {"model_name": model_folder("llama"), "dtype": "bfloat16"}
+    return lambda **given: launch.server_flags(ServeConfig.from_flags(**usual | given), on_cpu=False)
 
 
-def test_on_a_gpu_vllm_is_always_given_a_share():
+def test_on_a_gpu_vllm_is_always_given_a_share(flags_on_a_gpu):
     assert "--gpu-memory-utilization=0.8" in flags_on_a_gpu()
     assert "--gpu-memory-utilization=0.3" in flags_on_a_gpu(gpu_memory_utilization=0.3)
 
 
-def test_adapters_in_float32_on_a_gpu_are_refused_before_vllm_starts():
+def test_adapters_in_float32_on_a_gpu_are_refused_before_vllm_starts(flags_on_a_gpu):
     assert "--enable-lora" in flags_on_a_gpu(enable_lora=True)
     with raising("adapters_unsupported", Unsupported, naming="only in 16 bits"):
         flags_on_a_gpu(enable_lora=True, dtype="float32")
