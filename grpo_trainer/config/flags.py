@@ -83,6 +83,8 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
         words = ["--load-in-4bit", *words]  # It has learned to fit those weights.
     if adapter and issubclass(config_type, TrainingOptions):
         words = adapter_flags(adapter) + words
+    elif issubclass(config_type, TrainingOptions) and _asks_for_4_bits(words):
+        words = ["--weight-bridge-mode=lora_only", *words]  # No other mode can train on them.
     try:
         with redirect_stderr(complaint := io.StringIO()):
             flat, others = tyro.cli(
@@ -137,6 +139,11 @@ def _adapter_in(words: list[str]) -> str | None:
     """--model, if it is an adapter."""
     model = _first_values([re.sub(r"^--model[-_]name\b", "--model", word) for word in words]).get("--model")
     return model if model and is_adapter(model) else None
+
+
+def _asks_for_4_bits(words: list[str]) -> bool:
+    switches = [word for word in words if re.fullmatch(r"--(no[-_])?load[-_]in[-_]4bit", word)]
+    return bool(switches) and not switches[-1].startswith("--no")
 
 
 def _first_values(words: list[str]) -> dict[str, str]:

@@ -71,7 +71,8 @@ class ModelOptions(CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
     """A Hugging Face model name, or a folder. A peft adapter's folder is served, and trained further, on its base."""
     load_in_4bit: bool = False
-    """Hold the linear layers in NF4, as the frozen base of an adapter (QLoRA). Both sides must have it."""
+    """Hold the linear layers in NF4, as the frozen base of an adapter (QLoRA). Server and trainer must both have it.
+    It makes lora_only the default bridge."""
 
 
 @dataclass(frozen=True, kw_only=True)

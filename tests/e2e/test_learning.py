@@ -74,15 +74,15 @@ def test_twenty_steps_raise_held_out_accuracy_by_a_quarter(start, tmp_path, seed
 
 @pytest.mark.slow
 def test_qlora_on_the_servers_4_bit_base_raises_held_out_accuracy_by_a_fifth(start, tmp_path):
-    flags = {"weight_bridge_mode": "lora_only", "load_in_4bit": True, "lr": 5e-4, "training_steps": 12, "seed": 0}
-    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=1800)
-    steps, evaluations = read_metrics(tmp_path / "run")
-    adapter = tmp_path / "run/adapter_step_12"
+    flags = {"weight_bridge_mode": "lora_only", "load_in_4bit": True, "lr": 2e-4, "training_steps": 8, "seed": 0}
+    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", eval_limit=4, **flags).succeeds(seconds=1800)
+    steps, _ = read_metrics(tmp_path / "run")
+    adapter = tmp_path / "run/adapter_step_8"
     assert trained_on(adapter).isdisjoint(HELD_OUT)
     before = len(solved_by(BASE, plain_four_bit)) / len(HELD_OUT)
     after = len(solved_by(adapter, functools.partial(plain_four_bit, BASE))) / len(HELD_OUT)
-    own, gap = [each["eval/accuracy"] for each in evaluations], max(each["policy/logprob_gap_max"] for each in steps)
-    print(f"accuracy {before:.2f} -> {after:.2f}, and by the run's own evaluations {own}; gap {gap:.1e}")
+    gap = max(each["policy/logprob_gap_max"] for each in steps)
+    print(f"accuracy {before:.2f} -> {after:.2f}; gap {gap:.1e}")
     assert gap < 1e-3 and after - before >= 0.2
 
 

@@ -131,6 +131,13 @@ def test_an_adapter_from_a_loop_of_ones_own_says_that_its_base_had_4_bits(model_
         assert parse(ServeConfig, "grpo", ["--model", str(tmp_path)]).load_in_4bit == load_in_4bit
 
 
+def test_the_flag_makes_lora_only_the_default_bridge():
+    assert parse(RunConfig, "grpo", ["--model=m", "--load-in-4bit"]).uses_lora
+    assert not parse(RunConfig, "grpo", ["--model=m", "--load-in-4bit", "--no-load-in-4bit"]).uses_lora
+    with raising("flags_conflict", naming="lora_only"):
+        parse(RunConfig, "grpo", ["--model=m", "--weight-bridge-mode=none", "--load-in-4bit"])
+
+
 def test_a_resume_must_keep_the_flag(checkpoint, model_folder):
     config = config_of(model_name=model_folder("qwen2"), **QLORA)
     assert read_checkpoint(checkpoint, config).folder == checkpoint
