@@ -75,7 +75,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         "model": config.model_name,
         "host": config.host,
         "port": config.port,
-        "dtype": config.serving.dtype_on("cpu" if on_cpu else "cuda"),
+        "dtype": _dtype(config, on_cpu),
         "max_model_len": config.serving.max_model_len or -1,  # The model's own length, or what fits the cache.
         "tensor_parallel_size": config.serving.tensor_parallel_size,
         "seed": secrets.randbelow(2**31),  # With vLLM's fixed default, a restarted server would replay its samples.
@@ -98,12 +98,6 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["max_lora_rank"] = next(rank for rank in LORA_RANKS if rank >= wanted)
         settings["max_loras"] = 3  # At staleness 1, answers may be in flight on two older adapters.
     settings |= _four_bit_settings(config)
-    if config.serving.enable_lora and on_cpu and _has_experts(config.model_name):
-        raise Unsupported(
-            "With adapters, vLLM runs a mixture of experts only on a GPU",
-            "use --engine transformers, or --use-shared-memory",
-            code="adapters_unsupported",
-        )
     if config.serving.enable_lora and not on_cpu and settings["dtype"] == "float32":
         raise Unsupported(
             "On a GPU, vLLM computes adapters only in 16 bits",
@@ -115,6 +109,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config.serving, name)]
     flags += ["--trust-remote-code"] * config.trust_remote_code
+    flags += ["--language-model-only"]  # A multimodal wrapper is used for text, so its towers need no memory.
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.serving.vllm_args]
 
@@ -135,9 +130,25 @@ def _four_bit_settings(config: ServeConfig) -> dict[str, str]:
     return {"quantization": "bitsandbytes"}
 
 
+def _dtype(config: ServeConfig, on_cpu: bool) -> str:
+    if not (on_cpu and _config_matches(config.model_name, r'"linear_attention"')):
+        return config.serving.dtype_on("cpu" if on_cpu else "cuda")
+    if config.serving.dtype not in ("auto", "bfloat16"):
+        raise Unsupported(
+            "On a CPU, vLLM computes linear attention only in bfloat16",
+            "use --dtype bfloat16",
+            code="dtype_unsupported",
+        )
+    return "bfloat16"
+
+
 def _has_experts(model_name: str) -> bool:
+    return _config_matches(model_name, r'"(num|num_local|n_routed)_experts":\s*[1-9]')
+
+
+def _config_matches(model_name: str, pattern: str) -> bool:
     path = find_file(model_name, "config.json")
-    return bool(path and re.search(r'"(num|num_local|n_routed)_experts":\s*[1-9]', path.read_text()))
+    return bool(path and re.search(pattern, path.read_text()))
 
 
 def _runs_on_cpu(version: str) -> bool:

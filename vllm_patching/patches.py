@@ -1,12 +1,16 @@
 """The few places where a worker's vLLM has no switch for what we need."""
 
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
+import torch
+from torch import Tensor
 from vllm.lora import model_manager
 from vllm.lora.utils import is_supported_lora_module
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.layers import vocab_parallel_embedding
+from vllm.model_executor.layers.fused_moe import MoERunner, unquantized_fused_moe_method
 from vllm.platforms import current_platform
 
 from grpo_trainer.model.cpu_linear import cpu_linear
@@ -20,19 +24,51 @@ def apply_patches() -> None:
     if current_platform.is_cpu():
         for module in (layer_utils, vocab_parallel_embedding):  # From 0.35, the second binds it at import.
             module.dispatch_cpu_unquantized_gemm = _keep_plain_weights
+        _pack_convolutions_at_each_call()
+        _choose_experts_kernel_without_lora()
         with suppress(ImportError):  # 0.35 has neither this runner nor its fault.
             _never_rewind_generators()
 
 
 def _takes_adapters(name: str, module: Any, supported: Any) -> bool:
-    """Ours never change the head, and vLLM's wrapper for it crashes when a prompt is scored in a mixed batch."""
-    is_head = isinstance(module, vocab_parallel_embedding.VocabParallelEmbedding)
-    return not is_head and is_supported_lora_module(name, module, supported)
+    """Ours never change the head or the experts.
+
+    vLLM's wrapper for the head crashes when a prompt is scored in a mixed batch, and that for the experts reserves
+    gigabytes.
+    """
+    left_alone = isinstance(module, vocab_parallel_embedding.VocabParallelEmbedding | MoERunner)
+    return not left_alone and is_supported_lora_module(name, module, supported)
 
 
 def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:
     """vLLM would repack each linear weight into a private copy that no update reaches."""
     layer.cpu_linear = cpu_linear
+
+
+def _pack_convolutions_at_each_call() -> None:
+    """Linear attention's kernels expect the weight that `_keep_plain_weights` has left unpacked. It is small."""
+    from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
+
+    def packing(convolve: Any) -> Any:
+        def call(*, weight: Tensor, **options: Any) -> Tensor:
+            return convolve(weight=torch.ops._C.causal_conv1d_weight_pack(weight.flatten(1)), **options)
+
+        return call
+
+    gdn_attention._causal_conv1d_fwd_cpu = packing(gdn_attention._causal_conv1d_fwd_cpu)
+    gdn_attention._causal_conv1d_update_cpu = packing(gdn_attention._causal_conv1d_update_cpu)
+
+
+def _choose_experts_kernel_without_lora() -> None:
+    """With LoRA enabled, vLLM would take a GPU's kernel, since only that can adapt the experts."""
+    select = unquantized_fused_moe_method.select_unquantized_moe_backend
+
+    def without_lora(moe_config: Any) -> Any:
+        plain = copy(moe_config)
+        plain.is_lora_enabled = False
+        return select(plain)
+
+    unquantized_fused_moe_method.select_unquantized_moe_backend = without_lora
 
 
 def _never_rewind_generators() -> None:

@@ -74,7 +74,9 @@ class VllmEngine:
             served_four_bit_kind(config) or config.quantization,
             lora.max_lora_rank if lora else 0,
             None if current_platform.is_cpu() else client.vllm_config.cache_config.gpu_memory_utilization,
-            unadaptable_layers(installed_version(), config.use_mla),
+            unadaptable_layers(
+                installed_version(), config.use_mla, getattr(config.hf_text_config, "attention_k_eq_v", False)
+            ),
         )
         # Each of vLLM's routes generates through this method, so here the served name comes to mean the adapter.
         self._stream, client.generate = client.generate, self._stream_from_policy

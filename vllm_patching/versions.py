@@ -35,10 +35,12 @@ def check_version(version: str) -> str | None:
     return None
 
 
-def unadaptable_layers(version: str, latent_attention: bool) -> tuple[str, ...]:
+def unadaptable_layers(version: str, latent_attention: bool, keys_are_values: bool = False) -> tuple[str, ...]:
     """The kinds of linear layer on which this vLLM accepts an adapter, and then decodes without it."""
     # Latent attention decodes from matrices that are derived from kv_b_proj when the model loads.
-    return ("kv_b_proj",) if latent_attention and _minor(version) < (0, 35) else ()
+    derived = ("kv_b_proj",) if latent_attention and _minor(version) < (0, 35) else ()
+    # Where k_proj gives the values too, as in Gemma 4 31B, vLLM computes those from a copy that has no adapter.
+    return derived + (("k_proj",) if keys_are_values else ())
 
 
 def _minor(version: str) -> tuple[int, ...]:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from transformers import PreTrainedModel
 from vllm.config import set_current_vllm_config
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
-from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
+from vllm.model_executor.models.interfaces import supports_lora
 from vllm.utils.nccl import unpinned_nccl_env
 
 from grpo_trainer.base.devices import dtype_name
@@ -20,15 +20,14 @@ from grpo_trainer.base.logs import log_to_stderr
 from grpo_trainer.bridge.server.worker import Worker
 from grpo_trainer.errors import Unsupported, UserError, listed
 from grpo_trainer.model.four_bit_loading import four_bit_meta_model
-from grpo_trainer.model.loading import MetaModel, distinct_tensors
+from grpo_trainer.model.loading import MetaModel, meta_model
 from grpo_trainer.model.spec import ModelSpec
-from grpo_trainer.wire.transfers import adapter_key
+from vllm_patching import experts
 from vllm_patching.adapters import lora_request
-from vllm_patching.experts import expert_views
-from vllm_patching.four_bit import is_packed, packed_parts, scales_of, served_four_bit_kind
+from vllm_patching.four_bit import scales_of, served_four_bit_kind
+from vllm_patching.layout import Layout, without_lora_wrappers
 from vllm_patching.patches import apply_patches
-
-_COPY_INSTEAD = "use --weight-bridge-mode shared_vllm --use-shared-memory"
+from vllm_patching.reload import deriving_layers, reload
 
 
 class VllmModel:
@@ -41,60 +40,49 @@ class VllmModel:
         self._config = worker.vllm_config.model_config
         self._model = worker.get_model()
 
+    @property
+    def takes_adapters(self) -> bool:
+        return supports_lora(self._model)
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
         self._require_unquantised("replaced")
-        if self._config.hf_config.model_type == "gpt_oss":
-            raise Unsupported(
-                f"vLLM's loader for gpt-oss would drop an update to the experts of '{self._config.model}'",
-                "use --weight-bridge-mode none",
-                code="model_unsupported",
-            )
         return self._meta.shapes
 
     def views(self) -> Mapping[str, Tensor]:
         if self._config.quantization and not served_four_bit_kind(self._config):
             return {}
-        views = {self._own_name(name): view for name, view in checkpoint_views(self._model).items()}
-        if self._config.is_moe:
-            workers = self._worker.vllm_config.parallel_config.tensor_parallel_size
-            views |= expert_views(views, self._meta.shapes, workers)
-        return views
+        return self._layout.views()
 
     def shareable(self) -> Iterable[Tensor]:
         config = self._config
         self._require_unquantised("shared")
         if self._worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
-            raise Unsupported(
-                "Single-copy needs every layer in each worker",
-                f"serve it so, or {_COPY_INSTEAD}",
-                code="pipeline_parallel",
-            )
-        if config.is_moe or config.use_mla:
-            part = "experts" if config.is_moe else "attention"
-            raise Unsupported(
-                f"vLLM rearranges the {part} of '{config.model}', so they cannot be shared",
-                _COPY_INSTEAD,
-                code="layout_rearranged",
-            )
+            raise Unsupported("Single-copy needs every layer in each worker", code="pipeline_parallel")
         if config.enable_sleep_mode or getattr(config, "enable_cumem_allocator", False):
             raise Unsupported(
                 "Memory that can sleep cannot be shared",
                 "use --colocate, or serve without sleep mode",
                 code="sleep_while_shared",
             )
-        return self._model.parameters()
+        if obstacle := self._obstacle_to_sharing():
+            raise Unsupported(
+                f"The weights of '{config.model}' cannot be shared, as vLLM {obstacle}", code="layout_rearranged"
+            )
+        viewed = {each.data_ptr() for each in self.views().values()}
+        return [each for each in (*self._model.parameters(), *self._model.buffers()) if each.data_ptr() in viewed]
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
-        load = self._reload if self._config.is_moe or self._config.use_mla else self._model.load_weights
-        expected = _unwrapped(name for name, _ in self._model.named_parameters())
+        weights = {without_lora_wrappers(name): id(each) for name, each in self._layout.language_weights().items()}
         with set_current_vllm_config(self._worker.vllm_config):
-            loaded = load(self._meta.as_stored(tensors))
-        if loaded is not None and (missed := sorted(expected - _unwrapped(loaded))):
-            raise UserError(f"vLLM's loader left out {listed(missed)}", code="weights_not_taken")
+            loaded = reload(self._model, self._config, self._meta.as_stored(tensors))
+        if loaded is not None:
+            filled = {weights.get(without_lora_wrappers(name)) for name in loaded}  # A parameter may have many names.
+            if missed := sorted(name for name, identity in weights.items() if identity not in filled):
+                raise UserError(f"vLLM's loader left out {listed(missed)}", code="weights_not_taken")
 
     def add_adapter(self, number: int, folder: Path) -> Mapping[str, Tensor]:
         self._worker.add_lora(lora_request(number, folder))
-        manager = self._worker.model_runner.lora_manager._adapter_manager
+        manager, keys = self._worker.model_runner.lora_manager._adapter_manager, self._adapter_keys
         applied: dict[str, Tensor] = {}
         for layer, weights in manager.get_adapter(number).loras.items():
             if layer not in manager.modules:  # vLLM keeps what matches no layer, and says nothing.
@@ -103,8 +91,8 @@ class VllmModel:
             if parts := manager.packed_modules.get(layer):
                 pairs = list(zip(parts, weights.lora_a, weights.lora_b, strict=True))
             for name, a, b in pairs:
-                if a is not None:
-                    applied |= {adapter_key(self._own_name(name), "A"): a, adapter_key(self._own_name(name), "B"): b}
+                if a is not None and name in keys:
+                    applied |= dict(zip(keys[name], (a, b), strict=True))
         return applied
 
     def remove_adapter(self, number: int) -> None:
@@ -113,30 +101,44 @@ class VllmModel:
     @cached_property
     def _meta(self) -> MetaModel:
         with set_current_vllm_config(self._worker.vllm_config):  # vLLM may have wrapped transformers' own classes.
-            return MetaModel(self._config.model, self._config.dtype, self._config.trust_remote_code)
+            return MetaModel(self._trainers_model())
 
-    def _own_name(self, name: str) -> str:
-        """vLLM's transformers backend calls every model's trunk "model"."""
-        trunk, _, rest = name.partition(".")
-        renamed = trunk == "model" and self._config.using_transformers_backend()
-        return f"{self._model.model.base_model_prefix}.{rest}" if renamed else name
+    def _trainers_model(self) -> PreTrainedModel:
+        return meta_model(self._config.model, self._config.dtype, self._config.trust_remote_code)
 
-    def _reload(self, tensors: Iterator[tuple[str, Tensor]]) -> set[str] | None:
-        """For layers that vLLM rearranges after loading. It keeps a layer's tensors until it has them all."""
-        for layer in self._model.modules() if self.device.type == "cpu" else ():
-            if hasattr(getattr(layer, "quant_method", None), "moe_kernel"):
-                layer.quant_method.moe_kernel = None  # vLLM packs experts for a CPU only when it makes their kernel.
-        initialize_layerwise_reload(self._model)
-        try:
-            return self._model.load_weights((name, tensor.clone()) for name, tensor in tensors)
-        finally:
-            finalize_layerwise_reload(self._model, self._config)
+    @cached_property
+    def _layout(self) -> Layout:
+        layout = Layout(self._model, self._meta, self._workers, self.rank)
+        # vLLM keeps a few tensors in float32, such as A_log, which transformers rounds to the model's dtype.
+        for name, view in {} if self._config.quantization else layout.views().items():
+            if view.dtype != self._meta.dtypes[name]:
+                view.copy_(view.to(self._meta.dtypes[name]))
+        return layout
+
+    @cached_property
+    def _adapter_keys(self) -> dict[str, tuple[str, str]]:
+        return self._layout.adapter_keys()
+
+    @property
+    def _workers(self) -> int:
+        return self._worker.vllm_config.parallel_config.tensor_parallel_size
+
+    def _obstacle_to_sharing(self) -> str | None:
+        """What vLLM does that a write through the trainer's tensors would miss."""
+        if not experts.are_plain(self._model):
+            return "rearranges the experts for its kernel"
+        if layers := deriving_layers(self._model):
+            return f"derives tensors from them in {listed(layers)}"
+        if self._workers > 1 and (self._config.is_moe or self._layout.stacks_unevenly()):
+            return "gives each worker several pieces of one tensor"
+        if extra := self._layout.unmatched():
+            return f"also holds {listed(extra)}, which transformers' model lacks"
+        return None
 
     def _require_unquantised(self, action: str) -> None:
         if (method := self._config.quantization) and not served_four_bit_kind(self._config):
             raise Unsupported(
                 f"The weights of '{self._config.model}' are quantised ({method}), so they cannot be {action}",
-                "use --weight-bridge-mode lora_only with --no-single-copy",
                 code="model_quantised",
             )
 
@@ -151,14 +153,7 @@ class FourBitModel(VllmModel):
                 "start the server again",
                 code="model_quantised",
             )
-        spec = ModelSpec(
-            self._config.model,
-            dtype_name(self._config.dtype),
-            trust_remote_code=self._config.trust_remote_code,
-            load_in_4bit=True,
-        )
-        with set_current_vllm_config(self._worker.vllm_config):
-            return {name: tuple(each.shape) for name, each in distinct_tensors(four_bit_meta_model(spec)).items()}
+        return self._meta.shapes
 
     def shareable(self) -> Iterable[Tensor]:
         return [*super().shareable(), *scales_of(self._model)]
@@ -166,39 +161,12 @@ class FourBitModel(VllmModel):
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         views = self.views()
         for name, tensor in tensors:
-            if name in views:  # vLLM has no use for some, such as a tower's. The checksums show any other.
+            if name in views:
                 views[name].copy_(tensor)
 
-
-def _unwrapped(names: Iterable[str]) -> set[str]:
-    """With LoRA enabled, vLLM puts a wrapper around each layer."""
-    return {name.replace(".base_layer.", ".") for name in names}
-
-
-def checkpoint_views(model: nn.Module) -> dict[str, Tensor]:
-    """This worker's part of every parameter. The cuts come from the live layers, so no head size is guessed."""
-    packed: dict[str, list[str]] = getattr(model, "packed_modules_mapping", {})
-    views = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        path, _, kind = name.rpartition(".")
-        layer = model.get_submodule(path)
-        parent, _, layer_name = path.removesuffix(".base_layer").rpartition(".")
-        tensor = parameter.data
-        if isinstance(layer, VocabParallelEmbedding):
-            tensor = tensor[: layer.shard_indices.num_org_elements]
-
-        parts = packed.get(layer_name, [layer_name])
-        if is_packed(parameter):
-            layers = list(packed_parts(parameter))
-            for part, tensors in zip(parts if len(layers) > 1 else [layer_name], layers, strict=False):
-                views |= {f"{parent}.{part}.{kind}": each for kind, each in tensors.items()}
-            continue
-        sizes = getattr(layer, "output_partition_sizes", []) if len(parts) > 1 else []
-        if len(parts) > 1 and (len(sizes) != len(parts) or sum(sizes) != len(tensor)):
-            parts, sizes = [layer_name], []  # No plain stack, so it keeps a name that no checkpoint has.
-        for part, view in zip(parts, tensor.split(sizes) if sizes else [tensor], strict=True):
-            views[".".join(filter(None, (parent, part, kind)))] = view
-    return views
+    def _trainers_model(self) -> PreTrainedModel:
+        dtype, trusted = dtype_name(self._config.dtype), self._config.trust_remote_code
+        return four_bit_meta_model(ModelSpec(self._config.model, dtype, trust_remote_code=trusted, load_in_4bit=True))
 
 
 apply_patches()

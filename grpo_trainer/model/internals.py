@@ -3,6 +3,7 @@
 Any release may change these. tests/unit/model/test_internals.py checks each on the installed version.
 """
 
+import copy
 import functools
 import inspect
 import sys
@@ -11,7 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.quantizers import AutoHfQuantizer
 
 
@@ -49,6 +51,36 @@ def cache_keyword(model_class: type[nn.Module]) -> str:
 def in_stored_form(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Undo the renaming and merging that loading does, for some of the model's tensors. Others pass as they are."""
     return revert_weight_conversion(model, tensors)
+
+
+class LoadingRules:
+    """The renaming and merging that `from_pretrained` does, for one tensor at a time."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model, self._tensors = model, model.state_dict(keep_vars=True)
+        rules = get_model_conversion_mapping(model)
+        self._renamings = [each for each in rules if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in rules if isinstance(each, WeightConverter)]
+
+    def target(self, key: str) -> tuple[str, str | None]:
+        """The name of the tensor that a file's key goes into; and the pattern that it matches, if it is converted."""
+        place = self._model.base_model_prefix, self._tensors
+        name, pattern = rename_source_key(key, self._renamings, self._converters, *place)
+        return (key, None) if name not in self._tensors and key in self._tensors else (name, pattern)
+
+    def convert(self, target: str, pieces: dict[str, list[Tensor]]) -> dict[str, Tensor]:
+        """Make the model's tensors from the stored ones that have this target, which are given by their pattern."""
+        converter = copy.deepcopy(next(each for each in self._converters if set(pieces) <= set(each.source_patterns)))
+        for pattern, tensors in pieces.items():
+            for tensor in tensors:
+                converter.add_tensor(target, pattern, pattern, tensor)
+        made = converter.convert(target, model=self._model, config=self._model.config)
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+
+def float32_names(model: PreTrainedModel) -> set[str]:
+    """Parts of the names of tensors that `from_pretrained` keeps in float32, whatever the model's dtype."""
+    return set(model._keep_in_fp32_modules_strict or ())
 
 
 def passes_gradients(quantization_config: dict[str, Any]) -> bool:

@@ -10,11 +10,13 @@ import torch
 from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, Conv1D, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, Conv1D, PreTrainedConfig, PreTrainedModel
 
+from grpo_trainer.base.model_files import weight_files
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.four_bit import FourBitLinear
-from grpo_trainer.model.internals import in_stored_form
+from grpo_trainer.model.internals import float32_names, in_stored_form
+from grpo_trainer.model.wrappers import auto_class, is_wrapped, without_towers
 
 
 def load_config(model_name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -33,19 +35,26 @@ def load_model(
 ) -> PreTrainedModel:
     """Load a model with its weights. It is in eval mode, since dropout has no place in a ratio of probabilities."""
     try:
-        kernel = attention_for(AutoConfig.from_pretrained(model_name, trust_remote_code=trust_remote_code))
-        model, loading = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(model_name, trust_remote_code=trust_remote_code)
+        model, loading = auto_class(config).from_pretrained(
             model_name,
             dtype=dtype,
             device_map=device,
-            attn_implementation=kernel,
+            attn_implementation=attention_for(config),
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
             **options,
         )
     except (OSError, ValueError, ImportError, UnpicklingError, SafetensorError) as error:
         raise _unloadable(model_name, error) from error
-    if missing := sorted(loading["missing_keys"]):  # transformers would fill them with random numbers.
+    if is_wrapped(config) and not weight_files(model_name):
+        raise UserError(
+            f"'{model_name}' has no safetensors files, from which a checkpoint would take its towers",
+            "save it again with transformers",
+            code="model_unloadable",
+        )
+    # transformers would fill them with random numbers.
+    if missing := sorted(without_towers(model).state_dict().keys() & loading["missing_keys"]):
         raise UserError(
             f"The files of '{model_name}' lack {missing[0]}",
             "give a whole causal language model",
@@ -58,10 +67,13 @@ def meta_model(model_name: str, dtype: torch.dtype, trust_remote_code: bool = Fa
     """A model whose parameters are on the meta device. Buffers, such as scaled RoPE frequencies, are real."""
     config = load_config(model_name, trust_remote_code)
     with init_empty_weights(include_buffers=False):
-        model = AutoModelForCausalLM.from_config(
+        model = auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=trust_remote_code
         )
-    model.tie_weights()
+    without_towers(model).tie_weights()
+    for name, buffer in model.named_buffers():  # In 16 bits, a router's bias would choose other experts.
+        if any(part in name for part in float32_names(model)):
+            buffer.data = buffer.float()
     return model.eval()
 
 
@@ -99,31 +111,37 @@ def _unloadable(model_name: str, error: Exception) -> UserError:
             code="pickled_weights",
         )
     cause = str(error).strip().splitlines()[0]
-    remedy = "give a whole causal language model; vision models are not supported"
+    remedy = "give a whole causal language model"
     return UserError(f"Cannot load '{model_name}' ({cause})", remedy, code="model_unloadable")
 
 
 class MetaModel:
     """A model's tensors as transformers has them, for an engine that holds the model in a way of its own."""
 
-    def __init__(self, model_name: str, dtype: torch.dtype, trust_remote_code: bool) -> None:
-        self._model = meta_model(model_name, dtype, trust_remote_code)
-        self.shapes = {name: tuple(each.shape) for name, each in distinct_tensors(self._model).items()}
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self.shapes = {name: tuple(each.shape) for name, each in distinct_tensors(model).items()}
+        self.dtypes = {name: each.dtype for name, each in model.state_dict().items()}
 
     def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """An engine's loader knows the tensors of a model's files, which for some models are not those in memory."""
         for name, tensor in tensors:
-            if name in self._stored_unchanged:
-                yield name, tensor
+            if name in self._renamed:
+                yield self._renamed[name], tensor
             else:
                 yield from in_stored_form(self._model, {name: tensor}).items()
 
+    @property
+    def stored_names(self) -> dict[str, str]:
+        """Each tensor's name in a file, by all its names in the model. One that is stored in pieces keeps its own."""
+        return {name: self._renamed.get(name, name) for name in self.dtypes}
+
     @cached_property
-    def _stored_unchanged(self) -> set[str]:
+    def _renamed(self) -> dict[str, str]:
         """Found once, as every conversion searches the whole model, and the server is paused meanwhile."""
-        tensors = distinct_tensors(self._model)
-        stored = in_stored_form(self._model, dict(tensors))
-        return {name for name, tensor in tensors.items() if stored.get(name) is tensor}
+        tensors = self._model.state_dict()
+        keys = {id(each): key for key, each in in_stored_form(self._model, dict(tensors)).items()}
+        return {name: keys[id(each)] for name, each in tensors.items() if id(each) in keys}
 
 
 def attention_for(config: PreTrainedConfig) -> str | None:

@@ -14,6 +14,7 @@ from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import layer_number, linear_layers
+from grpo_trainer.model.wrappers import is_wrapped
 
 
 def adapter_config(config: LoraOptions, model: PreTrainedModel, ignored: Collection[str] = ()) -> peft.LoraConfig:
@@ -24,7 +25,7 @@ def adapter_config(config: LoraOptions, model: PreTrainedModel, ignored: Collect
         for kind in (each for each in kinds if each.rpartition(".")[2] in ignored):
             raise UserError(
                 f"The server would ignore an adapter on {kind} when it decodes",
-                "leave it out of --lora-target-modules, or serve with vLLM 0.35",
+                "leave it out of --lora-target-modules",
                 code="adapter_target_ignored",
             )
         chosen = {name: layer for kind in kinds for name, layer in _of_kind(layers, kind).items()}
@@ -48,7 +49,10 @@ def with_adapter(base: PreTrainedModel, settings: peft.LoraConfig, ranks: Ranks)
     It has the base's dtype, as in the server, and the optimizer keeps its float32 masters. A float32 adapter would
     make every layer keep a float32 copy of its input.
     """
+    targets = settings.target_modules
     model = peft.get_peft_model(base, settings, autocast_adapter_dtype=False).eval()
+    if is_wrapped(base.config):  # peft has shortened them to endings, which a tower's layers have too.
+        model.active_peft_config.target_modules = targets
     if mesh := ranks.mesh:
         for parameter in filter(lambda each: each.requires_grad, model.parameters()):
             dist.broadcast(parameter.data, src=0, group=mesh.get_group())

@@ -90,6 +90,15 @@ class WorkerInfo(Struct):
     """False if the worker has NCCL_CUMEM_ENABLE=0."""
 
 
+class Abilities(Struct, frozen=True):
+    """What an engine can do with the model that it serves."""
+
+    replaces: bool
+    """It can take a copy of all weights."""
+    adapts: bool
+    """It can apply an adapter, if it is started with --enable-lora."""
+
+
 class Attached(Struct):
     pristine: bool
     """Whether the weights are still the ones that the server loaded."""

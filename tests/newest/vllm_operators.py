@@ -2,7 +2,7 @@
 
 vLLM keeps each request's state in one row of some tables. `rows` gives that row for each request of the batch, and
 `starts` gives where the request's tokens begin in the flat batch. None of these operators touches a weight or computes
-a log-prob. Speculative decoding, multimodal positions and `min_tokens` under a grammar are left out.
+a log-prob. Speculative decoding and `min_tokens` under a grammar are left out.
 """
 
 import random
@@ -17,6 +17,7 @@ __all__ = [
     "get_prompt_logprobs_token_ids_cpu",
     "gumbel_sample_cpu",
     "post_update_cpu",
+    "prepare_mrope_positions_cpu",
     "prepare_pos_seq_lens_cpu",
     "prepare_prefill_inputs_cpu",
 ]
@@ -67,6 +68,15 @@ def prepare_pos_seq_lens_cpu(rows, starts, computed, positions, lengths):
     lengths[: len(rows)] = done + counts
     shifts = (done - starts[: len(rows)]).repeat_interleave(counts)
     positions[: len(shifts)] = torch.arange(len(shifts)) + shifts
+
+
+def prepare_mrope_positions_cpu(positions, prompt_positions, shifts, rows, starts, prefill_lengths, computed):
+    """Write each token's position along every axis of a multimodal RoPE. A prompt's have been computed already."""
+    axes = len(positions)
+    for row, start, end in _requests(rows, starts):
+        places = torch.arange(end - start) + int(computed[row])
+        in_prompt = computed[row] < prefill_lengths[row]
+        positions[:, start:end] = prompt_positions[row * axes :][:axes, places] if in_prompt else places + shifts[row]
 
 
 def combine_sampled_and_draft_tokens_cpu(

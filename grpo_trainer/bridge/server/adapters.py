@@ -14,8 +14,8 @@ from pathlib import Path
 
 from grpo_trainer.bridge.common.checksums import mismatches
 from grpo_trainer.bridge.server.worker import Worker, Workers
-from grpo_trainer.errors import UserError, listed
-from grpo_trainer.wire.transfers import FilePart, StageAdapter
+from grpo_trainer.errors import Unsupported, UserError, listed
+from grpo_trainer.wire.transfers import Checksums, FilePart, StageAdapter
 from grpo_trainer.wire.weights import WeightVersion
 
 FOLDER_PREFIX = "grpo-adapters-"
@@ -82,13 +82,7 @@ class Adapters:
             (adapter.folder / "adapter_config.json").write_text(json.dumps(request.config))
             await self._workers.call(Worker.add_adapter, number, str(adapter.folder))
             held = await self._workers.until_all(Worker.adapter_checksums, POLL_SECONDS)
-            wrong = mismatches(request.checksums, held) + [name for name in held[0] if name not in request.checksums]
-            if wrong or not request.checksums:
-                raise UserError(
-                    f"The engine would not apply the adapter's {listed(wrong) or 'tensors'} as sent",
-                    "try other --lora-target-modules, or --weight-bridge-mode shared_vllm",
-                    code="checksum_differs",
-                )
+            _require_applied(request.checksums, held)
         except BaseException:
             self._release(adapter)
             raise
@@ -137,3 +131,18 @@ class Adapters:
         await asyncio.sleep(LINGER_SECONDS)
         await self._workers.call(Worker.remove_adapter, adapter.number)
         shutil.rmtree(adapter.folder, ignore_errors=True)
+
+
+def _require_applied(sent: Checksums, held: list[Checksums]) -> None:
+    """Refuse an adapter that the engine would not apply as it is, and name the kinds of layer on which it would."""
+    wrong = mismatches(sent, held) + [name for name in held[0] if name not in sent]
+    if sent and not wrong:
+        return
+    kinds = {name: name.partition(".lora_")[0].rpartition(".")[2] for name in sent}
+    sound = sorted(set(kinds.values()) - {kinds.get(name) for name in wrong})
+    ignores_them = bool(sent) and not any(name in held[0] for name in wrong)
+    raise (Unsupported if ignores_them else UserError)(
+        f"The engine would not apply the adapter's {listed(wrong) or 'tensors'} as sent",
+        f"pass --lora-target-modules {' '.join(sound)}, which it does apply" if sound else "",
+        code="checksum_differs",
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from grpo_trainer.base.devices import dtype_name
 from grpo_trainer.bridge.common.checksums import bits_of
 from grpo_trainer.bridge.common.shared_memory import offset_of_shard, share
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported
 from grpo_trainer.wire.weights import Manifest, TensorPlace
 
 
@@ -20,6 +20,10 @@ class EngineModel(Protocol):
 
     device: torch.device
     rank: int
+
+    @property
+    def takes_adapters(self) -> bool:
+        """False if the engine has no LoRA for this model, however it is started."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the whole model's tensors, a tied one once."""
@@ -46,11 +50,7 @@ def export(parameters: Iterable[Tensor], checkpoint_views: Callable[[], Mapping[
     places = {}
     for name, view in checkpoint_views().items():
         if not view.is_contiguous():
-            raise UserError(
-                f"The server has rearranged {name}, so it cannot be shared",
-                "use --use-shared-memory",
-                code="layout_rearranged",
-            )
+            raise Unsupported(f"The server has rearranged {name}, so it cannot be shared", code="layout_rearranged")
         offset_bytes = int(view.storage_offset()) * view.element_size()
         block = numbers[view.untyped_storage().data_ptr()]
         places[name] = TensorPlace(block, offset_bytes, tuple(view.shape), dtype_name(view.dtype))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from grpo_trainer.base.devices import release_cached_gpu_memory, release_freed_memory, synchronize, use_own_stream
-from grpo_trainer.bridge.common.checksums import checksum, checksums
+from grpo_trainer.bridge.common.checksums import checksums
 from grpo_trainer.bridge.common.shared_memory import aligned, open_block
 from grpo_trainer.bridge.common.transport import (
     Bucket,
@@ -124,7 +124,7 @@ class Receiver:
                 check()
                 for slot in bucket.slots:
                     if slot.name not in held:  # The engine renames or rearranges it, so this is the last look.
-                        on_arrival[slot.name] = checksum(slot.view(buffer))
+                        on_arrival.update(checksums({slot.name: slot.view(buffer)}))
                     yield slot.name, slot.view(buffer)
 
         self._model.load(arriving())

@@ -21,6 +21,7 @@ from grpo_trainer.wire.weights import (
     HEARTBEAT_SECONDS,
     TRAINER_SILENCE_SECONDS,
     WEIGHTS_PATH,
+    Abilities,
     Attach,
     Attached,
     Claim,
@@ -132,7 +133,7 @@ class WeightUpdates:
 
     def routes(self) -> list[Route]:
         """The routes, for any engine's app to mount."""
-        claims = (self.open, self.heartbeat, self.export, self.pause, self.sentinels, self.detach)
+        claims = (self.open, self.heartbeat, self.abilities, self.export, self.pause, self.sentinels, self.detach)
         return [
             Route("GET", WEIGHTS_PATH, self.info),
             *(Route("POST", f"{WEIGHTS_PATH}/{handler.__name__}", handler, Claim) for handler in claims),
@@ -250,6 +251,11 @@ class WeightUpdates:
             await self._engine.resume(version)
             state.publish(version)
 
+    async def abilities(self, claim: Claim) -> Abilities:
+        """Which bridges suit the model, so that a refusal can name one that works."""
+        self._state.heard_from(claim.attempt)
+        return (await self._engine.workers.call(Worker.abilities))[0]
+
     async def export(self, claim: Claim) -> list[Manifest]:
         """For single-copy: where each worker's tensors lie in shared memory."""
         self._state.heard_from(claim.attempt)
@@ -263,10 +269,19 @@ class WeightUpdates:
         return await self._engine.workers.call(Worker.sentinels)
 
     async def verify(self, update: Update) -> None:
-        """Compare what the server loaded from its files. Tensors that the engine renames are left to the probe."""
+        """Compare what the server loaded from its files. Tensors that it cannot read back are left to the probe."""
         self._state.heard_from(update.attempt)
         held = await self._engine.workers.call(Worker.checksums)
-        if wrong := mismatches({name: each for name, each in update.checksums.items() if name in held[0]}, held):
+        known = {name: each for name, each in update.checksums.items() if name in held[0]}
+        if update.checksums and not known:
+            raise Unsupported(
+                "The server can read back none of the trainer's tensors, so nothing could be compared",
+                "run grpo-doctor on this model, and report what it prints",
+                code="tensors_unmatched",
+            )
+        if unknown := [name for name in update.checksums if name not in known]:
+            log.warning("%s cannot be read back from the engine, so only the probe checks them", listed(unknown))
+        if wrong := mismatches(known, held):
             raise UserError(
                 f"The server's {listed(wrong)} differs from the trainer's",
                 "start it again on the same files",
@@ -326,7 +341,7 @@ class WeightUpdates:
                 if any(f".{kind}." in name for name in request.checksums):
                     raise Unsupported(
                         f"This version of {self._engine.info.engine} would decode without an adapter on {kind}",
-                        "leave it out of --lora-target-modules, or install a newer version",
+                        "leave it out of --lora-target-modules",
                         code="adapter_target_ignored",
                     )
             await self._engine.adapters.stage(request)

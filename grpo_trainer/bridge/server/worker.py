@@ -18,7 +18,7 @@ from grpo_trainer.bridge.server.engine_model import EngineModel, apply_delta, ex
 from grpo_trainer.bridge.server.receiver import GroupEnvironment, Receiver
 from grpo_trainer.errors import Unsupported, UserError, decode_error, encode_error, listed
 from grpo_trainer.wire.transfers import Checksums, OpenGroup
-from grpo_trainer.wire.weights import Manifest, Sentinels, WorkerInfo
+from grpo_trainer.wire.weights import Abilities, Manifest, Sentinels, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +82,13 @@ class Worker:
     def require_replaceable(self) -> None:
         """Raise Unsupported if no update could replace the weights."""
         self._model.shapes()
+
+    def abilities(self) -> Abilities:
+        try:
+            self.require_replaceable()
+        except UserError:
+            return Abilities(replaces=False, adapts=self._model.takes_adapters)
+        return Abilities(replaces=True, adapts=self._model.takes_adapters)
 
     def check_tensors(self, group: OpenGroup) -> None:
         own, sent = self._model.shapes(), dict(zip(group.names, group.shapes, strict=False))

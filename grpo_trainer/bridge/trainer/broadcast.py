@@ -36,7 +36,7 @@ from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.bridge.trainer.sparse import SparseSender
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.distributed.fsdp import full_tensor, is_sharded, local
+from grpo_trainer.distributed.fsdp import full_tensor, is_sharded, local, shard_offset
 from grpo_trainer.errors import PeerFailure, Refused, Unsupported, UserError, is_unsupported
 from grpo_trainer.model.model import Model
 from grpo_trainer.net.ports import address_towards, is_loopback, listen
@@ -80,7 +80,9 @@ class BucketPacker:
     def checksums(self) -> Checksums:
         """Of the shards, before any gathering, so that this is proved too."""
         leads = self._ranks.rank == 0
-        return checksums({name: local(each) for name, each in self.tensors.items() if leads or is_sharded(each)})
+        own = {name: local(each) for name, each in self.tensors.items() if leads or is_sharded(each)}
+        rows = {name: (shard_offset(each)[0], len(each)) for name, each in self.tensors.items() if is_sharded(each)}
+        return checksums(own, rows)
 
     def pack(self, bucket: Bucket, turn: int) -> Tensor:
         """Two buffers take turns, so that the last bucket can still be on its way."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from grpo_trainer.base.devices import device_id
 from grpo_trainer.base.gpus import torchrun_size
 from grpo_trainer.base.logs import NEWS
+from grpo_trainer.bridge.trainer.advice import advising
 from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.bridge.trainer.broadcast import BroadcastBridge
 from grpo_trainer.bridge.trainer.colocated import ColocatedBridge, put_to_sleep
@@ -60,7 +61,8 @@ class Connection:
             bridge = ColocatedBridge(self.servers, model, self.config, self.fit.must_offload)
         else:
             bridge = BroadcastBridge(self.servers, model, self.config)
-        bridge.open()
+        with advising(self.servers, "adapt" if model.spec.lora else "replace"):
+            bridge.open()
         return bridge
 
 
@@ -81,10 +83,12 @@ def connect(config: TrainConfig, resuming: bool = False, patience: Patience = FO
         shares, storage = (False, None) if owned else _sharing(servers, config, spec, ranks)
         fit = take_devices(servers, config, ranks, stack, shares)
         if shares:
-            storage = storage or SharedStorage(servers.links[0], spec, ranks)
+            with advising(servers, "share base" if spec.lora else "share"):
+                storage = storage or SharedStorage(servers.links[0], spec, ranks)
             storage.prove()
         if config.bridge.colocate:  # The model needs their room.
-            put_to_sleep(servers)
+            with advising(servers, "replace"):
+                put_to_sleep(servers)
         yield Connection(config, servers, ranks, fit, spec, storage, owned)
 
 
@@ -106,7 +110,8 @@ def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     if lora:
         from grpo_trainer.bridge.trainer.lora import require_adaptable
 
-        require_adaptable(servers, spec, lora)
+        with advising(servers, "adapt"):
+            require_adaptable(servers, spec, lora)
     return spec
 
 

@@ -11,12 +11,12 @@ from grpo_trainer.bridge.trainer.quantised import require_same_base
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import LoraOptions
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.lora import adapter_config, served_tensors
 from grpo_trainer.model.model import Model, meta_model_of
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.transfers import StageAdapter
-from grpo_trainer.wire.weights import WEIGHTS_PATH, WeightVersion
+from grpo_trainer.wire.weights import WEIGHTS_PATH, Abilities, WeightVersion
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +87,8 @@ def require_adaptable(servers: Servers, spec: ModelSpec, options: LoraOptions) -
 
 def _require_room(link: ServerLink, rank: int) -> None:
     largest = link.served.max_lora_rank
+    if largest == 0 and not link.ask("abilities", Abilities).adapts:
+        raise Unsupported(f"{link.served.engine} has no LoRA for '{link.served.model}'", code="adapters_unsupported")
     if largest == 0:
         raise UserError(f"{link.peer} takes no adapters", "start it with --enable-lora", code="adapters_disabled")
     if largest is not None and rank > largest:

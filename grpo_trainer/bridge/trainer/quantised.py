@@ -34,4 +34,4 @@ def require_shareable(spec: ModelSpec, workers: int) -> None:
         cause = f"'{spec.name}' is quantised ({spec.stored_quantisation['quant_method']}), so it cannot be shared"
     else:
         return
-    raise Unsupported(cause, "use --weight-bridge-mode lora_only without --single-copy", code="model_quantised")
+    raise Unsupported(cause, code="model_quantised")

@@ -17,16 +17,16 @@ from grpo_trainer.bridge.trainer.quantised import require_shareable
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.distributed.fsdp import full_tensor, shard
 from grpo_trainer.distributed.ranks import Ranks
-from grpo_trainer.errors import Refused, UserError, listed
+from grpo_trainer.errors import Refused, Unsupported, UserError, listed
 from grpo_trainer.model.four_bit_loading import FourBitWeights
+from grpo_trainer.model.layout import window
 from grpo_trainer.model.loading import distinct_tensors
 from grpo_trainer.model.model import Model, meta_model_of
 from grpo_trainer.model.spec import ModelSpec
-from grpo_trainer.model.storage import StoredWeights, shards_of, window
+from grpo_trainer.model.storage import StoredWeights, shards_of
 from grpo_trainer.wire.weights import WEIGHTS_PATH, Claim, Manifest, Sentinels, TensorPlace
 
 log = logging.getLogger(__name__)
-REMEDY = "use --weight-bridge-mode shared_vllm --use-shared-memory, which copies them"
 
 
 class SharedStorage:
@@ -221,23 +221,20 @@ def _match(
     if missing or unknown:
         faults = [f"the server lacks {listed(missing)}"] if missing else []
         faults += [f"the trainer's model lacks {listed(unknown)}"] if unknown else []
-        raise UserError(f"Cannot share the weights, as {' and '.join(faults)}", REMEDY, code="tensors_unmatched")
+        raise Unsupported(f"Cannot share the weights, as {' and '.join(faults)}", code="tensors_unmatched")
 
     owners: dict[TensorPlace, str] = {}
     for names in tied:
         place, *others = {served[name] for name in names if name in served}
         if others:
-            raise UserError(
-                f"The model ties {listed(names)}, but the server holds them apart", REMEDY, code="ties_differ"
-            )
+            raise Unsupported(f"The model ties {listed(names)}, but the server holds them apart", code="ties_differ")
         if place in owners:
-            raise UserError(
-                f"The server ties {owners[place]} to {names[0]}, but the model does not", REMEDY, code="ties_differ"
+            raise Unsupported(
+                f"The server ties {owners[place]} to {names[0]}, but the model does not", code="ties_differ"
             )
         if place.shape != (shape := tuple(own[names[0]].shape)) and not (cut and is_shard_of(shape, place.shape)):
-            raise UserError(
+            raise Unsupported(
                 f"{names[0]} has shape {place.shape} on the server and {shape} in the model",
-                REMEDY,
                 code="shape_differs",
             )
         owners[place] = names[0]
@@ -250,16 +247,15 @@ def _require_sound(places: dict[str, TensorPlace], blocks: list[Tensor], own: di
     for name, place in sorted(places.items(), key=lambda each: (each[1].block, each[1].offset_bytes)):
         dtype = vars(torch).get(place.dtype)
         if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point == own[name].is_floating_point()):
-            raise UserError(
+            raise Unsupported(
                 f"{name} is {place.dtype} on the server and {own[name].dtype} in the model",
-                REMEDY,
                 code="dtype_differs",
             )
         start, end = place.offset_bytes, place.offset_bytes + math.prod(place.shape) * dtype.itemsize
         inside = 0 <= place.block < len(blocks) and 0 <= start <= end <= len(blocks[place.block])
         if not inside or start % dtype.itemsize or (place.block, start) < last_end:
-            raise UserError(
-                f"The server places {name} outside its memory, or over another tensor", REMEDY, code="manifest_unsound"
+            raise Unsupported(
+                f"The server places {name} outside its memory, or over another tensor", code="manifest_unsound"
             )
         last_end = place.block, end
 

@@ -24,6 +24,7 @@ class EmbeddedModel:
     """The embedded engine's model, as the bridges need it."""
 
     rank = 0
+    takes_adapters = True
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.device: torch.device = model.device

@@ -12,11 +12,13 @@ from torch import Tensor
 from grpo_trainer.engines.sglang.adapters import WorkerAdapters
 from grpo_trainer.engines.sglang.layout import checkpoint_views
 from grpo_trainer.errors import Unsupported, UserError, listed
-from grpo_trainer.model.loading import MetaModel
+from grpo_trainer.model.loading import MetaModel, meta_model
 
 
 class SglangModel:
     """One SGLang worker's model, as the bridges need it."""
+
+    takes_adapters = True
 
     def __init__(self, scheduler: Any) -> None:
         self._runner = scheduler.tp_worker.model_runner
@@ -26,18 +28,16 @@ class SglangModel:
         self.rank: int = get_parallel().tp_rank
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        name, remedy = self._config.model_path, "use --weight-bridge-mode lora_only or none, or --engine vllm"
+        name = self._config.model_path
         if method := self._config.quantization:
             raise Unsupported(
                 f"The weights of '{name}' are quantised ({method}), so they cannot be replaced",
-                remedy,
                 code="model_quantised",
             )
         # SGLang's loaders do not say what they have skipped, so only a tensor that we can read back is proved.
         if hidden := sorted(self._meta.shapes.keys() - self.views().keys()):
             raise Unsupported(
                 f"SGLang rearranges {listed(hidden)} of '{name}', so no update can be proved",
-                remedy,
                 code="layout_rearranged",
             )
         return self._meta.shapes
@@ -48,7 +48,6 @@ class SglangModel:
     def shareable(self) -> Iterable[Tensor]:
         raise Unsupported(
             "SGLang may repack its weights for its kernels after they are written, so a trainer cannot share them",
-            "leave out --single-copy, or use --engine vllm",
             code="layout_rearranged",
         )
 
@@ -69,4 +68,6 @@ class SglangModel:
 
     @cached_property
     def _meta(self) -> MetaModel:
-        return MetaModel(self._config.model_path, self._config.dtype, self._runner.server_args.trust_remote_code)
+        return MetaModel(
+            meta_model(self._config.model_path, self._config.dtype, self._runner.server_args.trust_remote_code)
+        )

@@ -13,7 +13,7 @@ from grpo_trainer.base.devices import nccl_cumem
 from grpo_trainer.bridge.common.checksums import checksums, mismatches
 from grpo_trainer.bridge.common.transport import plan_buckets
 from grpo_trainer.bridge.server.receiver import require_fit
-from grpo_trainer.model.loading import MetaModel, distinct_tensors
+from grpo_trainer.model.loading import MetaModel, distinct_tensors, meta_model
 from grpo_trainer.wire.transfers import OpenGroup
 from grpo_trainer.wire.weights import WorkerInfo
 from tests.support.errors import raising
@@ -48,7 +48,7 @@ def test_checksums_add_up_over_shards_and_see_the_least_change(seed, workers, ax
 def test_an_engines_loader_gets_the_tensors_of_the_models_files(model_folder, family):
     folder = model_folder(family)
     sent = distinct_tensors(load(folder))
-    given_to_loader = dict(MetaModel(str(folder), torch.float32, False).as_stored(sent.items()))
+    given_to_loader = dict(MetaModel(meta_model(str(folder), torch.float32)).as_stored(sent.items()))
     torch.testing.assert_close(given_to_loader, load_file(f"{folder}/model.safetensors"), rtol=0, atol=0)
 
 

@@ -1,0 +1,40 @@
+"""Checkpoints with a multimodal wrapper, which are used for text.
+
+The model keeps the wrapper's class, so its tensors and adapters have the published names. Its towers are left out, and
+stay in the files, from where `storage.save_model` copies them.
+"""
+
+from typing import Any
+
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
+
+
+def is_wrapped(config: PreTrainedConfig) -> bool:
+    """True if the model is a causal language model with towers for images or sound beside it."""
+    has_parts = config.get_text_config() is not config and not config.is_encoder_decoder
+    return has_parts and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def auto_class(config: PreTrainedConfig) -> Any:
+    """For some wrappers, AutoModelForCausalLM would build the language model alone, under other names."""
+    return transformers.AutoModelForImageTextToText if is_wrapped(config) else transformers.AutoModelForCausalLM
+
+
+def without_towers(model: PreTrainedModel) -> PreTrainedModel:
+    """Remove from a wrapper every module and parameter that is neither the language model's nor the output head."""
+    if not is_wrapped(model.config):
+        return model
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    for parent in [each for each in model.modules() if each is not decoder and decoder in each.modules()]:
+        towers = [name for name, child in parent.named_children() if not {decoder, head} & set(child.modules())]
+        for name in (*towers, *dict(parent.named_parameters(recurse=False))):
+            setattr(parent, name, None)
+    return model
