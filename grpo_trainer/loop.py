@@ -39,5 +39,5 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     torch.manual_seed(seed)
     spec = ModelSpec(
         config.model_name, dtype, lora, trust_remote_code=config.trust_remote_code, load_in_4bit=config.load_in_4bit
-    )
+    ).with_start()
     return Learner.create(Model.load(spec, ranks), config, seed), algorithm

@@ -9,7 +9,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import find_file
+from grpo_trainer.base.model_files import base_of, find_file, is_adapter, tokenizer_of
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
@@ -21,6 +21,7 @@ from grpo_trainer.model.quantisation import (
     stored_quantisation,
 )
 from grpo_trainer.net.ports import LOOPBACK
+from grpo_trainer.wire.prompts import ADD_TOOLS
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
 
 log = logging.getLogger(__name__)
@@ -59,8 +60,11 @@ def serve(config: ServeConfig) -> None:
 
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
+    flags.grpo_model = config.model_name
     # A config of the first release has this flag among vLLM's.
-    flags.grpo_template = TemplateOptions(chat_template=flags.chat_template).template_text()
+    flags.grpo_template = TemplateOptions(
+        chat_template=flags.chat_template or config.template.chat_template
+    ).template_text()
     uvloop.run(run_server(flags))
 
 
@@ -72,7 +76,7 @@ def check_flags(config: ServeConfig) -> None:
 def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     """The user's own flags come last, and so override these."""
     settings = {
-        "model": config.model_name,
+        "model": base_of(config.model_name),
         "host": config.host,
         "port": config.port,
         "dtype": _dtype(config, on_cpu),
@@ -87,9 +91,11 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
         settings["gpu_memory_utilization"] = config.serving.gpu_memory_utilization or DEFAULT_GPU_SHARE
     if on_cpu:  # With its usual 128, each sample of a short prompt would compute it again.
         settings["block_size"] = 32
+    if is_adapter(config.model_name):
+        settings |= {"tokenizer": tokenizer_of(config.model_name), "served_model_name": config.model_name}
     if config.serving.served_model_name:
         settings["served_model_name"] = config.serving.served_model_name
-    if config.template.chat_template:
+    if config.template.chat_template not in (None, "", ADD_TOOLS):  # vLLM's own routes know no ADD_TOOLS.
         settings["chat_template"] = config.template.chat_template
     if config.template.chat_template_kwargs:
         settings["default_chat_template_kwargs"] = config.template.chat_template_kwargs

@@ -3,10 +3,9 @@
 import asyncio
 import logging
 import statistics
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from random import Random
 from typing import Any
 
@@ -15,12 +14,16 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.adapters.adapter import Adapter
+from grpo_trainer.envs.agents.rollout import open_agent
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.failures import FailureWatch, GroupResult
-from grpo_trainer.envs.prompts import PROBLEMS_CHECKED, PromptTooLong
+from grpo_trainer.envs.prompts import PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
 from grpo_trainer.envs.task import Task
+from grpo_trainer.envs.template_notes import template_notes
+from grpo_trainer.envs.tools.rollout import ToolUse
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog, as_reward, no_reward
 from grpo_trainer.grading.rubric import Rubric, open_rubric
@@ -54,32 +57,30 @@ class Evaluation:
 class EpisodeRunner:
     """Runs a task's rollouts against a server."""
 
-    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient) -> None:
-        self._task, self.rubric, self._sampling = task, rubric, options.sampling
-        self._rollout: Rollout = OneQuestion()
-        if isinstance(task.environment, MultiTurnEnvironment):
-            self._rollout = Conversation(task.environment, options)
+    def __init__(self, options: TaskOptions, task: Task, rubric: Rubric, server: AsyncClient, rollout: Rollout) -> None:
+        self._task, self.rubric, self._sampling, self._rollout = task, rubric, options.sampling, rollout
         self.sampler = Sampler(server, options)
         self.step = self.max_steps = 0
         """The trainer's progress, for graders."""
-        self._settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
+        self.tell: Callable[[str], None] = lambda note: log.info("%s", note, extra=NEWS)
+        """Gets each finding of the template's check."""
         self._watch, self._failures = FailureWatch(), FailureLog()
         self._settling: asyncio.Future[None] | None = None
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
-        requests = GroupRequests(self.sampler, problem, size, seed, self._settings, max_token_len)
+        requests = GroupRequests(self.sampler, problem, size, seed, self.sampler.settings, max_token_len)
         with self._watch.group() as result:
             group = await self._group(requests, result)
         _settle_rewards(group.episodes)
-        group.sampling = self._settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
+        group.sampling = self.sampler.settings | {"max_tokens": self._sampling.max_new_tokens * self._rollout.max_turns}
         group.prompting = msgspec.to_builtins(self.sampler.prompts.prompting)
         return group
 
     async def evaluate(self, samples: int = 1, max_token_len: int = -1) -> Evaluation:
         """Play `samples` episodes of each held-out problem. A lone one is greedy."""
         slots, seeds = asyncio.Semaphore(MAX_GROUPS_IN_FLIGHT), Random(self._sampling.seed)
-        sampling = {"temperature": 0.0} if samples == 1 else self._settings
+        sampling = {"temperature": 0.0} if samples == 1 else self.sampler.settings
         results: list[GroupResult] = []
 
         async def attempt(problem: Problem, seed: int) -> list[Episode] | None:
@@ -113,11 +114,17 @@ class EpisodeRunner:
 
     async def _settle_prompts(self) -> None:
         """It waits for the first group, so that an environment can register while its server starts."""
-        train, held_out = (list(islice(each, PROBLEMS_CHECKED)) for each in (self._task.train, self._task.held_out))
-        await self.sampler.prompts.settle(train, held_out)
-        if isinstance(self._rollout, OneQuestion):
-            await self.sampler.prompts.check(train, False, self._task.place)
-            await self.sampler.prompts.check(held_out, True, self._task.place)
+        train, held_out = list(self._task.first_problems()), list(self._task.first_problems(is_held_out=True))
+        prompts = self.sampler.prompts
+        await prompts.settle(train, held_out)
+        if isinstance(self._rollout, ToolUse):
+            await prompts.offer_tools(self._rollout.schemas)
+        if isinstance(self._rollout, OneQuestion | ToolUse):
+            await prompts.check(train, False, self._task.place)
+            await prompts.check(held_out, True, self._task.place)
+        if not (isinstance(self._rollout, OneQuestion) or prompts.has_raw_text):
+            for note in template_notes(await prompts.check_template(), self.sampler.options):
+                self.tell(note)
 
     async def _play(self, group: GroupRequests) -> list[tuple[Episode, Failure | None]]:
         """Raises PromptTooLong only if that is so for every episode."""
@@ -146,14 +153,16 @@ class EpisodeRunner:
 
     async def _grade(self, problem: Problem, group: Group) -> list[Failure]:
         """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
-        if not (episodes := [episode for episode in group.episodes if episode.failure is None]):
+        if not (episodes := [each for each in group.episodes if each.failure is None and each.needs_grading]):
             return []
-        request = request_for(problem, [(each.messages[-1]["content"], _last_turn_ids(each)) for each in episodes])
+        request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
+        request.transcripts = [each.messages for each in episodes]
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
         for at, (episode, grade) in enumerate(zip(episodes, scores.total.grades, strict=True)):
-            episode.reward_parts = scores.parts[at] | ({STEPS: episode.reward} if has_steps else {})
+            steps = {STEPS: episode.reward} if has_steps and episode.completion is None else {}
+            episode.reward_parts = scores.parts[at] | steps | episode.reward_parts
             episode.logged, episode.scored = scores.total.logged.get(at, {}), bool(episode.reward_parts)
             if isinstance(grade, float):
                 episode.reward += grade
@@ -186,8 +195,13 @@ def _settle_rewards(episodes: list[Episode]) -> None:
 
 
 def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
+    def verdict(episode: Episode) -> float | None:
+        if episode.failure:
+            return 0.0
+        return episode.reward_parts.get(first) if episode.needs_grading else episode.reward
+
     played = [episode for episodes in groups for episode in episodes]
-    judged = [episodes for episodes in groups if any(first in each.reward_parts or each.failure for each in episodes)]
+    judged = [episodes for episodes in groups if any(verdict(each) is not None for each in episodes)]
     if not judged:
         log.warning("the first grader, %s, applies to no held-out problem, so none counts as correct", first)
     scores: dict[str, list[Any]] = {}
@@ -195,11 +209,15 @@ def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
         for name, score in episode.reward_parts.items():
             scores.setdefault(name, []).append(score)
     return Evaluation(
-        [sum(episode.reward_parts.get(first, 0) >= 1 for episode in episodes) for episodes in judged or groups],
+        [sum((verdict(episode) or 0) >= 1 for episode in episodes) for episodes in judged or groups],
         {name: statistics.fmean(values) for name, values in scores.items()},
         sum(episode.grader_error is not None for episode in played),
         sum(episode.failure is not None for episode in played),
     )
+
+
+def _text_to_grade(episode: Episode) -> str:
+    return episode.messages[-1]["content"] if episode.completion is None else episode.completion
 
 
 def _last_turn_ids(episode: Episode) -> list[int]:
@@ -213,8 +231,26 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     """Start the task's graders, try them, and yield a runner."""
     named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
-    log.info("%s: %s; graded by %s", task.name, sizes, " + ".join(named) or "its steps", extra=NEWS)
-    async with open_rubric(task.graders, options.graders) as rubric:
-        runner = EpisodeRunner(options, task, rubric, server)
-        await try_graders(rubric, task.train)
+    graders = " + ".join(named)
+    if options.agents.has_agent:
+        graders = (" + " if options.graders.reward else ", or else ").join(
+            filter(None, ["the agent's reward", graders])
+        )
+    log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
+    async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
+        runner = EpisodeRunner(options, task, rubric, server, rollout)
+        await try_graders(rubric, task.first_problems())
         yield runner
+
+
+def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManager[Rollout]:
+    """The way in which this task's episodes are played, with whatever that has to keep running."""
+    if isinstance(task.environment, Adapter):
+        return task.environment.open_rollout()
+    if options.agents.has_agent:
+        return open_agent(options, task)
+    if options.tools:
+        return nullcontext(ToolUse(options, task))
+    if isinstance(task.environment, MultiTurnEnvironment):
+        return nullcontext(Conversation(task.environment, options))
+    return nullcontext(OneQuestion())

@@ -1,8 +1,9 @@
 """Puts together what the flags ask for: an environment, its problems, and its graders."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 import msgspec
@@ -10,10 +11,15 @@ import msgspec
 from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.tables import LazyList
+from grpo_trainer.envs.adapters.adapter import Adapter
+from grpo_trainer.envs.adapters.openenv import OpenEnv
+from grpo_trainer.envs.adapters.reasoning_gym import ReasoningGym
+from grpo_trainer.envs.adapters.verifiers import Verifiers
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
 from grpo_trainer.envs.dataset import Dataset, Gsm8k, no_answer_column
+from grpo_trainer.envs.prompts import PROBLEMS_CHECKED
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.graders import COMPARING
@@ -28,6 +34,13 @@ BUILT_IN: dict[str, Callable[..., Environment]] = {
     "dataset": Dataset,
     "gsm8k": Gsm8k,
 }
+ADAPTERS: dict[str, Callable[[str, TaskOptions], Environment]] = {
+    "openenv": OpenEnv,
+    "reasoning-gym": ReasoningGym,
+    "verifiers": Verifiers,
+}
+"""Others' environments, by what --env has before its colon."""
+GENERATED_CHECKED = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +63,17 @@ class Task:
     def train_count(self) -> int:
         return self.service.count if self.service else len(self.train)
 
+    @property
+    def is_generated(self) -> bool:
+        """True if each training problem is made when it is asked for, which may take a second."""
+        return isinstance(self.environment, ReasoningGym)
+
+    def first_problems(self, is_held_out: bool = False) -> Iterator[Problem]:
+        """Those that are looked at before any is posed."""
+        if is_held_out:
+            return islice(self.held_out, PROBLEMS_CHECKED)
+        return islice(self.train, GENERATED_CHECKED if self.is_generated else PROBLEMS_CHECKED)
+
     def place(self, index: int, is_held_out: bool) -> str:
         """Names one of the problems, for a message."""
         if isinstance(self.environment, Dataset):
@@ -61,7 +85,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     """Unless `graded`, it may be left without a grader."""
     if options.dataset.data_url:
         return _served_task(options, options.dataset.data_url)
-    given = options.environment
+    given, graded = options.environment, graded and not options.agents.has_agent  # It may return its own reward.
     environment = _environment(given, options, graded)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
@@ -71,12 +95,14 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     graders = options.graders.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
-    if graded and not graders and not isinstance(environment, MultiTurnEnvironment):
+    if graded and not graders and not isinstance(environment, MultiTurnEnvironment | Adapter):
         raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = (
         _name_of(Path(options.dataset.data))
         if given == "dataset" and options.dataset.data
+        else environment.task_name
+        if isinstance(environment, Adapter)
         else given.rpartition(":")[2]
     )
     uses = environment.column_uses() if isinstance(environment, Dataset) else {}
@@ -88,6 +114,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
         raise UserError(
             f"{options.environment} has problems of its own", "for --data, pass --env dataset", code="flags_conflict"
         )
+    _refuse_arguments(options)
     found: DatasetInfo = Client("grpo-data", url).call_patiently("GET", "/catalogue", reply_type=DatasetInfo)
     if options.environment not in ("dataset", found.env):
         raise UserError(
@@ -99,7 +126,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
     graders = options.graders.weighted_rewards or {
         name: weight for name, weight in found.graders.items() if name in GRADERS
     }
-    if not graders:
+    if not graders and not options.agents.has_agent:
         raise UserError(
             f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
         )
@@ -121,7 +148,11 @@ def _name_of(data: Path) -> str:
 
 
 def _environment(name: str, options: TaskOptions, graded: bool) -> Environment:
-    found = BUILT_IN.get(name) or load_name(name, "--env", BUILT_IN)
+    kind, _, rest = name.partition(":")
+    if kind in ADAPTERS and rest:
+        _refuse_data(name, options)
+        return ADAPTERS[kind](rest, options)
+    found = BUILT_IN.get(name) or load_name(name, "--env", [*BUILT_IN, *(f"{each}:..." for each in ADAPTERS)])
     if not (inspect.isclass(found) and issubclass(found, Environment)):
         raise UserError(
             f"{name} is no subclass of grpo_trainer.envs.Environment", "check --env", code="not_an_environment"
@@ -133,14 +164,30 @@ def _environment(name: str, options: TaskOptions, graded: bool) -> Environment:
             code="not_an_environment",
         )
     if issubclass(found, Dataset):
+        _refuse_arguments(options)
         return found(options, graded)
+    _refuse_data(name, options)
+    signature, arguments = inspect.signature(found), options.environment_arguments()
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        remedy = f"it takes {', '.join(signature.parameters) or 'no arguments'}"
+        raise UserError(f"--env-args does not suit {name} ({error})", remedy, code="env_args_invalid") from None
+    return found(**arguments)
+
+
+def _refuse_arguments(options: TaskOptions) -> None:
+    if options.environment_arguments():
+        raise UserError(f"--env {options.environment} takes no --env-args", "leave them out", code="env_args_invalid")
+
+
+def _refuse_data(name: str, options: TaskOptions) -> None:
     if options.dataset.data or options.dataset.eval_data:
         raise UserError(
             f"{name} has problems of its own",
             "for --data and --eval-data, pass --env dataset or gsm8k",
             code="flags_conflict",
         )
-    return found()
 
 
 def _checked(problems: Sequence[Problem]) -> Sequence[Problem]:

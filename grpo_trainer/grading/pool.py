@@ -77,7 +77,7 @@ class Pool:
     async def _new_worker(self) -> Process:
         options = self._options
         command = [sys.executable, "-P", "-u", "-m", "grpo_trainer.grading.worker"]
-        command += [str(options.grader_timeout), str(options.trust_remote_code), *self._specs]
+        command += [str(options.grader_timeout), str(options.trust_remote_code), options.env_args or "{}", *self._specs]
         streams: dict[str, Any] = {"stdin": PIPE, "stdout": PIPE, "stderr": self._output.descriptor, "limit": 2**30}
         worker = await asyncio.create_subprocess_exec(*command, **streams, process_group=0, env=without_token())
         self._running.add(worker)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, Conv1D, PreTrainedConfig, PreTrainedModel
 
-from grpo_trainer.base.model_files import weight_files
+from grpo_trainer.base.model_files import base_of, weight_files
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.four_bit import FourBitLinear
 from grpo_trainer.model.internals import float32_names, in_stored_form
@@ -21,7 +21,7 @@ from grpo_trainer.model.wrappers import auto_class, is_wrapped, without_towers
 
 def load_config(model_name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
     try:
-        return AutoConfig.from_pretrained(model_name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(base_of(model_name), trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise _unloadable(model_name, error) from error
 

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
 
+from grpo_trainer.base.adapter_files import copy_own_files
 from grpo_trainer.base.model_files import find_file
 from grpo_trainer.distributed.fsdp import full_tensor, local, shard_offset
 from grpo_trainer.distributed.ranks import Ranks
@@ -93,9 +94,11 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, ranks: Ranks, folder: Pa
         _save_like_base(model, spec.name, ranks, folder)
     else:
         model.save_pretrained(folder, max_shard_size=FILE_BYTES)  # From a GPU, one file at a time is copied out.
-    AutoTokenizer.from_pretrained(spec.name, trust_remote_code=spec.trust_remote_code).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(spec.tokenizer, trust_remote_code=spec.trust_remote_code).save_pretrained(folder)
     for name in ("generation_config.json", *(PROCESSOR_FILES if is_wrapped(model.config) else ())):
         _copy_file(spec.name, name, folder)
+    if spec.adapter:
+        copy_own_files(spec.adapter, folder)
 
 
 def _copy_file(base: str, name: str, folder: Path) -> None:

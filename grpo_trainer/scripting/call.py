@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpo_trainer.base.model_files import require_model
+from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.files import INPUTS
 from grpo_trainer.config.flags import parse
@@ -62,7 +63,7 @@ def train(
             "for a look at the task, use training_steps=1, or grpo-run --dry-run",
             code="flags_conflict",
         )
-    require_model(config.model_name)
+    require_model_or_adapter(config.model_name)
     run_dir = RunDirectory(config)
     if config.plan:
         _run_launcher(words)
@@ -123,13 +124,25 @@ def _words(values: Mapping[str, Any], inputs: Inputs) -> list[str]:
             words += [flag(name)] if value else [] if name == "resume" else [flag(f"no_{name}")]
         elif name in ("data", "eval_data") and not isinstance(value, str | os.PathLike):
             words.append(f"{flag(name)}={_PLACEHOLDER}/{inputs.add_rows(name, value)}")
-        elif name == "chat_template_kwargs" and isinstance(value, Mapping):
-            words.append(f"{flag(name)}={json.dumps(dict(value))}")
+        elif name == "tools":
+            words += _tool_words(value if isinstance(value, list | tuple) else [value], inputs)
+        elif name in ("chat_template_kwargs", "env_args") and isinstance(value, Mapping):
+            words.append(f"{flag(name)}={json.dumps(dict(value), default=os.fspath)}")
+        elif name == "agent_command" and isinstance(value, list | tuple):
+            words.append(f"{flag(name)}={shlex.join(map(str, value))}")
         elif isinstance(value, list | tuple):
             words += [flag(name), *(_word(f"{name}_{at}", each, inputs) for at, each in enumerate(value, 1))]
         else:
             words.append(f"{flag(name)}={_word(name, value, inputs)}")
     return words + [str(each) for each in values.get("vllm_args") or ()]
+
+
+def _tool_words(tools: Sequence[Any], inputs: Inputs) -> list[str]:
+    """Functions and schemas travel in one pickle, so that tools still share what they share in the script."""
+    words = [os.path.expanduser(each) for each in tools if isinstance(each, str | os.PathLike)]
+    if objects := [each for each in tools if not isinstance(each, str | os.PathLike)]:
+        words.append(f"{_PLACEHOLDER}/{inputs.add_code('given_tools', objects)}")
+    return ["--tools", *words]
 
 
 def _word(stem: str, value: Any, inputs: Inputs) -> str:

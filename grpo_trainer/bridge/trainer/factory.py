@@ -104,7 +104,7 @@ def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     lora = config.lora if config.uses_lora else None
     spec = ModelSpec(
         config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code, config.load_in_4bit
-    )
+    ).with_start()
     for link in servers.links:
         require_same_base(link, spec)
     if lora:
