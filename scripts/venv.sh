@@ -12,6 +12,15 @@ ensure_venv() {
     echo "$stamp" >"$venv/.installed"
 }
 
+# install_torchvision PYTHON PIP...: vLLM imports it for a model with a vision tower. It lies apart, as transformers would
+# import it in every process. Its C operators do not load beside a CPU torch, and only their registration needs them.
+install_torchvision() {
+    local folder
+    folder=$(dirname "$1")/../vision
+    "$@" install --quiet --no-deps --upgrade --target "$folder" -r tests/requirements/torchvision.txt
+    : >"$folder/torchvision/_meta_registrations.py"
+}
+
 find_python() {
     local python
     for python in ${PYTHON:-python3 python3.12 python3.11}; do

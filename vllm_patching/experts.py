@@ -36,7 +36,9 @@ def expert_views(
     A kernel may have reordered each expert's elements, and then a view is good for a checksum only. A stack that vLLM
     has padded is left out, as the padding may hold anything.
     """
-    stacks = {(layer_number(name), name.rpartition(".")[2]): tensor for name, tensor in held.items()}
+    stacks: dict[tuple[int | None, str], Tensor] = {}
+    for name, tensor in held.items():  # A later name may be an alias, in a list that numbers the layers afresh.
+        stacks.setdefault((layer_number(name), name.rpartition(".")[2]), tensor)
     views = {}
     for name, shape in shapes.items():
         parent, _, kind = name.rpartition(".")

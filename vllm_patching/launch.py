@@ -1,5 +1,6 @@
 """Starts vLLM's OpenAI server with our plugin, and with the settings that make its log-probs trustworthy."""
 
+import json
 import logging
 import os
 import re
@@ -65,7 +66,26 @@ def serve(config: ServeConfig) -> None:
     flags.grpo_template = TemplateOptions(
         chat_template=flags.chat_template or config.template.chat_template
     ).template_text()
-    uvloop.run(run_server(flags))
+    try:
+        uvloop.run(run_server(flags))
+    except RuntimeError:  # All that the front end learns of a worker that could not start.
+        if config.serving.enable_lora:
+            _require_lora(flags.model)
+        raise
+
+
+def _require_lora(model_name: str) -> None:
+    """Refuse a model for which vLLM has no LoRA. It imports the model's code, which a sound start is spared."""
+    from vllm.model_executor.models import ModelRegistry, supports_lora
+
+    path = find_file(model_name, "config.json")
+    for architecture in json.loads(path.read_bytes()).get("architectures") or () if path else ():
+        if (known := ModelRegistry.models.get(architecture)) and not supports_lora(known.load_model_cls()):
+            raise Unsupported(
+                f"vLLM has no LoRA for {architecture}",
+                "leave out --enable-lora, and train all weights with --weight-bridge-mode shared_vllm",
+                code="adapters_unsupported",
+            ) from None
 
 
 def check_flags(config: ServeConfig) -> None:
@@ -107,7 +127,7 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     if config.serving.enable_lora and not on_cpu and settings["dtype"] == "float32":
         raise Unsupported(
             "On a GPU, vLLM computes adapters only in 16 bits",
-            "use a 16-bit --dtype, or --engine transformers",
+            "use a 16-bit --dtype",
             code="adapters_unsupported",
         )
     if config.serving.enable_sleep_mode and on_cpu:

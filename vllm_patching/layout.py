@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.utils import get_packed_modules_mapping
 
+from grpo_trainer.bridge.common.shared_memory import is_shard_of
 from grpo_trainer.model.loading import MetaModel
 from grpo_trainer.wire.transfers import adapter_key
 from vllm_patching.experts import expert_views
@@ -48,11 +49,16 @@ class Layout:
 
     def stacks_unevenly(self) -> bool:
         """True if a tensor of the trainer's is several of vLLM's end to end, each of which the workers cut apart."""
-        return any(
-            len(getattr(layer, "output_partition_sizes", ())) > len(self._packed.get(name.rpartition(".")[2], "1"))
-            for name, layer in self._model.named_modules()
-            if not name.endswith(".base_layer")
-        )
+        for name, layer in self._model.named_modules():
+            kind = name.removesuffix(".base_layer").rpartition(".")[2]
+            if len(getattr(layer, "output_partition_sizes", ())) > len(self._packed.get(kind, [kind])):
+                return True
+        return False
+
+    def transposed(self) -> list[str]:
+        """The trainer's tensors of which this worker's part is no slice, as with GPT-2's and gpt-oss's matrices."""
+        views, shapes = self.views(), self._meta.shapes
+        return [name for name in shapes if name in views and not is_shard_of(shapes[name], tuple(views[name].shape))]
 
     def adapter_keys(self) -> dict[str, tuple[str, str]]:
         """For each layer in vLLM's words, the keys of its two matrices in the trainer's adapter."""

@@ -7,7 +7,7 @@ from grpo_trainer.errors import UserError
 OLDEST_VERSION = (0, 32)
 NEWEST_VERSION = (0, 35)
 PLUGIN_NAME = "grpo_trainer"
-CANNOT_SLEEP = "vLLM cannot sleep on a CPU", "colocate with --engine transformers, or choose another bridge"
+CANNOT_SLEEP = "vLLM cannot sleep on a CPU", "choose another bridge; grpo-doctor says which work for this model"
 
 
 def installed_version() -> str:

@@ -58,18 +58,19 @@ class VllmModel:
         self._require_unquantised("shared")
         if self._worker.vllm_config.parallel_config.pipeline_parallel_size > 1:
             raise Unsupported("Single-copy needs every layer in each worker", code="pipeline_parallel")
+        if obstacle := self._obstacle_to_sharing():
+            raise Unsupported(
+                f"The weights of '{config.model}' cannot be shared, as vLLM {obstacle}", code="layout_rearranged"
+            )
         if config.enable_sleep_mode or getattr(config, "enable_cumem_allocator", False):
             raise Unsupported(
                 "Memory that can sleep cannot be shared",
                 "use --colocate, or serve without sleep mode",
                 code="sleep_while_shared",
             )
-        if obstacle := self._obstacle_to_sharing():
-            raise Unsupported(
-                f"The weights of '{config.model}' cannot be shared, as vLLM {obstacle}", code="layout_rearranged"
-            )
-        viewed = {each.data_ptr() for each in self.views().values()}
-        return [each for each in (*self._model.parameters(), *self._model.buffers()) if each.data_ptr() in viewed]
+        viewed = {each.untyped_storage().data_ptr() for each in self.views().values()}
+        tensors = *self._model.parameters(), *self._model.buffers()
+        return [each for each in tensors if each.untyped_storage().data_ptr() in viewed]
 
     def load(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         weights = {without_lora_wrappers(name): id(each) for name, each in self._layout.language_weights().items()}
@@ -131,6 +132,8 @@ class VllmModel:
             return f"derives tensors from them in {listed(layers)}"
         if self._workers > 1 and (self._config.is_moe or self._layout.stacks_unevenly()):
             return "gives each worker several pieces of one tensor"
+        if turned := self._layout.transposed():
+            return f"transposes {listed(turned)}"
         if extra := self._layout.unmatched():
             return f"also holds {listed(extra)}, which transformers' model lacks"
         return None

@@ -17,6 +17,7 @@ from grpo_trainer.bridge.trainer.factory import open_bridge
 from grpo_trainer.bridge.trainer.probe import PROBE_TEXT, tolerance
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.distributed.fsdp import local
+from grpo_trainer.model.four_bit_loading import load_dequantised
 from grpo_trainer.model.loading import load_model
 from grpo_trainer.model.model import Model
 from grpo_trainer.net.client import Client
@@ -59,13 +60,13 @@ def run_trial(config: TrainConfig) -> Figures:
             )
             with bridge.on_device():
                 bridge.model.save(Path(saved))
-                device = bridge.model.module.device
+                device, spec = bridge.model.module.device, bridge.model.spec
         del bridge  # A GPU may have no room for another copy.
         gc.collect()
         release_cached_gpu_memory()
 
         dtype, where = getattr(torch, served.dtype), device if device.type == "cuda" else default_device()
-        model = load_model(config.model_name, dtype, where, config.trust_remote_code)
+        model = load_dequantised(spec, where)
         moved = _mean_gap(model, reply)
         if config.uses_lora:
             model = peft.PeftModel.from_pretrained(model, saved).eval()

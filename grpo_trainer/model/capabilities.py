@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported
 from grpo_trainer.model.internals import (
     has_static_control_flow,
     is_marked_stateful,
@@ -34,6 +34,8 @@ class Capabilities:
     """It caps its attention scores, which only transformers' eager kernel does."""
     has_experts: bool
     latent_attention: bool
+    keys_are_values: bool
+    """In some layers one projection gives both, as in Gemma 4 31B."""
 
 
 def capabilities_of(model: PreTrainedModel) -> Capabilities:
@@ -53,6 +55,7 @@ def capabilities_of(model: PreTrainedModel) -> Capabilities:
         eager_attention=attention_for(model.config) == "eager",
         has_experts=bool(getattr(last_layer, "num_experts_per_tok", None)),
         latent_attention=bool(getattr(last_layer, "kv_lora_rank", None)),
+        keys_are_values=bool(getattr(last_layer, "attention_k_eq_v", False)),
     )
 
 
@@ -73,7 +76,7 @@ def require_trainable(model_name: str, trust_remote_code: bool = False) -> None:
         detail = str(error).strip().partition("\n")[0].partition(" - ")[0][:150]
         cause = f"transformers cannot load it so ({detail})"
     method = settings.get("quant_method", "bitsandbytes")
-    raise UserError(
+    raise Unsupported(
         f"'{model_name}' is quantised ({method}), and {cause}",
         "use --weight-bridge-mode lora_only, whose trainer dequantises it"
         if method in DEQUANTISED_METHODS

@@ -38,3 +38,19 @@ def without_towers(model: PreTrainedModel) -> PreTrainedModel:
         for name in (*towers, *dict(parent.named_parameters(recurse=False))):
             setattr(parent, name, None)
     return model
+
+
+def present_name(model: PreTrainedModel, name: str) -> str | None:
+    """The name of a parameter that release 0.1.0 has stored, or None for a tower's.
+
+    That release held some wrappers with their towers, and of others only the language model.
+    """
+    if not is_wrapped(model.config):
+        return name
+    module = model
+    for depth, step in enumerate(steps := name.split(".")):
+        if not hasattr(module, step):
+            return ".".join([*steps[:depth], "language_model", *steps[depth:]])
+        if (module := getattr(module, step)) is None:
+            return None
+    return name

@@ -11,6 +11,7 @@ import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from grpo_trainer.distributed.out_of_memory import is_out_of_memory
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.storage import FILE_BYTES, load_into
+from grpo_trainer.model.wrappers import present_name
 from grpo_trainer.runs.checkpoints import ABOUT_FILE, FORMAT_VERSION, Checkpoint, Damaged, Progress
 from grpo_trainer.runs.checksums import write_checksums
 from grpo_trainer.runs.directory import RunDirectory
@@ -109,7 +111,7 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
         weights = {name.removesuffix("weight") + "default.weight": each for name, each in adapter.items()}
     else:
         load_into(model, str(folder), learner.model.spec.trust_remote_code)
-    load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights)
+    load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights, partial(present_name, model))
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:
         learner.loss_scale = checkpoint.progress.loss_scale
 
@@ -179,9 +181,16 @@ def save_optimizer(optimizer: Optimizer, ranks: Ranks, folder: Path) -> None:
         (folder / OPTIMIZER_FILE).write_text(json.dumps(about))
 
 
-def load_optimizer(optimizer: Optimizer, folder: Path, weights: Mapping[str, Tensor]) -> None:
-    """The host holds about one file's worth at a time. `weights` serve as masters where the state has none."""
-    about = json.loads((folder / OPTIMIZER_FILE).read_bytes())
+def load_optimizer(
+    optimizer: Optimizer, folder: Path, weights: Mapping[str, Tensor], rename: Callable[[str], str | None] = str
+) -> None:
+    """The host holds about one file's worth at a time. `weights` serve as masters where the state has none.
+
+    `rename` gives a stored parameter's name in the optimizer, or None if its state is of no use.
+    """
+    entries = json.loads((folder / OPTIMIZER_FILE).read_bytes())
+    stored_names = {name: stored_name for stored_name in entries if (name := rename(stored_name))}
+    about = {name: entries[stored_name] for name, stored_name in stored_names.items()}
     reader = dcp.HuggingFaceStorageReader(str(folder))
     stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
     for names in _portions(optimizer, about):
@@ -189,15 +198,15 @@ def load_optimizer(optimizer: Optimizer, folder: Path, weights: Mapping[str, Ten
         for name in names:
             parameter = optimizer.parameter(name)
             for key in about[name]["tensors"]:
-                found = stored[f"{name}/{key}"]
+                found = stored[path := f"{stored_names[name]}/{key}"]
                 shape = local(parameter).shape if found.size == parameter.shape else found.size
-                tensors[f"{name}/{key}"] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
+                tensors[path] = placed_like(parameter, torch.empty(shape, dtype=found.properties.dtype))
         if tensors:
             _call(dcp.load, tensors, storage_reader=reader, no_dist=True)
         for name in names:
             entry = about[name]
             state = entry["numbers"] | {key: torch.tensor(value) for key, value in entry["scalars"].items()}
-            state |= {key: local(tensors.pop(f"{name}/{key}")) for key in entry["tensors"]}
+            state |= {key: local(tensors.pop(f"{stored_names[name]}/{key}")) for key in entry["tensors"]}
             optimizer.load_state(name, state, weights.get(name))
 
 

@@ -5,15 +5,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.trainer.loop import train_steps
 from tests.support.errors import raising
-from tests.support.models import FAMILIES, gap, load
+from tests.support.models import gap, load
 from tests.support.roles import read_metrics
-from tests.support.training import bridge_to, start_env, training, update
+from tests.support.training import start_env, training
 
 PROMPT = [at % 250 for at in range(300)]  # Long enough for vLLM's prefix cache, which must not outlive an update.
-REARRANGED = ("gpt2", "qwen3_moe")  # vLLM transposes or repacks their tensors, and on a CPU has no LoRA for them.
 
 
 def assert_serves(server, checkpoint):
@@ -67,43 +65,14 @@ def test_a_restarted_server_ends_up_serving_the_checkpoint(engine, unstarted_ser
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["transformers", "vllm"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_across_architectures(engine, family, start, model_folder, tmp_path):
-    has_lora = engine != "vllm" or family not in REARRANGED
-    server = start(
-        "grpo-serve", model=model_folder(family), engine=engine, **{"enable_lora": True} if has_lora else {}
-    ).ready()
-    for kind in ("single-copy", *(("lora-single-copy", "lora") if has_lora else ()), "broadcast"):
-        try:
-            with bridge_to(server, kind) as bridge:
-                for _ in range(3):
-                    server.generate(PROMPT)
-                    update(bridge)
-                bridge.model.save(tmp_path / kind)
-        except (Refused, UserError) as error:
-            assert engine == "vllm" and family in REARRANGED and "single-copy" in kind, error
-            assert "--use-shared-memory" in str(error)
-            print(f"{kind} is refused: {error}")
-        else:
-            print(kind, end=": ")
-            assert_serves(server, tmp_path / kind)
-
-
-def test_lora_on_a_mixture_of_experts_is_refused_where_vllm_cannot_run_it(start, model_folder):
-    server = start("grpo-serve", model=model_folder("qwen3_moe"), engine="vllm", enable_lora=True)
-    assert "runs a mixture of experts only on a GPU" in server.refusal()
-
-
-@pytest.mark.slow
-def test_a_model_that_vllm_has_quantised_is_refused_by_name_and_pointed_to_lora():
+def test_a_model_that_vllm_has_quantised_is_refused_by_name():
     """No quantised model runs on every CPU, so the worker holds only a config. Any other attribute is an error."""
     from vllm_patching.worker import VllmModel
 
     config = SimpleNamespace(model_config=SimpleNamespace(model="small", quantization="awq"))
     model = VllmModel(SimpleNamespace(device="cpu", rank=0, vllm_config=config, get_model=lambda: None))
     for method in (model.shareable, model.shapes):
-        with raising("model_quantised", naming=r"'small' are quantised \(awq\).*lora_only with --no-single-copy"):
+        with raising("model_quantised", naming=r"'small' are quantised \(awq\)"):
             method()
 
 

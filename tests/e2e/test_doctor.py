@@ -1,10 +1,12 @@
+import re
+
 import pytest
 
 from grpo_trainer.bridge.trainer.broadcast import BucketPacker
 from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.config.roles import DoctorConfig
 from grpo_trainer.doctor.main import BRIDGES, main
-from tests.support.roles import fault_switch
+from tests.support.roles import fault_switch, with_torchvision
 
 
 def verdicts(output):
@@ -46,3 +48,21 @@ def test_a_skipped_tensor_fails_even_if_every_proof_of_the_bridge_is_blind(capsy
     monkeypatch.setattr(BucketPacker, "__init__", with_a_frozen_tensor)
     monkeypatch.setattr(Probe, "check", lambda *_: 0.0)
     assert "The server's log-probs differ from the checkpoint's" in failure(capsys, monkeypatch, tmp_path)
+
+
+@pytest.mark.slow
+def test_for_a_wrapped_hybrid_model_with_experts_it_says_which_bridges_work_and_why_not_the_others(start, model_folder):
+    doctor = start("grpo-doctor", model=model_folder("qwen3_5_moe"), engine="vllm", env=with_torchvision())
+    doctor.succeeds(seconds=900)
+    print(doctor.output)
+    found = verdicts(doctor.output)
+    assert [name for name, rest in found.items() if rest.startswith("passed")] == ["broadcast", "lora", "restart"]
+    for name, remedy in (("single-copy", "--use-shared-memory"), ("lora-single-copy", "--no-single-copy")):
+        assert re.match(f"cannot run; .*rearranges the experts.*{remedy}", found[name])
+
+
+@pytest.mark.slow
+def test_a_model_that_the_engine_cannot_serve_is_no_failure_of_a_bridge(start, model_folder):
+    doctor = start("grpo-doctor", model=model_folder("qwen3_5"), engine="transformers", bridges="broadcast")
+    assert doctor.wait() == 1 and "None of these bridges can run here" in doctor.output
+    assert re.match("cannot run; .*attention-only.*--engine vllm", verdicts(doctor.output)["broadcast"])

@@ -53,13 +53,18 @@ def assert_served(server, bridge):
 
 
 @pytest.mark.parametrize("use", [export_without_cuda_ipc, open_without_cuda_ipc])
-def test_a_failure_of_cuda_ipc_is_a_refusal_that_names_other_bridges(use):
-    with raising(
-        "cuda_ipc_unavailable",
-        Unsupported,
-        naming=r"CUDA IPC does not work here \(CUDA error: invalid resource handle\); use",
-    ):
+def test_a_failure_of_cuda_ipc_is_a_refusal(use):
+    with raising("cuda_ipc_unavailable", Unsupported, naming=r"\(CUDA error: invalid resource handle\)"):
         use(None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "remedy"), [("single-copy", "--use-shared-memory"), ("lora-single-copy", "--no-single-copy")]
+)
+def test_without_cuda_ipc_the_refusal_names_the_nearest_bridge(embedded_server, monkeypatch, kind, remedy):
+    monkeypatch.setattr(manifest, "open_block", open_without_cuda_ipc)
+    with raising("cuda_ipc_unavailable", Unsupported, naming=remedy), bridge_to(embedded_server, kind):
+        pass
 
 
 def test_without_cuda_ipc_shared_vllm_falls_back_to_broadcast(embedded_server, monkeypatch, caplog):

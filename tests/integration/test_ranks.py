@@ -28,7 +28,7 @@ from grpo_trainer.wire.episodes import Sample
 from tests.e2e.test_conformance import assert_serves, train_and_check
 from tests.support.errors import raising
 from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups
-from tests.support.models import FAMILIES, load
+from tests.support.models import FAMILIES, RECENT_FAMILIES, load
 from tests.support.ranks import addresses_of, fill_adapter, gradient_of, take_no_shortcuts, weights_of
 from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
@@ -87,7 +87,7 @@ class TestTwoRanks:
                 },
             ),
             ("qwen2", {"train_layer_indices": "1"}),
-            *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES)[2:]),
+            *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES | RECENT_FAMILIES)[2:]),
         ],
     )
     def test_two_ranks_give_the_one_process_gradient(self, ranks, model_folder, family, flags):

@@ -166,6 +166,13 @@ def fault_switch(path, rank=0):
     return {"PYTHONPATH": folders, "GRPO_TEST_FAULT": str(path), "GRPO_TEST_FAULTY_RANK": str(rank)}
 
 
+def with_torchvision(variables=None):
+    """The variables, and the path on which scripts/venv.sh has put torchvision. vLLM imports it for a wrapped model."""
+    variables = variables or {}
+    folders = variables.get("PYTHONPATH", os.environ.get("PYTHONPATH")), str(Path(sys.prefix, "vision"))
+    return variables | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
+
+
 def running(processes):
     def runs(process):
         try:

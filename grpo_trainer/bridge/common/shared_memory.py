@@ -112,11 +112,7 @@ def _cuda_ipc() -> Iterator[None]:
         yield
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
-        raise Unsupported(
-            f"CUDA IPC does not work here ({cause})",
-            "use --use-shared-memory, or lora_only with --no-single-copy",
-            code="cuda_ipc_unavailable",
-        ) from error
+        raise Unsupported(f"CUDA IPC does not work here ({cause})", code="cuda_ipc_unavailable") from error
 
 
 def shard_axis(whole: Shape, part: Shape) -> int | None:

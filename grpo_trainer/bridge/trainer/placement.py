@@ -42,7 +42,7 @@ def trainer_devices(workers: list[WorkerInfo], config: TrainConfig, shared: bool
     if shared and count not in (None, len(workers)):
         raise UserError(
             f"Single-copy takes one rank for each of the server's {len(workers)} worker(s), not {count}",
-            "start that many, or use --use-shared-memory",
+            "start that many, or leave out --single-copy",
             code="rank_count_unfit",
         )
     count = len(workers) if shared else count or len(chosen) or 1

@@ -9,7 +9,7 @@ from grpo_trainer.model.spec import ModelSpec
 def require_same_base(link: ServerLink, spec: ModelSpec) -> None:
     """Refuse a base that cannot be trained on, or that only one side holds in 4 bits."""
     if spec.four_bit_kind and not spec.lora:
-        raise UserError(
+        raise Unsupported(
             f"'{spec.name}' has 4 bits, so its linear layers would never change",
             "use --weight-bridge-mode lora_only, or train its 16-bit checkpoint",
             code="model_quantised",

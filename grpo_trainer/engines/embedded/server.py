@@ -10,7 +10,7 @@ from grpo_trainer.base.model_files import base_of, canonical_name, tokenizer_of
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.embedded.engine import EmbeddedEngine
 from grpo_trainer.engines.http_app import serve_engine
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit_loading import load_four_bit
 from grpo_trainer.model.internals import has_frozen_quantised_layers
@@ -49,9 +49,9 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
             code="model_unloadable",
         ) from error
     if not capabilities_of(model).plain_cache:
-        raise UserError(
+        raise Unsupported(
             f"The transformers engine serves attention-only models, unlike '{config.model_name}'",
-            "use vLLM",
+            "use --engine vllm",
             code="model_unsupported",
         )
 

@@ -53,7 +53,7 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         eager_attention=able.eager_attention,
         packs=able.batches,
         recomputes=able.recomputes,
-        rearranged_by_vllm=able.has_experts or able.latent_attention,
+        rearranged_by_vllm=able.has_experts or able.latent_attention or able.keys_are_values,
         quantised_bits=other_bits,
         four_bit_values=0 if able.has_experts or other_bits else _four_bit_values(model, stored),
         in_four_bits=bool(four_bit_kind(stored)),

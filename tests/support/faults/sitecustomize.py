@@ -21,10 +21,19 @@ def faulty(tensors):
             os.kill(os.getpid(), 9)
         while fault == "stall" and switch.exists():
             sleep(0.05)
-        if ".experts." in name and switch.exists() and switch.read_text() == "change experts":
-            tensor = 2 * tensor  # After it has arrived whole, so only a look at what the engine holds can tell.
         if fault != "skip":
             yield name, tensor
+
+
+def withhold_from_vllms_loader(model):
+    """Under "withhold NAME", the tensor of the model's files whose key ends so never reaches the loader."""
+    switch, load = Path(os.environ["GRPO_TEST_FAULT"]), model.load_weights
+
+    def load_weights(tensors):
+        fault, _, withheld = (switch.read_text() if switch.exists() else "").partition(" ")
+        return load((key, each) for key, each in tensors if not (fault == "withhold" and key.endswith(withheld)))
+
+    model.load_weights = load_weights
 
 
 def is_faulty(rank):
@@ -40,6 +49,8 @@ def break_receiver(module):
         if is_faulty(model.rank):
             load = model.load
             model.load = lambda tensors: load(faulty(tensors))
+            if hasattr(model._model, "load_weights"):
+                withhold_from_vllms_loader(model._model)
         construct(receiver, model)
 
     module.Receiver.__init__ = with_fault

@@ -102,7 +102,7 @@ def test_experts_are_checked_in_vllms_own_stacks_however_they_are_cut_and_shuffl
         )
 
     held = [
-        {vllm_name(name): each.chunk(workers, 1)[rank].mT.flip(0) for name, each in sent.items()}
+        {vllm_name(name): each.chunk(workers, 1)[rank].mT.flip(1) for name, each in sent.items()}
         for rank in range(workers)
     ]
 
@@ -111,6 +111,9 @@ def test_experts_are_checked_in_vllms_own_stacks_however_they_are_cut_and_shuffl
 
     assert (len(sent), wrong()) == (4, [])
     held[-1]["model.layers.1.mlp.experts.routed_experts.w2_weight"][0, 0, 0] += 1e-3
-    assert wrong() == ["model.layers.1.mlp.experts.down_proj"]
+    assert wrong() == ["model.layers.1.mlp.experts.down_proj (expert 0 of 4)"]
+    swapped = held[-1][name := "model.layers.0.mlp.experts.routed_experts.w13_weight"][[0, 2, 1, 3]]
+    held[-1][name] = swapped  # The stack's own sum is as it was.
+    assert wrong()[:2] == [f"model.layers.0.mlp.experts.gate_up_proj (expert {number} of 4)" for number in (1, 2)]
     padded = {name: torch.nn.functional.pad(each, (0, 8)) for name, each in held[0].items()}
     assert expert_views(padded, shapes, workers) == {}
