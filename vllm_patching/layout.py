@@ -35,8 +35,10 @@ class Layout:
     def unmatched(self) -> list[str]:
         """vLLM's names for those parts of its language model's weights that are none of the trainer's tensors."""
         matched = {view.data_ptr() for view in self.views().values()}
-        parts = self._parts(self.language_weights().items())
-        return list({view.data_ptr(): name for name, view in parts.items() if view.data_ptr() not in matched}.values())
+        first_names: dict[int, str] = {}
+        for name, view in self._parts(self.language_weights().items()).items():
+            first_names.setdefault(view.data_ptr(), name)
+        return [name for address, name in first_names.items() if address not in matched]
 
     def language_weights(self) -> dict[str, Tensor]:
         """The parameters that a load must fill: neither a tower's, nor those that attention derives from others."""

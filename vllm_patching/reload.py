@@ -1,9 +1,11 @@
 """Gives new weights to a loaded vLLM model, in the memory that its kernels and CUDA graphs already use."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention, MMEncoderAttention, is_deferred_attention_layer
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.model_loader import weight_utils
@@ -26,8 +28,9 @@ def reload(model: Any, config: Any, tensors: Iterator[tuple[str, Tensor]]) -> se
             layer.quant_method.moe_kernel = None  # vLLM packs experts for a CPU only when it makes their kernel.
         initialize_layerwise_reload(layer)
     try:
-        # The reload keeps a layer's tensors until it has them all.
-        loaded = model.load_weights((name, each.clone() if experts else each) for name, each in tensors)
+        with _unwrapped(model):
+            # The reload keeps a layer's tensors until it has them all.
+            loaded = model.load_weights((name, each.clone() if experts else each) for name, each in tensors)
     finally:
         for layer in experts:
             finalize_layerwise_reload(layer, config)
@@ -43,6 +46,21 @@ def deriving_layers(model: nn.Module) -> list[str]:
         if callable(getattr(module, "process_weights_after_loading", None))
         and not isinstance(module, Attention | MMEncoderAttention | QuantizeMethodBase)
     ]
+
+
+@contextmanager
+def _unwrapped(model: nn.Module) -> Iterator[None]:
+    """Take LoRA's wrappers out of a paused model. Some loaders look a parameter up by the name that it had before."""
+    places = [
+        (name, each) for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, BaseLayerWithLoRA)
+    ]
+    try:
+        for name, wrapper in places:
+            model.set_submodule(name, wrapper.base_layer)
+        yield
+    finally:
+        for name, wrapper in places:
+            model.set_submodule(name, wrapper)
 
 
 def _derive_again(model: nn.Module, config: Any) -> None:

@@ -77,7 +77,7 @@ class VllmModel:
         with set_current_vllm_config(self._worker.vllm_config):
             loaded = reload(self._model, self._config, self._meta.as_stored(tensors))
         if loaded is not None:
-            filled = {weights.get(without_lora_wrappers(name)) for name in loaded}  # A parameter may have many names.
+            filled = {weights.get(name) for name in loaded}  # A parameter may have many names.
             if missed := sorted(name for name, identity in weights.items() if identity not in filled):
                 raise UserError(f"vLLM's loader left out {listed(missed)}", code="weights_not_taken")
 

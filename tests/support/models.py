@@ -108,7 +108,8 @@ RECENT_FAMILIES = {
         "deepseek_v3",
         EXPERTS
         | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1}
-        | {"num_key_value_heads": 4, "q_lora_rank": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+        | {"num_key_value_heads": 4, "q_lora_rank": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+        | {"rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}},
     ),
 }
 TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
