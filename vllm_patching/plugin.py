@@ -40,7 +40,7 @@ from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 from vllm_patching.adapters import lora_request
 from vllm_patching.four_bit import served_four_bit_kind
 from vllm_patching.liveness import end_with_engine
-from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, installed_version, unadaptable_layers
+from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, unadaptable_layers
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +75,7 @@ class VllmEngine:
             served_four_bit_kind(config) or config.quantization,
             lora.max_lora_rank if lora else 0,
             None if current_platform.is_cpu() else client.vllm_config.cache_config.gpu_memory_utilization,
-            unadaptable_layers(
-                installed_version(), config.use_mla, getattr(config.hf_text_config, "attention_k_eq_v", False)
-            ),
+            unadaptable_layers(config.use_mla, getattr(config.hf_text_config, "attention_k_eq_v", False)),
         )
         # Each of vLLM's routes generates through this method, so here the served name comes to mean the adapter.
         self._stream, client.generate = client.generate, self._stream_from_policy

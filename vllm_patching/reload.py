@@ -52,7 +52,9 @@ def deriving_layers(model: nn.Module) -> list[str]:
 def _unwrapped(model: nn.Module) -> Iterator[None]:
     """Take LoRA's wrappers out of a paused model. Some loaders look a parameter up by the name that it had before."""
     places = [
-        (name, each) for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, BaseLayerWithLoRA)
+        (name, each)
+        for name, each in model.named_modules(remove_duplicate=False)
+        if isinstance(each, BaseLayerWithLoRA)
     ]
     try:
         for name, wrapper in places:

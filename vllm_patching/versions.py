@@ -35,10 +35,11 @@ def check_version(version: str) -> str | None:
     return None
 
 
-def unadaptable_layers(version: str, latent_attention: bool, keys_are_values: bool = False) -> tuple[str, ...]:
-    """The kinds of linear layer on which this vLLM accepts an adapter, and then decodes without it."""
-    # Latent attention decodes from matrices that are derived from kv_b_proj when the model loads.
-    derived = ("kv_b_proj",) if latent_attention and _minor(version) < (0, 35) else ()
+def unadaptable_layers(latent_attention: bool, keys_are_values: bool) -> tuple[str, ...]:
+    """The kinds of linear layer on which vLLM accepts an adapter, and then computes without it."""
+    # Up to 0.34, latent attention decodes from matrices that were derived from kv_b_proj. 0.35 adds the adapter to
+    # those, but still computes a prompt through the bare layer.
+    derived = ("kv_b_proj",) if latent_attention else ()
     # Where k_proj gives the values too, as in Gemma 4 31B, vLLM computes those from a copy that has no adapter.
     return derived + (("k_proj",) if keys_are_values else ())
 

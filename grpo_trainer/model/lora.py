@@ -24,7 +24,7 @@ def adapter_config(config: LoraOptions, model: PreTrainedModel, ignored: Collect
     if kinds := [kind for listed in config.lora_target_modules for kind in listed.split(",")]:
         for kind in (each for each in kinds if each.rpartition(".")[2] in ignored):
             raise UserError(
-                f"The server would ignore an adapter on {kind} when it decodes",
+                f"The server would ignore an adapter on {kind}",
                 "leave it out of --lora-target-modules",
                 code="adapter_target_ignored",
             )

@@ -4,7 +4,7 @@ scripts/families_table.py makes the table in docs/tested.md from these tests' re
 """
 
 import random
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import torch
@@ -69,9 +69,8 @@ def train(server, bridge, kind):
 
 
 @torch.no_grad()
-def gaps(folder, answers):
-    """For each sampled token, how far the server's log-prob is from that of plain transformers in float32."""
-    model = load(folder)
+def gaps(model, answers):
+    """For each sampled token, how far the server's log-prob is from the model's."""
     each_answer = [plain_logprobs(model, PROMPT, ids) - torch.tensor(logprobs) for ids, logprobs in answers]
     return torch.cat(each_answer).abs().tolist()
 
@@ -93,6 +92,19 @@ def assert_refused_unharmed(server, kind, remedy):
     assert is_unsupported(refusal.value) and remedy in refusal.value.remedy
     [(ids, logprobs)], _ = server.generate(PROMPT, max_tokens=4, seed=0)
     assert (ids, logprobs) == (before[0][0], pytest.approx(before[0][1], abs=0.05))
+
+
+@torch.no_grad()
+def assert_each_kind_of_layer_is_adapted(server, bridge):
+    """One ignored layer among many could hide in bfloat16's noise, so each kind in turn makes all the change."""
+    base, module = load(server.model), bridge.model.module
+    ups = [(name.split(".")[-4], each) for name, each in module.named_parameters() if ".lora_B." in name]
+    for chosen in dict(ups):
+        with bridge.updating():
+            for kind, up in ups:
+                up.normal_(std=0.5 * (kind == chosen))
+        answers, _ = server.generate(PROMPT, max_tokens=12, ignore_eos=True, seed=0)
+        assert median(gaps(base, answers)) > 3 * median(gaps(module, answers)), chosen
 
 
 def assert_a_withheld_expert_is_named(server, bridge):
@@ -117,16 +129,20 @@ def test_a_bridge_serves_the_checkpoint_or_names_one_that_does(served, kind, tmp
         assert_refused_unharmed(served, kind, remedy)
         return
 
+    torch.manual_seed(0)  # For a new adapter.
     with bridge_to(served, kind) as bridge:
         train(served, bridge, kind)
         bridge.model.save(tmp_path / "saved")
         answers, _ = served.generate(PROMPT, n=4, max_tokens=16, ignore_eos=True, seed=0)
-        # In bfloat16, rounding may send a token to another expert, so the worst token says little.
-        measure, allowed = (max, 1e-3) if dtype == "float32" else (fmean, 0.05)
-        gap, from_base = (measure(gaps(each, answers)) for each in (tmp_path / "saved", served.model))
+        # In bfloat16, rounding sends a few tokens to other experts, and those are far off with equal weights.
+        rounded = median if served.family in WITH_EXPERTS else fmean
+        measure, allowed = (max, 1e-3) if dtype == "float32" else (rounded, 0.02)
+        gap, from_base = (measure(gaps(load(each), answers)) for each in (tmp_path / "saved", served.model))
         print(f"{engine}, {served.family}, {kind}: gap {gap:.1e}, from the base {from_base:.1e}")
         results += {"gap": gap, "from_base": from_base}.items()
         assert gap < allowed and from_base > max(10 * gap, 0.02)
+        if kind == "lora" and dtype == "bfloat16":
+            assert_each_kind_of_layer_is_adapted(served, bridge)
         if kind == "broadcast" and served.engine == "vllm" and served.family in WITH_EXPERTS:
             assert_a_withheld_expert_is_named(served, bridge)
 

@@ -340,7 +340,7 @@ class WeightUpdates:
             for kind in self._engine.info.unadaptable:
                 if any(f".{kind}." in name for name in request.checksums):
                     raise Unsupported(
-                        f"This version of {self._engine.info.engine} would decode without an adapter on {kind}",
+                        f"This version of {self._engine.info.engine} would compute without an adapter on {kind}",
                         "leave it out of --lora-target-modules",
                         code="adapter_target_ignored",
                     )

@@ -24,7 +24,6 @@ from tests.support.errors import raising
 from tests.support.models import random_model
 from vllm_patching import launch
 from vllm_patching.experts import expert_views
-from vllm_patching.versions import unadaptable_layers
 
 
 def flags_on_a_gpu(**given):
@@ -57,8 +56,6 @@ def engine(model_folder):
 
 
 def test_an_adapter_on_a_layer_that_the_engine_would_ignore_is_refused(engine):
-    cases = [("0.34.1", True), ("0.35.0", True), ("0.32.0+cpu", False)]
-    assert [unadaptable_layers(*each) for each in cases] == [("kv_b_proj",), (), ()]
     engine.info = msgspec.structs.replace(engine.info, unadaptable=("kv_b_proj",))
     updates, key = WeightUpdates(engine, None), adapter_key("model.layers.0.self_attn.kv_b_proj", "A")
 
