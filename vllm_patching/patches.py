@@ -3,6 +3,7 @@
 from contextlib import suppress
 from copy import copy
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,6 +16,8 @@ from vllm.platforms import current_platform
 
 from grpo_trainer.model.cpu_linear import cpu_linear
 from vllm_patching.four_bit import patch_plugin
+
+_adapted_layers: WeakSet[Any] = WeakSet()
 
 
 def apply_patches() -> None:
@@ -37,7 +40,10 @@ def _takes_adapters(name: str, module: Any, supported: Any) -> bool:
     gigabytes.
     """
     left_alone = isinstance(module, vocab_parallel_embedding.VocabParallelEmbedding | MoERunner)
-    return not left_alone and is_supported_lora_module(name, module, supported)
+    if not left_alone and is_supported_lora_module(name, module, supported):
+        _adapted_layers.add(module)
+    # Under a second name too, or 0.32 would call the bare layer there, as it does Qwen's shared_expert_gate.
+    return module in _adapted_layers
 
 
 def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:
