@@ -20,14 +20,14 @@ from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit import FourBitLinear, four_bit_layers, quantised_chunks
 from grpo_trainer.model.internals import in_stored_form
 from grpo_trainer.model.loading import linear_layers, load_model, meta_model
-from grpo_trainer.model.quantisation import BLOCK_SIZE, DEQUANTISED_METHODS, experts_refusal, require_four_bit_libraries
+from grpo_trainer.model.quantisation import BLOCK_SIZE, DEQUANTISED_METHODS, experts_refusal, require_bitsandbytes
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.model.storage import Part, StoredWeights, shards_of
 
 
 def four_bit_meta_model(spec: ModelSpec) -> PreTrainedModel:
     """A weightless model whose linear layers have 4 bits: those that the files hold so, or else all but the head."""
-    require_four_bit_libraries()
+    require_bitsandbytes()
     model = meta_model(spec.name, getattr(torch, spec.dtype), spec.trust_remote_code)
     if capabilities_of(model).has_experts:
         raise experts_refusal(spec.name)
@@ -119,6 +119,7 @@ class _LayerFiles:
             ) from None
         if not self._paths:
             raise _unsupported(model_name, "it has no safetensors files")
+        self._packed = {key.rpartition(".")[0] for key in self._paths if key.endswith((".absmax", ".quant_map"))}
         # A loader may rename a tensor, so each weight is followed to the name under which it is stored.
         weights = {name: each for name, each in model.named_parameters() if name.endswith(".weight")}
         renamed = {id(each): key for key, each in in_stored_form(model, dict(weights)).items()}
@@ -126,15 +127,15 @@ class _LayerFiles:
             name.removesuffix(".weight"): key
             for name, weight in weights.items()
             for key in (name.removeprefix(f"{model.base_model_prefix}."), renamed.get(id(weight)), name)
-            if key in self._paths
+            if key in self._paths or key in self._packed
         }
 
     def holds_packed(self, name: str) -> bool:
-        return f"{self._keys.get(name)}.absmax" in self._paths
+        return self._keys.get(name) in self._packed
 
     def read(self, name: str, layer: FourBitLinear, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
         """The layer's packed bytes with their scales, from first to last, in one or more runs."""
-        if name not in self._keys:
+        if self._keys.get(name) not in self._paths:
             raise UserError(
                 f"The files of '{self._model_name}' lack {name}.weight",
                 "give a whole causal language model",
