@@ -53,7 +53,7 @@ def require_unquantised(model_name: str) -> None:
     settings = stored_quantisation(model_name)
     method = four_bit_kind(settings) or settings.get("quant_method")
     if method in ("nf4", "fp4", *DEQUANTISED_METHODS) and not settings.get("dequantize"):
-        raise UserError(
+        raise Unsupported(
             f"'{model_name}' is quantised ({method}), so its linear layers would never change",
             "use --weight-bridge-mode lora_only, or train its 16-bit checkpoint",
             code="model_quantised",

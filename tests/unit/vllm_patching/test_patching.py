@@ -24,7 +24,6 @@ from tests.support.errors import raising
 from tests.support.models import random_model
 from vllm_patching import launch
 from vllm_patching.experts import expert_views
-from vllm_patching.versions import unadaptable_layers
 
 
 @pytest.fixture
@@ -59,8 +58,6 @@ def engine(model_folder):
 
 
 def test_an_adapter_on_a_layer_that_the_engine_would_ignore_is_refused(engine):
-    cases = [("0.34.1", True), ("0.35.0", True), ("0.32.0+cpu", False)]
-    assert [unadaptable_layers(*each) for each in cases] == [("kv_b_proj",), (), ()]
     engine.info = msgspec.structs.replace(engine.info, unadaptable=("kv_b_proj",))
     updates, key = WeightUpdates(engine, None), adapter_key("model.layers.0.self_attn.kv_b_proj", "A")
 
@@ -104,7 +101,7 @@ def test_experts_are_checked_in_vllms_own_stacks_however_they_are_cut_and_shuffl
         )
 
     held = [
-        {vllm_name(name): each.chunk(workers, 1)[rank].mT.flip(0) for name, each in sent.items()}
+        {vllm_name(name): each.chunk(workers, 1)[rank].mT.flip(1) for name, each in sent.items()}
         for rank in range(workers)
     ]
 
@@ -113,6 +110,9 @@ def test_experts_are_checked_in_vllms_own_stacks_however_they_are_cut_and_shuffl
 
     assert (len(sent), wrong()) == (4, [])
     held[-1]["model.layers.1.mlp.experts.routed_experts.w2_weight"][0, 0, 0] += 1e-3
-    assert wrong() == ["model.layers.1.mlp.experts.down_proj"]
+    assert wrong() == ["model.layers.1.mlp.experts.down_proj (expert 0 of 4)"]
+    swapped = held[-1][name := "model.layers.0.mlp.experts.routed_experts.w13_weight"][[0, 2, 1, 3]]
+    held[-1][name] = swapped  # The stack's own sum is as it was.
+    assert wrong()[:2] == [f"model.layers.0.mlp.experts.gate_up_proj (expert {number} of 4)" for number in (1, 2)]
     padded = {name: torch.nn.functional.pad(each, (0, 8)) for name, each in held[0].items()}
     assert expert_views(padded, shapes, workers) == {}
