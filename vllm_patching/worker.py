@@ -111,7 +111,8 @@ class VllmModel:
     def _layout(self) -> Layout:
         layout = Layout(self._model, self._meta, self._workers, self.rank)
         # vLLM keeps a few tensors in float32, such as A_log, which transformers rounds to the model's dtype.
-        for name, view in {} if self._config.quantization else layout.views().items():
+        unlike_the_trainer = self._config.quantization and not served_four_bit_kind(self._config)
+        for name, view in {} if unlike_the_trainer else layout.views().items():
             if view.dtype != self._meta.dtypes[name]:
                 view.copy_(view.to(self._meta.dtypes[name]))
         return layout

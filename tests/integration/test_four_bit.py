@@ -8,9 +8,11 @@ from transformers import AutoTokenizer
 
 from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.bridge.trainer.servers import Servers
+from grpo_trainer.config.roles import MergeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.model.four_bit import four_bit_layers
+from grpo_trainer.model.merge import merge
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.trainer.learner import Learner
@@ -19,7 +21,7 @@ from tests.support.four_bit import SAVED, is_in_shared_file, plain_four_bit, sav
 from tests.support.learning import VERSION, config_of, distance, step_groups
 from tests.support.models import gap, load, save_random_model
 from tests.support.ranks import fill_adapter, gradient_of
-from tests.support.roles import Server, read_metrics
+from tests.support.roles import Server, read_metrics, with_torchvision
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, update
 from tests.unit.trainer.test_gradients import naive_gradient
@@ -132,6 +134,21 @@ def test_a_saved_checkpoint_is_shared_without_the_flag(start, model_folder, tmp_
     with bridge_to(server, "lora-auto") as bridge:
         assert all(map(is_in_shared_file, bridge.model.base_tensors.values()))
         assert_serves_what_peft_computes(server, bridge, tmp_path / "adapter")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_wrapped", "gemma4", "qwen3_5"])
+def test_a_wrapped_model_shares_its_4_bit_base_with_vllm_and_merges(start, model_folder, tmp_path, family):
+    flags = {"engine": "vllm", "enable_lora": True, "env": with_torchvision()} | FOUR
+    server = start("grpo-serve", model=model_folder(family), **flags).ready()
+    with bridge_to(server, "lora-single-copy", **FOUR) as bridge:
+        update(bridge, 0.05)
+        bridge.model.save(tmp_path / "adapter")
+        [(ids, logprobs)], _ = server.generate(PROMPT, max_tokens=16, ignore_eos=True)
+    merge(MergeConfig(adapter=tmp_path / "adapter", output=tmp_path / "merged"))
+    own, on_16_bits = (gap(load(tmp_path / each), PROMPT, ids, logprobs) for each in ("merged", "adapter"))
+    print(f"{family}: {own:.1e} from the merged model, {on_16_bits:.1e} from the adapter on 16 bits")
+    assert own < (on_16_bits / 3 if family == "qwen3_5" else 1e-3)  # vLLM computes that one only in bfloat16.
 
 
 @pytest.mark.slow
