@@ -18,7 +18,7 @@ from grpo_trainer.base.model_files import weight_files
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit import FourBitLinear, four_bit_layers, quantised_chunks
-from grpo_trainer.model.internals import in_stored_form
+from grpo_trainer.model.internals import forget_dequantising, in_stored_form
 from grpo_trainer.model.loading import linear_layers, load_model, meta_model
 from grpo_trainer.model.quantisation import BLOCK_SIZE, DEQUANTISED_METHODS, experts_refusal, require_bitsandbytes
 from grpo_trainer.model.spec import ModelSpec
@@ -72,6 +72,7 @@ def load_dequantised(spec: ModelSpec, device: torch.device) -> PreTrainedModel:
     elif method in DEQUANTISED_METHODS:
         settings = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}[method](dequantize=True)
         model = load_model(spec.name, dtype, device, spec.trust_remote_code, quantization_config=settings)
+        forget_dequantising(model)
     else:
         return load_model(spec.name, dtype, device, spec.trust_remote_code)
     for config in (model.config, model.config.get_text_config()):

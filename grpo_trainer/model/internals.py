@@ -53,6 +53,11 @@ def in_stored_form(model: PreTrainedModel, tensors: dict[str, Tensor]) -> dict[s
     return revert_weight_conversion(model, tensors)
 
 
+def forget_dequantising(model: PreTrainedModel) -> None:
+    """Have a dequantised model saved as a plain one. Saving would else undo that step of its loading too."""
+    model._weight_conversions = None
+
+
 class LoadingRules:
     """The renaming and merging that `from_pretrained` does, for one tensor at a time."""
 

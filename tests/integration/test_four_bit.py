@@ -20,6 +20,7 @@ from tests.support.errors import raising
 from tests.support.four_bit import SAVED, is_in_shared_file, plain_four_bit, save_in_four_bits
 from tests.support.learning import VERSION, config_of, distance, step_groups
 from tests.support.models import gap, load, save_random_model
+from tests.support.quantised import save_fp8, save_mxfp4
 from tests.support.ranks import fill_adapter, gradient_of
 from tests.support.roles import Server, read_metrics, with_torchvision
 from tests.support.streams import PROMPT
@@ -149,6 +150,19 @@ def test_a_wrapped_model_shares_its_4_bit_base_with_vllm_and_merges(start, model
     own, on_16_bits = (gap(load(tmp_path / each), PROMPT, ids, logprobs) for each in ("merged", "adapter"))
     print(f"{family}: {own:.1e} from the merged model, {on_16_bits:.1e} from the adapter on 16 bits")
     assert own < (on_16_bits / 3 if family == "qwen3_5" else 1e-3)  # vLLM computes that one only in bfloat16.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_an_adapter_on_a_dequantised_checkpoint_is_served_and_merges(start, tmp_path, method):
+    folder = save_fp8(tmp_path / "model") if method == "fp8" else save_mxfp4(tmp_path / "model")[0]
+    server = start("grpo-serve", model=folder, engine="transformers", enable_lora=True).ready()
+    with bridge_to(server, "lora-auto") as bridge:
+        update(bridge)
+        bridge.model.save(tmp_path / "adapter")
+        [(ids, logprobs)], _ = server.generate(PROMPT, max_tokens=16, ignore_eos=True)
+    merge(MergeConfig(adapter=tmp_path / "adapter", output=tmp_path / "merged"))
+    assert gap(load(tmp_path / "merged"), PROMPT, ids, logprobs) < 1e-4 < 0.1 < gap(load(folder), PROMPT, ids, logprobs)
 
 
 @pytest.mark.slow

@@ -1,48 +1,35 @@
 """Quantised checkpoints: the trainer takes only those that give true gradients, and a server takes any."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config
 from transformers.quantizers import AutoHfQuantizer
 
 from grpo_trainer.bridge.trainer.quantised import require_shareable
-from grpo_trainer.config.roles import ServeConfig
+from grpo_trainer.config.roles import MergeConfig, ServeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.engines.embedded.server import load_engine
 from grpo_trainer.model.capabilities import require_trainable
 from grpo_trainer.model.loading import linear_layers
+from grpo_trainer.model.merge import merge
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.generation import Sampling
 from tests.support.errors import raising
-from tests.support.models import gap, load, save_random_model
+from tests.support.models import gap, load
+from tests.support.quantised import FP8, declare, save_fp8, save_mxfp4
 from tests.support.ranks import fill_adapter
 
-FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 SAFE_ROUTE = "bfloat16 checkpoint.*--quantization fp8 on the server"
-
-
-def declare(folder, settings):
-    path = Path(folder) / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": settings}))
-    return str(folder)
 
 
 @pytest.fixture
 def fp8(tmp_path):
-    """Every block's scale is a half, so the checkpoint is wrong without its scales."""
-    save_random_model(tmp_path, "qwen2")
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name in [each for each in tensors if each.endswith("proj.weight")]:
-        tensors[name] = (tensors[name] * 2).to(torch.float8_e4m3fn)
-        tensors[f"{name}_scale_inv"] = torch.full([size // 32 for size in tensors[name].shape], 0.5)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    return declare(tmp_path, FP8)
+    return save_fp8(tmp_path)
 
 
 @pytest.mark.parametrize("method", ["fbgemm_fp8", "modelopt"])  # transformers does not know the last.
@@ -71,17 +58,7 @@ def test_an_fp8_base_is_dequantised_for_an_adapter_and_never_shared(fp8):
 
 
 def test_mxfp4_experts_are_dequantised_and_pass_the_gradient_to_an_adapter(tmp_path):
-    save_random_model(tmp_path, "gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=32)
-    tensors, expected = load_file(tmp_path / "model.safetensors"), {}
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1, under a sign bit.
-    for name in [each for each in tensors if each.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        experts, inputs, outputs = tensors.pop(name).shape
-        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
-        tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
-        tensors[f"{name}_scales"] = torch.full(codes.shape[:-1], 127 - 6, dtype=torch.uint8)
-        expected[name] = (torch.cat([magnitudes, -magnitudes])[codes.long()] / 2**6).flatten(2).transpose(1, 2)
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    folder = declare(tmp_path, {"quant_method": "mxfp4"})
+    folder, expected = save_mxfp4(tmp_path)
     with raising("model_quantised", naming=r"is quantised \(mxfp4\).*lora_only"):
         load_base(ModelSpec(folder), Ranks())
 
@@ -90,6 +67,16 @@ def test_mxfp4_experts_are_dequantised_and_pass_the_gradient_to_an_adapter(tmp_p
     fill_adapter(model.module)
     model.module(torch.tensor([[1, 2, 3]])).logits.square().sum().backward()
     assert all(each.grad.any() for each in model.trained_parameters().values())
+
+
+@pytest.mark.parametrize("save", [save_fp8, lambda folder: save_mxfp4(folder)[0]], ids=["fp8", "mxfp4"])
+def test_an_adapter_and_a_dequantised_base_merge_into_a_plain_model(tmp_path, save):
+    model = Model.load(ModelSpec(save(tmp_path / "base"), lora=LoraOptions()), Ranks())
+    fill_adapter(model.module)
+    model.save(tmp_path / "adapter")
+    merge(MergeConfig(adapter=tmp_path / "adapter", output=tmp_path / "merged"))
+    ids = torch.tensor([[1, 2, 3]])
+    torch.testing.assert_close(load(tmp_path / "merged")(ids).logits, model.module(ids).logits, rtol=0, atol=1e-4)
 
 
 def test_a_checkpoint_that_is_dequantised_on_every_device_trains(fp8):
