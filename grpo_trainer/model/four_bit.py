@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from grpo_trainer.model.quantisation import BLOCK_SIZE
 
-CHUNK_VALUES = 2**18
-"""A whole number of blocks. On a CPU, quantising makes several float32 copies of what it is given."""
+CPU_CHUNK_VALUES, GPU_CHUNK_VALUES = 2**16, 2**24
+"""Whole numbers of blocks. On a CPU, quantising makes many float32 copies of what it is given."""
 
 
 class FourBitLinear(nn.Linear):
@@ -66,6 +66,6 @@ def quantised_chunks(weight: Tensor, device: torch.device) -> Iterator[tuple[Ten
     """
     from bitsandbytes.functional import quantize_4bit
 
-    for chunk in weight.reshape(-1).split(CHUNK_VALUES):
+    for chunk in weight.reshape(-1).split(CPU_CHUNK_VALUES if device.type == "cpu" else GPU_CHUNK_VALUES):
         packed, state = quantize_4bit(chunk.to(device), blocksize=BLOCK_SIZE, quant_type="nf4")
         yield packed, state.absmax

@@ -15,7 +15,7 @@ from transformers import AutoConfig, Conv1D, PreTrainedConfig, PreTrainedModel
 from grpo_trainer.base.model_files import base_of, weight_files
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.four_bit import FourBitLinear
-from grpo_trainer.model.internals import float32_names, in_stored_form
+from grpo_trainer.model.internals import float32_names, has_frozen_quantised_layers, in_stored_form
 from grpo_trainer.model.wrappers import auto_class, is_wrapped, without_towers
 
 
@@ -60,6 +60,9 @@ def load_model(
             "give a whole causal language model",
             code="model_incomplete",
         )
+    for parameter in () if has_frozen_quantised_layers(model) else model.parameters():
+        if parameter.dtype == torch.bfloat16:  # MXFP4 experts are dequantised to it, whatever the model's dtype.
+            parameter.data = parameter.data.to(dtype)
     return model.eval()
 
 

@@ -65,7 +65,7 @@ def checkpoint(tmp_path_factory, model_folder):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "phi3"])
 def test_the_flag_gives_the_bytes_and_scales_of_plain_bitsandbytes(model_folder, monkeypatch, family):
-    monkeypatch.setattr(four_bit, "CHUNK_VALUES", 64 * 100)  # No layer is a whole number of such chunks.
+    monkeypatch.setattr(four_bit, "CPU_CHUNK_VALUES", 64 * 100)  # No layer is a whole number of such chunks.
     ours, plain = base_of(model_folder(family)), plain_four_bit(model_folder(family))
     theirs = {name: each.weight for name, each in plain.named_modules() if hasattr(each, "quant_state")}
     assert four_bit_layers(ours).keys() == theirs.keys() != set()
