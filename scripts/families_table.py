@@ -20,7 +20,7 @@ def read_results(paths: list[str]) -> dict[tuple[str, str, str], dict[str, Resul
         found = {each.attrib["name"]: each.attrib["value"] for each in case.iter("property")}
         failed = any(each.tag in ("failure", "error") for each in case)
         if "bridge" in found:
-            found["outcome"] = "**Failed**" if failed else "Yes" if "gap" in found else "Refused"
+            found["outcome"] = "**Failed**" if failed else found.get("proviso", "Yes") if "gap" in found else "Refused"
             results[found["engine"], found["dtype"], found["family"]][found["bridge"]] = found
         elif failed:
             sys.exit(f"{case.attrib['name']} failed without a result.")

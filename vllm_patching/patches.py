@@ -43,7 +43,7 @@ def _takes_adapters(name: str, module: Any, supported: Any) -> bool:
     if not left_alone and is_supported_lora_module(name, module, supported):
         _adapted_layers.add(module)
     # Under a second name too, or 0.32 would call the bare layer there, as it does Qwen's shared_expert_gate.
-    return module in _adapted_layers
+    return module in _adapted_layers and not name.endswith(".base_layer")
 
 
 def _keep_plain_weights(layer: Any, remove_weight: bool) -> None:

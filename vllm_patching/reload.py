@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 from vllm.lora.layers import BaseLayerWithLoRA
 from vllm.model_executor.layers.attention import Attention, MMEncoderAttention, is_deferred_attention_layer
+from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.model_executor.model_loader import weight_utils
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
@@ -40,12 +42,16 @@ def reload(model: Any, config: Any, tensors: Iterator[tuple[str, Tensor]]) -> se
 
 def deriving_layers(model: nn.Module) -> list[str]:
     """The modules that compute tensors of their own from the weights after a load, as latent attention does."""
-    return [
-        name or type(model).__name__
-        for name, module in model.named_modules()
-        if callable(getattr(module, "process_weights_after_loading", None))
-        and not isinstance(module, Attention | MMEncoderAttention | QuantizeMethodBase)
-    ]
+    return [name or type(model).__name__ for name, module in model.named_modules() if _derives(module)]
+
+
+def _derives(module: nn.Module) -> bool:
+    """Plain attention's hook only resets scales, and an embedding's only chooses a CPU's kernel, as patches.py does."""
+    if isinstance(module, Attention | MMEncoderAttention | QuantizeMethodBase | VocabParallelEmbedding):
+        return False
+    if isinstance(module, MoERunner):  # It may join the router to the shared expert's gate.
+        return bool(module._fse_fuse_gate)
+    return callable(getattr(module, "process_weights_after_loading", None))
 
 
 @contextmanager

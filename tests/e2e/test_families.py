@@ -4,6 +4,7 @@ scripts/families_table.py makes the table in docs/tested.md from these tests' re
 """
 
 import random
+import re
 from statistics import fmean, median
 
 import pytest
@@ -84,6 +85,12 @@ def expected_remedy(server, kind):
     return None
 
 
+def targets_that_the_refusal_names(server, kind):
+    with raising("checksum_differs", Refused) as refusal, bridge_to(server, kind):
+        pass
+    return tuple(re.search("--lora-target-modules (.*),", refusal.value.remedy)[1].split())
+
+
 def assert_refused_unharmed(server, kind, remedy):
     before, _ = server.generate(PROMPT, max_tokens=4, seed=0)
     with pytest.raises((UserError, Refused)) as refusal, bridge_to(server, kind):
@@ -129,8 +136,12 @@ def test_a_bridge_serves_the_checkpoint_or_names_one_that_does(served, kind, tmp
         assert_refused_unharmed(served, kind, remedy)
         return
 
+    flags = {}
+    if (engine, served.family) == ("vLLM 0.35", "phi3") and "lora" in kind:  # It has no LoRA for qkv_proj there.
+        flags["lora_target_modules"] = targets_that_the_refusal_names(served, kind)
+        results.append(("proviso", "Named targets"))
     torch.manual_seed(0)  # For a new adapter.
-    with bridge_to(served, kind) as bridge:
+    with bridge_to(served, kind, **flags) as bridge:
         train(served, bridge, kind)
         bridge.model.save(tmp_path / "saved")
         answers, _ = served.generate(PROMPT, n=4, max_tokens=16, ignore_eos=True, seed=0)

@@ -56,6 +56,7 @@ USED = {
         *("w13_weight", "w2_weight", "w13_bias", "w2_bias", "unquantized_backend", "select_unquantized_moe_backend"),
     ],
     "model_executor.layers.fused_moe.config": ["is_lora_enabled"],
+    "model_executor.layers.fused_moe.runner.moe_runner": ["_fse_fuse_gate"],
     "model_executor.layers.mamba.ops.cpu.gdn_attention": ["_causal_conv1d_fwd_cpu", "_causal_conv1d_update_cpu"],
     "model_executor.models.gpt_oss": ["_load_unquantized_expert"],
     "model_executor.models.interfaces": ["_tower_model_names"],
