@@ -180,7 +180,7 @@ def test_a_whole_run_resumes_and_grpo_eval_scores_its_adapter_on_the_4_bit_base(
     start("grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", model=model_folder("qwen2"), **flags | FOUR).succeeds()
     start("grpo-run", resume=True, save_path="run", training_steps=3).succeeds()
     steps, _ = read_metrics(tmp_path / "run")
-    assert len(steps) == 3 and all(each["grad_norm"] > 0 and each["sync/probe_gap"] < 1e-4 for each in steps)
+    assert len(steps) == 3 and all(each["train/grad_norm"] > 0 and each["sync/probe_gap"] < 1e-4 for each in steps)
 
     adapter = tmp_path / "run/adapter_step_3"
     texts = {
