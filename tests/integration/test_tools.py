@@ -4,6 +4,7 @@ import json
 import logging
 from collections import Counter
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoTokenizer
@@ -13,10 +14,11 @@ from grpo_trainer.config.tasks import GroupOptions
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.net.async_client import AsyncClient, open_session
+from grpo_trainer.wire.prompts import REPLY_PATH, Reply
 from tests.support.caller import ANSWER, CALLS, TOOLS, save_caller
 from tests.support.errors import raising
 from tests.support.in_process import InProcess, running_task
-from tests.support.roles import ROOT
+from tests.support.roles import ROOT, Server
 from tests.support.templates import FOLDER
 
 REWARDS = """
@@ -77,15 +79,22 @@ RESULTS = {
 RUNS = {"add": [["add", 2, 40]], "raising": [["add", 2, 13]], "parallel": [["look_up", "Zoë"], ["look_up", "Ann"]]}
 
 
+@pytest.fixture(scope="module")
+def vllm_caller(caller, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("serve"), caller, "vllm")
+    yield server.ready()
+    server.stop()
+
+
 @pytest.fixture(params=["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
-def connect(request, caller, start):
+def connect(request):
     @asynccontextmanager
     async def connect():
         if request.param == "transformers":
             yield request.getfixturevalue("embedded")
         else:
             async with open_session() as session:
-                yield AsyncClient(session, "it", start("grpo-serve", model=caller, engine="vllm").ready().url)
+                yield AsyncClient(session, "it", request.getfixturevalue("vllm_caller").url)
 
     return connect
 
@@ -122,6 +131,7 @@ async def test_a_called_function_runs_and_its_result_is_in_the_next_prompts_ids(
     runs = sorted(map(json.loads, (tmp_path / "calls.jsonl").read_text().splitlines()))
     assert runs == sorted(run for kind in answered.elements() for run in RUNS.get(kind, [])) and len(answered) == 6
     assert caplog.text.count("the tool add failed") == 1 and "a probe call survives" in caplog.text
+    assert "the tools are add, look_up" in caplog.text
     print(f"{len(episodes)} episodes; answered {dict(answered)}; {len(runs)} runs of a function")
 
 
@@ -158,6 +168,55 @@ async def test_a_tool_that_hangs_costs_its_episode_and_one_that_exits_does_not(e
     episodes = await play(embedded, 32, **flags | {"tool_timeout": 1.0, "reward": GRADERS[:1]})
     assert {each.failure for each in episodes} == {None, "look_up() took over --tool-timeout, 1 s"}
     assert error("SystemExit: 40") in [message["content"] for each in episodes for message in each.messages]
+
+
+UNRULY = """
+import asyncio, dataclasses, sys
+
+@dataclasses.dataclass
+class Pair:
+    a: int
+    def __post_init__(self): assert self.a > 0, "too small"
+
+async def _leave(): sys.exit(3)
+
+def checks(pair: Pair): pass
+async def exits_in_a_task(): await asyncio.create_task(_leave())
+async def cancels_itself(): asyncio.current_task().cancel(); await asyncio.sleep(9)
+def interrupts(): raise KeyboardInterrupt
+"""
+
+
+@pytest.mark.anyio
+async def test_whatever_a_tool_or_its_arguments_class_raises_goes_to_the_model(embedded, flags, tmp_path):
+    """The model's first turn is read as calls of these tools."""
+    (tmp_path / "t.py").write_text(UNRULY)
+    arguments = {"checks": {"pair": {"a": 0}}, "exits_in_a_task": {}, "cancels_itself": {}, "interrupts": {}}
+    calls = [{"function": {"name": name, "arguments": each}} for name, each in arguments.items()]
+    replies = [Reply({"role": "assistant", "content": "", "tool_calls": calls})]
+
+    async def call(method, path, body, reply_type):
+        return replies.pop() if path == REPLY_PATH and replies else await embedded.call(method, path, body, reply_type)
+
+    [episode] = await play(SimpleNamespace(call=call), 1, **flags | {"reward": GRADERS[:1], "max_turns": 2})
+    errors = [json.loads(each["content"])["error"] for each in episode.messages if each["role"] == "tool"]
+    kinds = ["AssertionError", "RuntimeError", "CancelledError", "KeyboardInterrupt"]
+    assert ([each.partition(":")[0] for each in errors], episode.failure) == (kinds, None)
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_frameworks_agent_runs_the_function_that_the_model_calls(connect, caller, flags):
+    agent = {"tools": (), "agent": f"{ROOT}/tests/support/framework_agent.py:solve", "max_turns": 64}
+    async with connect() as server:
+        episodes = await play(server, 32, **flags | agent | {"reward": GRADERS[:1]})
+    tokenizer, answered = AutoTokenizer.from_pretrained(caller), 0
+    for sample in (sample for episode in episodes for sample in episode.samples):
+        for after in tokenizer.decode(sample.tokens).split(f"{CALLS['add']}</tool_call><|im_end|>")[1:]:
+            assert not after or after.startswith("\n<|im_start|>user\n<tool_response>\n42\n</tool_response>")
+            answered += bool(after)
+    print(f"{answered} calls answered; forks {Counter(cause for each in episodes for cause in each.forks)}")
+    assert answered
 
 
 @pytest.mark.anyio

@@ -16,7 +16,7 @@ from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
 from grpo_trainer.envs.task import Task
-from grpo_trainer.envs.tools.toolbox import BadCall, load_tools, name_in
+from grpo_trainer.envs.tools.toolbox import BadCall, Tool, load_tools, name_in
 from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog
@@ -43,6 +43,7 @@ class ToolUse:
         self._timeout_seconds = options.tool_timeout
         self._failures = FailureLog()
         self._has_told = False
+        log.info("the tools are %s", ", ".join(self._tools), extra=NEWS)
 
     async def __call__(self, problem: Problem, policy: Policy) -> Episode:
         """A call of a tool that is only a schema ends the episode too, and is left to the graders."""
@@ -87,10 +88,7 @@ class ToolUse:
         """A plain function's result, or an async one's coroutine."""
         if name not in offered:
             return _error(f"There is no tool {name!r}. The tools are {', '.join(map(str, offered))}.")
-        try:
-            return await self._run(name, partial(_called, self._tools[name].bound(call["function"]["arguments"])))
-        except BadCall as error:
-            return _error(f"{name}: {error}")
+        return await self._run(name, partial(_called, name, self._tools[name], call["function"]["arguments"]))
 
     async def _finish(self, name: str, started: str | Awaitable[Any]) -> str:
         return started if isinstance(started, str) else await self._run(name, partial(_awaited, started))
@@ -107,7 +105,11 @@ class ToolUse:
                 return _error(error.failure.cause)
 
 
-def _called(function: Callable[[], Any]) -> str | Awaitable[Any]:
+def _called(name: str, tool: Tool, arguments: dict[str, Any]) -> str | Awaitable[Any]:
+    try:
+        function = tool.bound(arguments)  # This runs users' code too, such as a dataclass's __post_init__.
+    except BadCall as error:
+        return _error(f"{name}: {error}")
     return result if inspect.isawaitable(result := function()) else _as_text(result)
 
 
