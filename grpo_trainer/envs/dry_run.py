@@ -4,6 +4,7 @@ import asyncio
 import textwrap
 
 from grpo_trainer.config.tasks import GroupOptions
+from grpo_trainer.data.layout import RESERVED
 from grpo_trainer.data.tables import column_key
 from grpo_trainer.envs.producer import GroupProducer
 from grpo_trainer.envs.runner import open_runner
@@ -29,7 +30,7 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
         open_runner(options, task, AsyncClient(session, "grpo-serve", server_url)) as runner,
     ):
         producer, tied = GroupProducer(options, task, runner, session), 0
-        _show_columns(task, runner.rubric)
+        _show_columns(task, runner.rubric, options.agents.has_agent)
         runner.tell = lambda note: print(_visible(f"=== {note}"))
         for number in range(1, PROMPTS + 1):
             group = await producer.next_group()
@@ -41,17 +42,19 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
     print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
 
 
-def _show_columns(task: Task, rubric: Rubric) -> None:
+def _show_columns(task: Task, rubric: Rubric, has_agent: bool) -> None:
     if task.column_uses:
         print("=== columns")
     for column, use in task.column_uses.items():
         takers = [name for name, part in rubric.parts.items() if _takes(part.grader, column)]
-        uses = [*([f"used as the {use}"] if use else []), *([f"given to {', '.join(takers)}"] if takers else [])]
+        uses = [f"used as the {use}"] if use and not (has_agent and use == "tools") else []
+        uses += ["offered to the agent"] if has_agent and column not in RESERVED else []
+        uses += [f"given to {', '.join(takers)}"] if takers else []
         print(_indented(f"{column!r}: {'; '.join(uses) or 'ignored'}"))
 
 
 def _takes(grader: object, column: str) -> bool:
-    if column_key(column) in ("prompt", "answer", "completion", "completion_ids"):  # Those arguments are our own.
+    if column_key(column) in RESERVED:  # Those arguments are our own.
         return False
     if not isinstance(grader, LocalGrader) or grader.signature.takes_any:
         return True

@@ -46,15 +46,15 @@ def assert_trained_on_two_calls(steps):
 
 
 def test_an_agent_of_two_calls_raises_held_out_accuracy_by_a_quarter(start, tmp_path):
-    run = start("grpo-run", *FLAGS.split(), agent=f"{EXAMPLE}:solve", model_name=BASE, save_path="run", seed=0)
-    run.succeeds(seconds=3600)
+    flags = {"agent": f"{EXAMPLE}:solve", "training_steps": 12, "seed": 0}
+    start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=3600)
     steps, evaluations = read_metrics(tmp_path / "run")
     assert_trained_on_two_calls(steps)
-    [position] = json.loads((tmp_path / "run/step_20/grpo_trainer.json").read_text())["data_positions"]
+    [position] = json.loads((tmp_path / "run/step_12/grpo_trainer.json").read_text())["data_positions"]
     problems = Arithmetic().train_problems()
     drawn = {terms_of(problem_at(problems, position["seed"], at).prompt) for at in range(position["next_index"])}
     assert drawn and drawn.isdisjoint(HELD_OUT)
-    before, after = (len(solved_by(each)) / len(HELD_OUT) for each in (BASE, tmp_path / "run/step_20"))
+    before, after = (len(solved_by(each)) / len(HELD_OUT) for each in (BASE, tmp_path / "run/step_12"))
     print(f"held out {before:.2f} -> {after:.2f}; by the run's count", [each["eval/accuracy"] for each in evaluations])
     assert after - before >= 0.25
 

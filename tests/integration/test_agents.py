@@ -59,6 +59,29 @@ async def test_a_function_gets_its_row_and_its_key_in_a_fresh_process_and_its_te
     ] * 2
 
 
+WITH_CLIENTS = """
+from openai import OpenAI
+
+client, other = OpenAI(), OpenAI(base_url="http://127.0.0.1:9/v1", api_key="its own")
+
+def solve(prompt, model, tools):
+    client.chat.completions.create(model=model, messages=[{"role": "user", "content": prompt}])
+    return float((other.api_key, tools) == ("its own", [{"name": "look_up"}]))
+"""
+
+
+@pytest.mark.anyio
+async def test_a_client_that_the_file_has_made_gets_each_episodes_key_and_a_rows_tools_are_only_a_column(
+    task_of, tmp_path
+):
+    (tmp_path / "agent.py").write_text(WITH_CLIENTS)
+    flags = {"agent": f"{tmp_path}/agent.py:solve", "chat_template": "add-tools"}
+    async with task_of([{"tools": [{"name": "look_up"}]}], **flags) as (task, runner):
+        group = await runner.scored_group(task.train[0], 2, seed=0)
+    assert [(each.failure, each.reward, each.turns) for each in group.episodes] == [(None, 1, 1)] * 2
+    assert "look_up" not in group.episodes[0].prompt_text
+
+
 @pytest.mark.anyio
 @pytest.mark.parametrize("agent", [{"agent": f"{AGENTS}:as_told"}, COMMAND], ids=["function", "command"])
 async def test_an_agents_reward_takes_the_place_of_the_usual_grader_and_its_text_goes_to_it(task_of, agent):

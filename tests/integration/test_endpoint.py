@@ -365,10 +365,24 @@ async def test_the_runs_sampling_stands_and_the_user_is_told_once(speller, caplo
     async with episodes(InProcess(speller), speller) as episode, episode() as agent:
         for _ in range(2):
             await agent.call([user("One.")], temperature=0, top_p=1, presence_penalty=2, max_completion_tokens=1)
+        await agent.call([user("One.")], {"ignore_eos": True}, max_tokens=99, user="Ann", tool_choice="auto")
     assert_trains_its_log_once(agent, load(speller))
-    assert [len(ids) for _, ids, _ in agent.log] == [1, 1]
-    told = [each.message for each in caplog.records if "the agent asks" in each.message]
-    assert len(told) == 2 and "presence_penalty 2" in told[0] and "temperature 0" in told[1] and "0.8" in told[1]
+    assert [len(ids) for _, ids, _ in agent.log[:2]] == [1, 1]
+    assert sorted(each.message for each in caplog.records if "the agent asks" in each.message) == [
+        "the agent asks for ignore_eos True; the endpoint ignores that",
+        "the agent asks for presence_penalty 2; the endpoint ignores that",
+        "the agent asks for temperature 0; the endpoint uses the run's, 0.8",
+        "the agent asks for up to 99 tokens; --max-new-tokens allows 6",
+    ]
+
+
+async def test_a_stop_text_is_left_out_of_a_reply_with_reasoning(speller):
+    async with episodes(InProcess(speller), speller) as episode, episode() as agent:
+        for text, expected in [("Hm.</think>So. Result:\n", ("Hm.", "So.")), ("Hm. Result:\n", ("Hm.", ""))]:
+            agent.server.hook = writing(agent.tokenizer, text)
+            request = {"model": "m", "messages": [user("One.")], "stop": "Result:\n", "extra_body": THINKING}
+            message = (await agent.client.chat.completions.create(**request)).choices[0].message
+            assert (message.reasoning_content.strip(), message.content.strip()) == expected
 
 
 async def refusal(call):
@@ -393,7 +407,7 @@ async def test_a_key_serves_its_own_episode_and_dies_with_it(speller):
     assert (first.policy.episode().turns, second.policy.episode().turns) == (1, 0)
 
 
-async def test_a_bad_call_gets_an_error_and_the_episode_goes_on(speller):
+async def test_a_bad_call_gets_an_error_and_the_episode_goes_on(speller, caplog):
     nested = []
     for _ in range(40):
         nested = [nested]
@@ -406,6 +420,7 @@ async def test_a_bad_call_gets_an_error_and_the_episode_goes_on(speller):
             ({"tools": [{"type": "web_search"}]}, (422, "request_invalid")),
             ({"max_tokens": 0}, (422, "request_invalid")),
             ({"functions": [{"name": "add"}]}, (400, "option_unsupported")),
+            ({"chat_template_kwargs": {"tools": TOOLS}}, (400, "option_unsupported")),
             ({"messages": [user(nested)]}, (400, "over_limit")),
             ({"messages": [user([image])]}, (400, "chat_refused")),
             ({"chat_template_kwargs": {"tokenize": True}}, (400, "chat_refused")),
@@ -419,6 +434,7 @@ async def test_a_bad_call_gets_an_error_and_the_episode_goes_on(speller):
         await agent.call([user("One.")], n=2)
         assert await refusal(agent.call([user("Two.")])) == (400, "too_many_turns")
     assert assert_trains_its_log_once(agent, load(speller)).is_cut_off
+    assert caplog.text.count("the endpoint refused a call") == 7  # One for each code.
 
 
 async def test_an_agent_that_fails_on_an_opening_that_is_too_long_has_its_problem_passed_over(speller):

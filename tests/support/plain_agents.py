@@ -34,7 +34,7 @@ def text_length(completion):
 
 def two_calls(prompt):
     first = ask(prompt)
-    return noise(first + ask(prompt, first, "More."))
+    return noise(prompt + first + ask(prompt, first, "More."))  # Of two empty replies alone it would be 0.
 
 
 async def echo(prompt, answer, level, base_url, api_key, model):

@@ -28,14 +28,13 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_tokens": (0,),
     "top_logprobs": (0,),
     "logit_bias": ({},),
-    "seed": (),
-    "reasoning_effort": (),
-    "structured_outputs": (),
     "tool_choice": ("auto", "none"),
     "parallel_tool_calls": (True,),
     "response_format": ({"type": "text"},),
 }
 """Fields that the endpoint does not follow, each with the values that ask for nothing."""
+_LABELS = ("model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+"""Fields that change no reply on any server."""
 
 
 class _Function(Struct):
@@ -76,6 +75,10 @@ class ChatRequest(Struct):
     """This and `return_token_ids` are vLLM's."""
 
     @property
+    def most_tokens(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
     def stop_texts(self) -> list[str]:
         return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
 
@@ -98,8 +101,9 @@ def read_request(fields: Json) -> ChatRequest:
     request.messages = list(map(_for_templates, request.messages))
     if too_deep([request.messages, request.tools, request.chat_template_kwargs]):
         raise Refused(400, f"The request is nested over {NESTING} levels deep.", code="over_limit")
-    if fields.get("functions"):
-        raise Refused(400, "The request has 'functions'", "send them as 'tools'", code="option_unsupported")
+    if fields.get("functions") or (request.chat_template_kwargs or {}).get("tools"):
+        cause = "The request has 'functions', or tools among its chat_template_kwargs"
+        raise Refused(400, cause, "send them as 'tools'", code="option_unsupported")
     return request
 
 
@@ -116,9 +120,14 @@ def _for_templates(message: Json) -> Json:
 
 
 def unfollowed(fields: Json, settings: Json) -> Json:
-    """What a request asks for that the run's sampling `settings` overrule."""
-    followed = _NEUTRAL | {name: (value,) for name, value in settings.items()}
-    return {name: fields[name] for name, values in followed.items() if fields.get(name) not in (None, *values)}
+    """What a request asks for that the endpoint does not know, or that the run's sampling `settings` overrule."""
+    neutral = _NEUTRAL | {name: (value,) for name, value in settings.items()}
+    followed = {*ChatRequest.__struct_fields__, *_LABELS} - neutral.keys()
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in followed and value not in (None, *neutral.get(name, ()))
+    }
 
 
 def whole_reply(request: ChatRequest, choices: list[Choice], model: str) -> Json:

@@ -13,12 +13,12 @@ from contextlib import asynccontextmanager
 import msgspec
 from aiohttp import web
 
-from grpo_trainer.envs.agents.chat import Json, as_events, read_request, unfollowed, whole_reply
+from grpo_trainer.envs.agents.chat import ChatRequest, Json, as_events, read_request, unfollowed, whole_reply
 from grpo_trainer.envs.agents.forks import CAUSES
 from grpo_trainer.envs.agents.session import Session
-from grpo_trainer.envs.rollout import Policy
+from grpo_trainer.envs.rollout import Policy, Sampler
 from grpo_trainer.errors import Refused
-from grpo_trainer.grading.failures import in_brief
+from grpo_trainer.grading.failures import MOST_KINDS, in_brief
 from grpo_trainer.net.ports import LOOPBACK, listen
 from grpo_trainer.net.routes import JSON, error_body, unreadable
 from grpo_trainer.net.server import build_app, json_response, listening
@@ -33,7 +33,7 @@ class Endpoint:
     def __init__(self, base_url: str) -> None:
         self.base_url = base_url
         self._sessions: dict[str, Session] = {}
-        self._warned: set[str] = set()
+        self._told: set[tuple[str, str]] = set()
 
     @asynccontextmanager
     async def session(self, policy: Policy) -> AsyncIterator[Session]:
@@ -49,9 +49,9 @@ class Endpoint:
                 yield session
             finally:
                 del self._sessions[session.api_key]
-        for cause in set(policy.recorder.forks) - self._warned:
-            self._warned.add(cause)
-            log.info("a call has started a new sample, as %s (episode/fork/%s)", CAUSES[cause], cause)
+        for cause in policy.recorder.forks:
+            if self._is_news("fork", cause):
+                log.info("a call has started a new sample, as %s (episode/fork/%s)", CAUSES[cause], cause)
 
     async def handle(self, request: web.Request) -> web.Response:
         """Answer any request."""
@@ -71,6 +71,8 @@ class Endpoint:
                 code="route_unknown",
             )
         except Refused as error:
+            if self._is_news("refusal", error.code):  # An agent may catch the error, and say nothing.
+                log.warning("the endpoint refused a call, and logs no more of this kind: %s", error)
             return json_response(error.status, error_body(error))
 
     async def _chat(self, request: web.Request) -> web.Response:
@@ -83,7 +85,7 @@ class Endpoint:
             chat = read_request(fields := msgspec.json.decode(body, type=Json))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise unreadable(error, body) from None
-        self._warn_of(fields, session.policy)
+        self._warn_of(fields, chat, session.policy.group.sampler)
         answer = await session.answer(chat)
         reply = whole_reply(chat, answer.choices, session.model)
         # A caller that hangs up cancels this handler, and nothing is awaited between here and the reply's writing.
@@ -103,13 +105,20 @@ class Endpoint:
             code="invalid_api_key",
         )
 
-    def _warn_of(self, fields: Json, policy: Policy) -> None:
-        settings = policy.group.sampler.settings
+    def _warn_of(self, fields: Json, chat: ChatRequest, sampler: Sampler) -> None:
+        settings, most = sampler.settings, sampler.options.sampling.max_new_tokens
         for name, value in unfollowed(fields, settings).items():
-            if name not in self._warned:
-                self._warned.add(name)
-                instead = f"the run's, {settings[name]:g}" if name in settings else "none, and samples freely"
-                log.warning("the agent asks for %s %s; the endpoint uses %s", name, in_brief(value), instead)
+            if self._is_news("field", name := name[:60]):
+                instead = f"uses the run's, {settings[name]:g}" if name in settings else "ignores that"
+                log.warning("the agent asks for %s %s; the endpoint %s", name, in_brief(value), instead)
+        if (chat.most_tokens or 0) > most and self._is_news("field", "max_tokens"):
+            log.warning("the agent asks for up to %d tokens; --max-new-tokens allows %d", chat.most_tokens, most)
+
+    def _is_news(self, kind: str, name: str) -> bool:
+        """True the first time, so that the log has each thing once."""
+        if is_new := (kind, name) not in self._told and len(self._told) < MOST_KINDS:
+            self._told.add((kind, name))
+        return is_new
 
 
 @asynccontextmanager

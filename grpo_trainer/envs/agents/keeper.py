@@ -90,12 +90,21 @@ def main() -> NoReturn:
 def _load(setup: Setup) -> Callable[[Job, int], None]:
     if setup.function is None:
         return partial(_exec, setup.command)
+    base_url = os.environ["OPENAI_BASE_URL"]
     function = load_function(setup.function, "--agent", ())
     keyword_caller(function, setup.offered, setup.function)  # It refuses an argument that no episode could give.
-    if openai := sys.modules.get("openai"):
-        with suppress(Exception):  # The client imports most of itself on first use, which each fork would repeat.
-            openai.OpenAI().chat.completions  # noqa: B018
-    return partial(_call, function)
+    return partial(_call, function, _clients_of(base_url))
+
+
+def _clients_of(base_url: str) -> list[Any]:
+    """The openai package's clients of the endpoint that the file has made while it loaded, before there was a key."""
+    with suppress(Exception):  # The package may be absent, or of any version.
+        openai = sys.modules["openai"]
+        # isinstance would ask each object for its class, which makes a lazy one load.
+        clients = [each for each in gc.get_objects() if issubclass(type(each), openai.OpenAI | openai.AsyncOpenAI)]
+        openai.OpenAI().chat.completions  # noqa: B018  It imports much on first use, which each fork would repeat.
+        return [each for each in clients if str(each.base_url).rstrip("/") == base_url]
+    return []
 
 
 def _keep(control: socket.socket, connection: socket.socket, start: Callable[[Job, int], None]) -> None:
@@ -152,8 +161,10 @@ def _exec(command: list[str], job: Job, result_end: int) -> None:
         os.write(2, f"{command[0]}: {error.strerror}".encode())
 
 
-def _call(function: Callable[..., Any], job: Job, result_end: int) -> None:
+def _call(function: Callable[..., Any], clients: list[Any], job: Job, result_end: int) -> None:
     own_this_fork()
+    for client in clients:
+        client.api_key = job.variables["OPENAI_API_KEY"]
     for library in filter(None, map(sys.modules.get, ("numpy.random", "torch"))):
         library.seed()  # Only `random` does so by itself in a fork.
     try:

@@ -101,7 +101,8 @@ class Session:
 
     async def _answer(self, request: ChatRequest) -> Answer:
         policy, count = self.policy, request.n or 1
-        variables = (request.chat_template_kwargs or {}) | ({"tools": request.tools} if request.tools else {})
+        # Only the agent offers tools. A row's are one of its columns, and a deployed agent's server would add none.
+        variables = (request.chat_template_kwargs or {}) | {"tools": request.tools or None}
         opening = policy.group.sampler.prompts.of_call(policy.group.problem, request.messages, variables)
         if request.tools:
             await policy.group.sampler.prompts.require_tools()
@@ -109,8 +110,8 @@ class Session:
         self._require_turns(count)
         self._turns += count
         self._idle_seconds_left = self._options.tool_timeout
-        if wanted := request.max_completion_tokens or request.max_tokens:
-            limit = min(limit, len(prompt.tokens) + wanted)
+        if request.most_tokens:
+            limit = min(limit, len(prompt.tokens) + request.most_tokens)
 
         async def choose() -> Choice:
             turn = await policy.sample(prompt.tokens, limit, request.stop_texts)
@@ -123,11 +124,13 @@ class Session:
 
     async def _read(self, request: ChatRequest, asked: PromptRequest, turn: Turn) -> Choice:
         """A call that cannot be read stays in the text, as on any server."""
-        if not request.tools or request.tool_choice == "none":
+        if request.tool_choice == "none":
             asked = msgspec.structs.replace(asked, chat_template_kwargs=asked.chat_template_kwargs | {"tools": None})
         message = (await self.policy.group.sampler.prompts.parse(asked, turn.prompt, turn.ids)).message
         if stop := next((each for each in request.stop_texts if turn.text.endswith(each)), None):
-            message["content"] = message["content"].partition(stop)[0]
+            last = "content" if message["content"] or "reasoning_content" not in message else "reasoning_content"
+            kept, found, _ = message[last].partition(stop)
+            message[last] = kept if found else kept.removesuffix(stop.strip())  # Beside reasoning, texts are stripped.
         return Choice(turn, message, stop is not None)
 
     def _require_turns(self, count: int) -> None:
