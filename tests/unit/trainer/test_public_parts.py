@@ -35,9 +35,13 @@ def test_a_learner_is_made_stepped_and_saved_with_no_server(model_folder, tmp_pa
 def test_an_example_is_short_and_uses_public_names_only(path):
     nodes = list(ast.walk(ast.parse(path.read_text())))
     ours = [each for each in nodes if isinstance(each, ast.ImportFrom) and each.module.startswith("grpo_trainer")]
-    assert ours and {each.module for each in ours} == {"grpo_trainer.loop"}
-    assert {name.name for each in ours for name in each.names} <= set(import_module("grpo_trainer.loop").__all__)
-    assert not [each.attr for each in nodes if isinstance(each, ast.Attribute) and each.attr.startswith("_")]
+    used = [(each.module, name.name) for each in ours for name in each.names]
+    attributes = [each for each in nodes if isinstance(each, ast.Attribute)]
+    used += [("grpo_trainer", each.attr) for each in attributes if ast.unparse(each.value) == "grpo_trainer"]
+    assert bool(used) == (path.name != "agent.py")  # An agent has nothing of ours in it.
+    for module, name in used:
+        assert module in ("grpo_trainer", "grpo_trainer.loop") and name in import_module(module).__all__
+    assert not [each.attr for each in attributes if each.attr.startswith("_")]
     assert len(path.read_text().splitlines()) <= 60
 
 
