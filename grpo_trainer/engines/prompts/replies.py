@@ -52,8 +52,8 @@ class ReplyParser:
         message |= {name: value for name, value in (("reasoning_content", reasoning), ("tool_calls", calls)) if value}
         if too_deep([[message]]):
             raise ValueError("its arguments are nested too deeply")
-        json.dumps(calls, allow_nan=False, ensure_ascii=False).encode()  # Neither NaN nor half a character can travel.
-        return message
+        # Neither NaN nor half a character can travel, and the keys of Python's dicts must become texts.
+        return json.loads(json.dumps(message, allow_nan=False, ensure_ascii=False).encode())
 
 
 def plain_parser(template: ChatTemplate) -> ReplyParser:

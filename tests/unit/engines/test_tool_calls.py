@@ -149,10 +149,10 @@ HERMES = '<tool_call>\n{"name": "look_up", "arguments": {"code": "a"}}\n</tool_c
         ("gptoss", "No channel.", None, "No channel.", None),
         (
             "lfm2_2_5",
-            "<|tool_call_start|>[look_up(exact=true), look_up(rows=[-1])]<|tool_call_end|><|im_end|>",
+            "<|tool_call_start|>[look_up(exact=true), look_up(rows=[-1, {None: 2}])]<|tool_call_end|><|im_end|>",
             None,
             "",
-            [call(exact=True), call(rows=[-1])],
+            [call(exact=True), call(rows=[-1, {"null": 2}])],
         ),
     ],
 )
@@ -242,6 +242,17 @@ def test_an_unknown_format_is_refused_unless_the_tokenizer_has_a_response_templa
     template.tokenizer.response_template = {"start_anchor": "<s>", "fields": {"content": {}, "tool_calls": calls}}
     assert ProbedTemplate(template, {"results": True}).check.refusal is None
     assert "cannot show a tool's result" in ProbedTemplate(template, {}).check.refusal
+
+
+def test_calls_may_be_a_json_list_as_in_mistrals_earlier_templates():
+    source = (
+        "{{ tools | tojson }}{% for m in messages %}{% if m.tool_calls %}[TOOL_CALLS] "
+        "{{ m.tool_calls | map(attribute='function') | list | tojson }}</s>"
+        "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
+    )
+    template, probe = probed("mistral_medium_3_5", source)
+    assert_round_trip(template, probe)
+    assert probe.check.call_format == "a JSON list after [TOOL_CALLS]" and probe.check.parallel_calls
 
 
 def test_added_tools_leave_other_chats_as_they_were_and_are_added_once():
