@@ -96,7 +96,8 @@ def parse_words(config_type: type[Config], command: str, words: list[str]) -> Co
         if isinstance(value, int) and abs(value) > sys.float_info.max:  # No check of its range could compare it.
             raise UserError(f"{flag(name)} has hundreds of digits", "give a smaller number", code="flag_invalid")
     values = vars(flat)
-    if (values.get("agent") or values.get("agent_command")) and "--max-turns" not in given:
+    has_harness = (values.get("env") or "").startswith("verifiers:")
+    if (values.get("agent") or values.get("agent_command") or has_harness) and "--max-turns" not in given:
         values["max_turns"] = AGENT_MAX_TURNS
     config = config_type.from_flags(**values)
     if adapter and isinstance(config, TrainingOptions):

@@ -1,6 +1,7 @@
 """A model as a grader: it scores a group's episodes side by side, by a rubric, through any OpenAI endpoint."""
 
 import json
+import logging
 import os
 import random
 import re
@@ -20,6 +21,8 @@ from grpo_trainer.grading.failures import in_brief
 from grpo_trainer.grading.remote import Question, RemoteGrader, Setback
 from grpo_trainer.wire.grading import Graded, Item, ScoreRequest
 from grpo_trainer.wire.problems import Messages
+
+log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "JUDGE_API_KEY"
 INSTRUCTIONS = """\
@@ -53,10 +56,11 @@ class Judge(RemoteGrader):
     TITLE = "the judge"
     UNAUTHORISED = f"the judge refuses the key, or the lack of one; set {KEY_VARIABLE}"
 
-    def __init__(self, session: aiohttp.ClientSession, rubric: str, options: GraderOptions) -> None:
+    def __init__(self, session: aiohttp.ClientSession, name: str, rubric: str, options: GraderOptions) -> None:
         assert options.judge_url
         super().__init__(session, options.judge_url, options)
         self._model, self._instructions = options.judge_model, INSTRUCTIONS.format(rubric=rubric)
+        self._name, self._splits = name, 0
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise UserError(f"{KEY_VARIABLE} holds more than a key", "set it to the key alone", code="token_invalid")
@@ -64,6 +68,11 @@ class Judge(RemoteGrader):
     def headers(self) -> dict[str, str]:
         """The roles' own token is not for a stranger's endpoint."""
         return {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
+
+    def note_split(self, cause: str) -> None:
+        self._splits += 1
+        if self._splits.bit_count() == 1:  # Ever more seldom.
+            log.warning("%d group(s) were judged one episode at a time, not side by side, as %s", self._splits, cause)
 
     def quoted(self, refusal: bytearray) -> str:
         return super().quoted(refusal.replace(self._key.encode(), b"[the key]") if self._key else refusal)
@@ -87,7 +96,7 @@ class Judge(RemoteGrader):
             {"role": "user", "content": _as_data(shared | {"episodes": episodes})},
         ]
         body = json.dumps({"model": self._model, "messages": messages}).encode()
-        return Question(body, partial(_read, [ids[text] for text in texts]))
+        return Question(body, partial(_read, self._name, [ids[text] for text in texts]))
 
 
 def _view(item: Item, transcript: Messages) -> dict[str, Any]:
@@ -108,7 +117,7 @@ def _as_data(value: Any) -> str:
     return re.sub(r"<|\[(?=/?[A-Z_]+\])", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _read(ids: list[str], content: bytearray) -> Graded | Setback:
+def _read(name: str, ids: list[str], content: bytearray) -> Graded | Setback:
     """A reply counts whole or not at all: an episode that alone got no score would be punished for the judge's slip."""
     try:
         choice = json.loads(content)["choices"][0]
@@ -122,7 +131,7 @@ def _read(ids: list[str], content: bytearray) -> Graded | Setback:
     if outside := [each.score for each in verdicts.values() if not 0 <= each.score <= 1]:
         return Setback(f"the judge's score is not from 0 to 1: {outside[0]:g}")
     reasons = {at: printable(str(verdicts[key].reason)[:LONGEST_NOTE]) for at, key in enumerate(ids)}
-    return Graded([verdicts[key].score for key in ids], {at: {"judge": each} for at, each in reasons.items() if each})
+    return Graded([verdicts[key].score for key in ids], {at: {name: each} for at, each in reasons.items() if each})
 
 
 def _last_verdicts(text: str, ids: set[str]) -> dict[str, Verdict] | None:

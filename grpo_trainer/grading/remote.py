@@ -72,12 +72,16 @@ class RemoteGrader:
             self._has_worked = True
             return result
         if result.may_be_an_items and (size := len(request.items)) > 1:
+            self.note_split(result.cause)
             return joined(await asyncio.gather(*(self.grade(request.only([at])) for at in range(size))))
         return Graded([Failure(result.cause)] * len(request.items))
 
     def question(self, request: ScoreRequest) -> Question:
         """What to send for these items."""
         return Question(msgspec.json.encode(request), lambda content: _read(content, len(request.items)))
+
+    def note_split(self, cause: str) -> None:
+        """Called when a request has failed whole, before its items are sent alone."""
 
     def headers(self) -> dict[str, str]:
         return request_headers()

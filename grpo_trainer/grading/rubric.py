@@ -90,9 +90,10 @@ async def open_rubric(weights: dict[str, float], options: GraderOptions) -> Asyn
                 graders |= {spec: LocalGrader(pool, spec) for spec in specs}
         session = await held.enter_async_context(open_session())
         graders |= {url: RemoteGrader(session, url, options) for url in filter(is_url, weights)}
-        graders |= {spec: Judge(session, read_rubric(spec), options) for spec in weights if spec.startswith(JUDGE)}
         parts: dict[str, Part] = {}
         for spec, weight in weights.items():
             name = f"{label(spec)}_{len(parts) + 1}" if label(spec) in parts else label(spec)
+            if spec.startswith(JUDGE):
+                graders[spec] = Judge(session, name, read_rubric(spec), options)
             parts[name] = Part(spec, weight, graders[spec])
         yield Rubric(parts)

@@ -1,5 +1,6 @@
 """The ways that --reward names a grader."""
 
+import json
 from pathlib import Path
 
 from grpo_trainer.base.model_files import require_model
@@ -28,7 +29,8 @@ def read_rubric(spec: str) -> str:
     """The text of the file that judge:RUBRIC_FILE names."""
     path, remedy = spec.removeprefix(JUDGE), "give judge: a text file, in UTF-8, that says what a good episode is"
     try:
-        rubric = Path(path).read_text("utf-8-sig").strip()
+        content = Path(path).read_bytes()
+        rubric = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n").strip()
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot read the rubric '{path}' ({error})", remedy, code="file_unreadable") from None
     if not rubric or "\0" in rubric:

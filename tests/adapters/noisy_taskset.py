@@ -3,7 +3,9 @@
 import asyncio
 import json
 import zlib
+from itertools import count
 
+import prime_sandboxes
 import verifiers.v1 as vf
 
 __all__ = ["NoisyEnv", "NoisyTaskset"]
@@ -30,6 +32,9 @@ class NoisyTask(vf.Task[NoisyData]):
 
 class NoisyConfig(vf.TasksetConfig):
     faults: tuple[str, ...] = ()
+    numbers: int = 20
+    topic: str = ""
+    shows_defaults: bool = False
 
 
 class NoisyTaskset(vf.Taskset[NoisyTask, NoisyConfig]):
@@ -38,12 +43,16 @@ class NoisyTaskset(vf.Taskset[NoisyTask, NoisyConfig]):
     def load(self):
         for fault in self.config.faults:
             yield NoisyTask(NoisyData(prompt="Fail.", answer=0, fault=fault), self.config.task)
-        while True:
-            yield from (NoisyTask(NoisyData(prompt=f"Say {at}.", answer=at), self.config.task) for at in range(20))
+        if self.config.shows_defaults:  # Where a task's own code would be sent. Nothing is called.
+            for client in vf.Judge().config, vf.DecisionJudge().config, prime_sandboxes.Config():
+                yield NoisyTask(NoisyData(prompt=client.base_url, answer=0), self.config.task)
+        for at in count():
+            number = at % self.config.numbers
+            yield NoisyTask(NoisyData(name=f"task {at}", prompt=f"Say {number}.", answer=number), self.config.task)
 
 
 class NoisyEnvConfig(vf.EnvConfig):
-    player: vf.AgentConfig = vf.AgentConfig()
+    player: vf.AgentConfig = vf.AgentConfig(model="the author's favourite")
 
 
 class NoisyEnv(vf.Env[NoisyEnvConfig]):

@@ -1,6 +1,7 @@
 """Run by OpenEnv's interpreter: `serve GAME SESSIONS --port N`, or `replay URL`, which plays through its own client."""
 
 import json
+import os
 import sys
 import time
 import zlib
@@ -11,6 +12,7 @@ from openenv import GenericEnvClient
 from openenv.core.env_server import Action, Environment, Observation, State, create_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+from pydantic import create_model
 
 
 class Say(Action):
@@ -19,6 +21,9 @@ class Say(Action):
 
 class Pick(Action):
     number: int
+
+
+Choose = create_model("Action", __base__=Pick)
 
 
 class Told(Observation):
@@ -73,12 +78,14 @@ class Adder(MCPEnvironment):
 GAMES = {
     "words": (Words, Say, Told),
     "numbers": (Numbers, Pick, Told),
+    "numbers of a class named Action": (Numbers, Choose, Told),
     "adder": (Adder, CallToolAction, CallToolObservation),
 }
 
 if sys.argv[1] == "serve":
     app = create_app(*GAMES[sys.argv[2]], max_concurrent_envs=int(sys.argv[3]))
-    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[5]), log_level="warning")
+    pings = dict.fromkeys(("ws_ping_interval", "ws_ping_timeout"), float(os.environ.get("PING_SECONDS", 20)))
+    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[5]), log_level="warning", **pings)
 else:
     with GenericEnvClient(base_url=sys.argv[2]).sync() as client:
         for seed, words in json.load(sys.stdin):

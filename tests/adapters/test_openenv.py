@@ -24,8 +24,9 @@ OFFLINE = {"FASTMCP_CHECK_FOR_UPDATES": "off", "GRADIO_ANALYTICS_ENABLED": "Fals
 def serve(tmp_path):
     started = []
 
-    def serve(game, sessions, port=None):
-        started.append(Service(tmp_path, PYTHON, GAMES, "serve", game, str(sessions), port=port, env=OFFLINE))
+    def serve(game, sessions, port=None, **variables):
+        command = PYTHON, GAMES, "serve", game, str(sessions)
+        started.append(Service(tmp_path, *command, port=port, env=OFFLINE | variables))
         return started[-1].ready()
 
     yield serve
@@ -34,14 +35,15 @@ def serve(tmp_path):
 
 
 class Scripted:
-    """A server whose replies have these texts, in turn."""
+    """A server whose replies have these texts, in turn, and take so many seconds."""
 
-    def __init__(self, server, *texts):
-        self.server, self.texts = server, iter(texts)
+    def __init__(self, server, *texts, seconds=0):
+        self.server, self.texts, self.seconds = server, iter(texts), seconds
 
     async def call(self, method, path, body, reply_type):
         reply = await self.server.call(method, path, body, reply_type)
         if path == "/generate":
+            await asyncio.sleep(self.seconds)
             reply.text, reply.finish_reasons = [next(self.texts)], ["stop"]
         return reply
 
@@ -85,6 +87,14 @@ async def test_a_bad_action_goes_back_to_the_model_and_a_good_one_is_found_in_it
     assert (first.reward, second.reward) == (5, 7)
     assert re.match("Error: number: .*integer", first.messages[2]["content"])
     assert re.match("Error: .*numeral", first.messages[4]["content"])
+
+
+async def test_a_session_lasts_through_a_turn_that_is_longer_than_the_servers_pings(serve, server):
+    """The action's class has the name that a server of tools shows, too."""
+    game = serve("numbers of a class named Action", 1, PING_SECONDS="1.5")
+    async with running_task(Scripted(server, "5", seconds=5), env=f"openenv:{game.url}") as (task, runner):
+        [episode] = (await runner.scored_group(task.train[0], 1, 0)).episodes
+    assert (episode.failure, episode.reward) == (None, 5)
 
 
 async def test_a_server_of_tools_lists_them_and_runs_the_one_that_is_called(serve, server):

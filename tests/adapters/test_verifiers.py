@@ -44,10 +44,30 @@ def test_a_verifiers_environment_trains_two_steps_with_the_rewards_of_its_traces
     assert [reward for _, reward in episodes] == pytest.approx(theirs)
 
 
-def test_a_task_that_comes_twice_is_on_one_side_only():
-    task = load_task(TaskOptions.from_flags(**flags()))
-    train, held_out = ({each.prompt for each in problems} for problems in (task.train, task.held_out))
-    assert (len(train), len(held_out), len(train | held_out)) == (18, 2, 20)
+def test_no_name_size_or_system_prompt_trains_on_a_held_out_task():
+    Path("system.txt").write_text("Be brief.")
+    large = load_task(TaskOptions.from_flags(**flags(size=8000, taskset={"numbers": 4000})))
+    small = load_task(
+        TaskOptions.from_flags(**flags(size=500, taskset={"numbers": 500, "system_prompt": "system.txt"}))
+    )
+    trained = {each.prompt for task in (large, small) for each in task.train}
+    assert len({each.prompt for each in large.held_out}) == 200 and 30 < len(small.held_out) < 70
+    assert trained.isdisjoint(each.prompt for task in (large, small) for each in task.held_out)
+
+
+def test_the_clients_that_a_tasks_code_makes_lead_nowhere(monkeypatch):
+    for name in ("PRIME_INFERENCE_URL", "PRIME_API_BASE_URL"):
+        monkeypatch.delenv(name, raising=False)
+    task = load_task(TaskOptions.from_flags(**flags(size=3, taskset={"shows_defaults": True})))
+    assert [each.prompt.partition(":")[0] for each in task.train] == ["unset"] * 3
+
+
+def test_a_hosted_default_stands_only_where_the_user_names_it():
+    """The word may be in --env-args for another reason."""
+    with raising("hosted_default", naming="player.runtime.type"):
+        load_task(TaskOptions.from_flags(**flags(taskset={"topic": "prime"}, player={"runtime": {}})))
+    judge = {"id": "reference", "base_url": "http://[::1]:1/v1"}
+    assert load_task(TaskOptions.from_flags(**flags(taskset={"task": {"judges": [judge]}}))).train
 
 
 async def test_a_reward_that_raises_or_hangs_fails_its_episode_and_no_process_is_left(server):

@@ -85,6 +85,10 @@ def test_without_reasoning_gym_the_install_command_is_named(monkeypatch):
         load_task(options_for("reasoning-gym:gcd", {}))
 
 
+def test_a_harness_of_verifiers_has_as_many_turns_as_an_agent():
+    assert parse(EnvConfig, "grpo-env", ["--env", "verifiers:any"]).max_turns == 64
+
+
 MINE = """
 from grpo_trainer.envs import Environment, Problem
 

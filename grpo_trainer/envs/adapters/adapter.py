@@ -1,5 +1,6 @@
-"""What the adapters share that play their episodes themselves."""
+"""What the adapters share."""
 
+import hashlib
 from abc import abstractmethod
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
@@ -29,6 +30,11 @@ class Adapter(Environment):
     @abstractmethod
     def open_rollout(self) -> AbstractAsyncContextManager[Rollout]:
         """Connect to the environment, for as long as episodes are played."""
+
+
+def is_held_out(text: str, one_in: int) -> bool:
+    """Whether a problem is kept from training, by its text alone. Stored runs rest on this, so it must not change."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()) % one_in == 0
 
 
 def read_settings(kind: type[Settings], arguments: dict[str, Any], title: str) -> Settings:

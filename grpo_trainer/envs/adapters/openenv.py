@@ -20,7 +20,7 @@ from grpo_trainer.envs.base import MultiTurnEnvironment, Step
 from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy, Rollout
 from grpo_trainer.errors import UserError
-from grpo_trainer.grading.failures import LONGEST_CAUSE
+from grpo_trainer.grading.failures import LONGEST_CAUSE, in_brief
 from grpo_trainer.net.async_client import open_session
 from grpo_trainer.net.connections import most_requests
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
@@ -29,8 +29,8 @@ from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.limits import OBSERVATION_BYTES
 from grpo_trainer.wire.problems import Messages, Problem
 
-TOOL_ACTIONS = ("Action", "CallToolAction", "ListToolsAction")
-"""The titles of the action's schema on a server whose actions are calls of tools."""
+TOOL_ACTIONS = ("CallToolAction", "ListToolsAction")
+"""The titles of the action's schema on a server of tools. Such a server may also name the bare class of all actions."""
 CLOSE_SECONDS = 5.0
 
 
@@ -156,8 +156,11 @@ class _Game(MultiTurnEnvironment):
     """One session."""
 
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, schema: dict[str, Any]) -> None:
-        self._socket, self._schema, self._opening = socket, schema, ""
-        self._has_tools = schema.get("title") in TOOL_ACTIONS
+        fields = {name: each for name, each in schema.get("properties", {}).items() if name != "metadata"}
+        self._socket, self._schema, self._opening = socket, schema | {"properties": fields}, ""
+        self._has_tools = schema.get("title") in TOOL_ACTIONS or (schema.get("title") == "Action" and not fields)
+        self._inbox = asyncio.Queue[aiohttp.WSMessage | None]()
+        self._listening = asyncio.create_task(self._listen())
 
     def train_problems(self) -> list[Problem]:
         return []
@@ -169,8 +172,7 @@ class _Game(MultiTurnEnvironment):
                 tools = _compact((await self._ask("step", {"type": "list_tools"}))["observation"].get("tools"))
                 form = f'{{"tool_name": NAME, "arguments": {{...}}}}, which calls one of these tools: {tools}'
             else:
-                fields = {name: each for name, each in self._schema.get("properties", {}).items() if name != "metadata"}
-                form = f"which has this schema: {_compact(self._schema | {'properties': fields})}"
+                form = f"which has this schema: {_compact(self._schema)}"
         except _ActionRefused as error:
             raise _failed(f"OpenEnv refused the reset: {error}") from None
         self._opening = f"Reply with your next action, as one JSON object, {form}\n\n{_shown(first)}"
@@ -192,10 +194,17 @@ class _Game(MultiTurnEnvironment):
             with suppress(aiohttp.ClientError, ConnectionError, TimeoutError):
                 async with asyncio.timeout(CLOSE_SECONDS):
                     await self._socket.send_json({"type": "close"})
-                    async for _ in self._socket:
-                        pass
+                    await self._listening
         finally:
+            self._listening.cancel()
             await self._socket.close()
+
+    async def _listen(self) -> None:
+        """Read the socket all along. Only a read answers the server's pings, and without answers it hangs up."""
+        with suppress(ConnectionError):
+            async for message in self._socket:
+                self._inbox.put_nowait(message)
+        self._inbox.put_nowait(None)
 
     def _action_in(self, completion: str) -> dict[str, Any]:
         """The reply's last JSON object. Where an action has one required field, a reply without any is its value."""
@@ -209,9 +218,10 @@ class _Game(MultiTurnEnvironment):
     async def _ask(self, kind: str, data: dict[str, Any]) -> dict[str, Any]:
         with suppress(ConnectionError):  # A server that is full says so and hangs up, and that is still to be read.
             await self._socket.send_json({"type": kind, "data": data})
-        message = await self._socket.receive()
+        if (message := await self._inbox.get()) is None:
+            raise _failed(f"OpenEnv hung up, with code {self._socket.close_code}")
         if message.type is not aiohttp.WSMsgType.TEXT:
-            raise _failed(f"OpenEnv ended the session: {message.type.name} {message.data}")
+            raise _failed(f"OpenEnv sent no text: {in_brief(message.data)}")
         try:
             reply = json.loads(message.data)
             said = dict(reply["data"])

@@ -1,7 +1,7 @@
 """--env reasoning-gym:NAME: problems that are generated as they are needed."""
 
-import hashlib
 import logging
+import math
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -9,6 +9,7 @@ from random import Random
 
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.tables import LazyList
+from grpo_trainer.envs.adapters.adapter import is_held_out
 from grpo_trainer.envs.base import Environment
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.grading.reasoning_gym import Entry, columns_of, open_dataset
@@ -24,6 +25,7 @@ SMALLER_SIZES = {"acre": 10_000, "word_ladder": 20_000}
 HELD_OUT = 200
 HELD_OUT_ONE_IN = 5
 MOST_REDRAWS = 200
+MOST_FAILURES_IN_A_ROW = 20
 EVALUATING = {
     *("binary_matrix", "n_queens", "spiral_matrix", "string_insertion"),
     *("countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"),
@@ -43,6 +45,7 @@ class ReasoningGym(Environment):
         size = min((SMALLER_SIZES.get(each, SIZE) for each in names), default=SIZE)
         self._name, self._dataset = name, open_dataset(name, {"seed": 0, "size": size} | given)
         self._held_out_count = HELD_OUT if options.eval_limit is None else options.eval_limit
+        self._failures = self._failures_in_a_row = 0
         self.graders = (REASONING_GYM + name,)
         from reasoning_gym.utils import SYSTEM_PROMPTS
 
@@ -63,7 +66,7 @@ class ReasoningGym(Environment):
         for index in range(min(len(self._dataset), 4 * HELD_OUT_ONE_IN * self._held_out_count)):
             if len(found) == self._held_out_count:
                 break
-            if _is_held_out(entry := self._entry(index)):
+            if (entry := self._entry(index)) and is_held_out(entry["question"], HELD_OUT_ONE_IN):
                 found.setdefault(entry["question"], self._problem(entry))
             waiting.say(f"reasoning-gym to make {self._held_out_count} held-out problems; see --eval-limit", news=True)
         return list(found.values())
@@ -71,7 +74,7 @@ class ReasoningGym(Environment):
     def _train_problem(self, index: int) -> Problem:
         redraws = Random(index)
         for _ in range(MOST_REDRAWS):
-            if not _is_held_out(entry := self._entry(index)):
+            if (entry := self._entry(index)) and not is_held_out(entry["question"], HELD_OUT_ONE_IN):
                 return self._problem(entry)
             index = redraws.randrange(len(self._dataset))
         raise UserError(
@@ -80,22 +83,29 @@ class ReasoningGym(Environment):
             code="no_problems",
         )
 
-    def _entry(self, index: int) -> Entry:
+    def _entry(self, index: int) -> Entry | None:
+        """None where the generator gives up, as some do now and then. To end the run would end every resume there."""
         try:
             with redirect_stdout(sys.stderr):  # Some tasks print, and grpo-eval's output may be JSON.
-                return self._dataset[index]
-        except Exception as error:  # A generator that finds no problem gives up in a way of its own.
+                entry = self._dataset[index]
+        except Exception as error:  # Each gives up in a way of its own.
+            self._note_failure(f"{type(error).__name__}: {error}")
+            return None
+        self._failures_in_a_row = 0
+        return entry
+
+    def _note_failure(self, cause: str) -> None:
+        self._failures += 1
+        self._failures_in_a_row += 1
+        if self._failures_in_a_row >= MOST_FAILURES_IN_A_ROW:
             raise UserError(
-                f"reasoning-gym's {self._name} cannot make its problem {index} ({type(error).__name__}: {error})",
+                f"reasoning-gym's {self._name} cannot make its problems ({cause})",
                 "change its settings in --env-args",
                 code="env_args_invalid",
             ) from None
+        if math.log10(self._failures).is_integer():  # Ever more seldom.
+            log.warning("passed over %d problem(s) that %s could not make (%s)", self._failures, self._name, cause)
 
     def _problem(self, entry: Entry) -> Problem:
         chat = [{"role": "system", "content": self._system_prompt}, {"role": "user", "content": str(entry["question"])}]
         return Problem(chat, "" if entry["answer"] is None else str(entry["answer"]), columns_of(entry))
-
-
-def _is_held_out(entry: Entry) -> bool:
-    """Stored runs rest on this rule, so it must never change."""
-    return int.from_bytes(hashlib.sha256(entry["question"].encode()).digest()) % HELD_OUT_ONE_IN == 0

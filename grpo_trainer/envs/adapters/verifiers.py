@@ -4,7 +4,6 @@ The package runs in a process of its own, which is verifiers_worker.py.
 """
 
 import asyncio
-import hashlib
 import itertools
 import json
 import os
@@ -21,7 +20,7 @@ import msgspec
 
 from grpo_trainer.base.logs import printable
 from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.envs.adapters.adapter import Adapter, read_settings
+from grpo_trainer.envs.adapters.adapter import Adapter, is_held_out, read_settings
 from grpo_trainer.envs.agents.endpoint import Endpoint, open_endpoint
 from grpo_trainer.envs.agents.processes import openai_variables
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy, Rollout
@@ -32,7 +31,10 @@ from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.problems import Problem
 
-MOST_HELD_OUT = 200
+HELD_OUT = 200
+HELD_OUT_ONE_IN = 10
+LABELS = ("id", "name", "system_prompt")
+"""Fields that do not make another problem of a task that has a prompt."""
 AT_ONCE = 16
 """Each episode is a process or more, which import the openai package anew."""
 EXIT_SECONDS = 10.0
@@ -46,7 +48,7 @@ class Settings(msgspec.Struct):
 
 
 class Verifiers(Adapter):
-    """A taskset's tasks are the problems. A tenth of them are held out, by their hash."""
+    """A taskset's tasks are the problems. One in ten is held out, by its hash, so whatever `size` is."""
 
     def __init__(self, name: str, options: TaskOptions) -> None:
         if options.system_prompt is not None:
@@ -61,26 +63,36 @@ class Verifiers(Adapter):
         config = {key: value for key, value in given.items() if key not in Settings.__struct_fields__}
         self._worker = _Worker(settings.python)
         tasks = self._worker.load({"id": name, "config": config, "size": settings.size, "max_turns": options.max_turns})
-        keys = [hashlib.sha256(json.dumps(task["data"], sort_keys=True).encode()).digest() for task in tasks]
-        held_out = set(sorted(set(keys))[: min(len(set(keys)) // 10, MOST_HELD_OUT)])
-        self._problems: dict[bool, list[Problem]] = {False: [], True: []}
+        keys = [_identity(task["data"]) for task in tasks]
+        has_spare = len(set(keys)) >= HELD_OUT_ONE_IN
+        self._train: list[Problem] = []
+        self._held_out: dict[str, Problem] = {}
         for index, (task, key) in enumerate(zip(tasks, keys, strict=True)):
             answer = task["data"].get("answer")
             problem = Problem(
                 task["prompt"], "" if answer is None else str(answer), {"task": task["data"], "idx": index}
             )
-            self._problems[key in held_out].append(problem)
+            if has_spare and is_held_out(key, HELD_OUT_ONE_IN):
+                self._held_out.setdefault(key, problem)
+            else:
+                self._train.append(problem)
 
     def train_problems(self) -> list[Problem]:
-        return self._problems[False]
+        return self._train
 
     def eval_problems(self) -> list[Problem]:
-        return self._problems[True]
+        return list(self._held_out.values())[: self._options.eval_limit or HELD_OUT]
 
     @asynccontextmanager
     async def open_rollout(self) -> AsyncIterator[Rollout]:
         async with open_endpoint() as endpoint, self._worker.serving():
             yield _Harness(self._worker, endpoint, self._options)
+
+
+def _identity(data: dict[str, Any]) -> str:
+    """What is equal for two tasks that pose the same problem."""
+    labels = LABELS if data.get("prompt") else ()
+    return json.dumps({name: value for name, value in data.items() if name not in labels}, sort_keys=True)
 
 
 class _Harness:
@@ -185,16 +197,14 @@ class _Worker:
 
 
 def _variables(python: str) -> dict[str, str]:
-    """The worker's environment, in which a client that is left to its defaults has a URL that leads nowhere."""
-    nowhere = "unset://name-a-base-url-in-env-args"
+    """The worker's environment. uv is beside its interpreter, and fetches no other Python."""
     unproxied = {name: value for name, value in openai_variables("", "", "").items() if name.lower() == "no_proxy"}
-    defaults = {"PRIME_INFERENCE_URL": nowhere, "OPENAI_BASE_URL": nowhere, "UV_PYTHON_DOWNLOADS": "never"}
     paths = {
         "PATH": [os.path.dirname(python), os.environ.get("PATH")],
         "PYTHONPATH": [os.environ.get("PYTHONPATH"), os.getcwd()],  # A taskset may be a file in the working folder.
     }
     joined = {name: os.pathsep.join(filter(None, folders)) for name, folders in paths.items()}
-    return defaults | without_token() | unproxied | joined
+    return {"UV_PYTHON_DOWNLOADS": "never"} | without_token() | unproxied | joined
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:

@@ -20,6 +20,7 @@ from urllib.parse import urlsplit
 Json = dict[str, Any]
 EXIT_SECONDS = 8.0
 HOSTED_RUNTIMES = ("prime", "modal", "e2b")
+NOWHERE = "unset://name-a-base-url-in-env-args"
 
 
 class Refusal(Exception):
@@ -28,6 +29,8 @@ class Refusal(Exception):
 
 def load(setup: Json) -> Any:
     """The environment, with no default that would reach a hosted service, or run the model's commands here."""
+    for name in ("PRIME_INFERENCE_URL", "OPENAI_BASE_URL"):  # For clients that a task's code makes.
+        os.environ.setdefault(name, NOWHERE)
     try:
         import verifiers.v1 as vf
         from verifiers.v1.configs.agent import agent_config_fields
@@ -35,6 +38,8 @@ def load(setup: Json) -> Any:
     except ImportError as error:
         remedy = """run pip install 'verifiers==0.4.*' uv, or name another interpreter: --env-args '{"python": PATH}'"""
         raise Refusal(f"{sys.executable} has no verifiers 0.4 ({error})", remedy, "not_installed") from None
+    vf.DecisionJudgeConfig.model_fields["base_url"].default = NOWHERE  # It heeds no variable.
+    vf.DecisionJudgeConfig.model_rebuild(force=True)
 
     given = setup["config"] | {"taskset": setup["config"].get("taskset", {}) | {"id": setup["id"]}}
     seats = agent_config_fields(vf.resolve_env_config(json.loads(json.dumps(given))))
@@ -44,20 +49,21 @@ def load(setup: Json) -> Any:
             "leave one, and give each other seat a client and a model in --env-args",
             "env_args_invalid",
         )
-    is_local_by_choice = {name: "runtime" in given.get(name, {}) for name in seats}
     for name, seat in seats.items():
         ours: Json = {"runtime": {"type": "subprocess"}} if seat.runtime.type in HOSTED_RUNTIMES else {}
         if seat.harness is None and default_agent_harness(setup["id"]).id == "bash":
             ours["harness"] = {"id": "null"}
         if name in playing:
-            ours["max_turns"] = min(seat.max_turns or setup["max_turns"], setup["max_turns"])
-            ours["retries"] = {"max_retries": 0}  # The endpoint would record every try as one episode.
+            ours["retries"] = {"max_retries": 0, "rules": []}  # The endpoint would record every try as one episode.
         given[name] = ours | given.get(name, {})
+        if name in playing:  # Its calls are routed by the model's name, and the endpoint allows no more turns.
+            given[name] |= {"model": None, "max_turns": min(seat.max_turns or setup["max_turns"], setup["max_turns"])}
     config = vf.resolve_env_config(given)
-    _refuse_hosted(vf, config, json.dumps(setup["config"]))
+    _refuse_hosted(vf, config, setup["config"])
     for name, seat in agent_config_fields(config).items():
         harness = vf.load_harness(seat.harness or default_agent_harness(setup["id"]))
-        if harness.EXECUTES_CODE and seat.runtime.type == "subprocess" and not is_local_by_choice[name]:
+        is_chosen = _named(setup["config"], (name, "runtime", "type"))
+        if harness.EXECUTES_CODE and seat.runtime.type == "subprocess" and not is_chosen:
             raise Refusal(
                 f"The harness of {setup['id']}'s {name} runs the model's commands",
                 f'say where, as in --env-args \'{{"{name}": {{"runtime": {{"type": "docker"}}}}}}\'',
@@ -66,19 +72,30 @@ def load(setup: Json) -> Any:
     return vf.load_environment(config), playing[0]
 
 
-def _refuse_hosted(vf: Any, config: Any, named: str) -> None:
+def _refuse_hosted(vf: Any, config: Any, given: Json) -> None:
     """A judge, a seat or a tool's server may bring a hosted default of its own. It stands only if the user names it."""
+    has_sandbox = False
     for path, part in _parts(config, ()):
-        hosted = None
         if isinstance(part, vf.BaseClientConfig) and urlsplit(part.base_url).hostname not in ("127.0.0.1", "localhost"):
-            hosted, field = part.base_url, "base_url"
+            field = "base_url"
         elif getattr(part, "type", None) in HOSTED_RUNTIMES and "tunnel" not in path:  # Only they open a tunnel.
-            hosted, field = part.type, "type"
-        if hosted and json.dumps(hosted) not in named:
+            field, has_sandbox = "type", True
+        else:
+            continue
+        if not _named(given, (*path, field)):
             place = ".".join(path)
             raise Refusal(
                 f"{place} would use a hosted service", f"name {place}.{field} in --env-args", "hosted_default"
             )
+    if not has_sandbox:  # An agent that a task's code makes would rent one, and open a tunnel to it.
+        os.environ.setdefault("PRIME_API_BASE_URL", NOWHERE)
+
+
+def _named(given: Any, path: tuple[str, ...]) -> bool:
+    """Whether the user's config has a value at this place."""
+    for name in path:
+        given = dict(_children(given)).get(name)
+    return given is not None
 
 
 def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -86,8 +103,13 @@ def _parts(value: Any, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...],
     if hasattr(type(value), "model_fields"):
         yield path, value
         value = dict(value)
-    for name, each in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        yield from _parts(each, (*path, str(name)))
+    for name, each in _children(value):
+        yield from _parts(each, (*path, name))
+
+
+def _children(value: Any) -> list[tuple[str, Any]]:
+    pairs = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list | tuple) else ()
+    return [(str(name), each) for name, each in pairs]
 
 
 class Player:
@@ -158,7 +180,7 @@ class Player:
         if len(traces) != 1 or not traces[0].agent.trainable:
             return {"failure": f"the seat {self._seat} must play once, and be trainable"}
         [trace] = traces
-        return {"reward": repr(float(trace.reward)), "is_cut_off": (trace.stop_condition or "").startswith("max_")}
+        return {"reward": repr(float(trace.reward)), "is_cut_off": trace.is_truncated or trace.is_timeout}
 
 
 def _described(task: Any) -> Json:

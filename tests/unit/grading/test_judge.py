@@ -12,7 +12,7 @@ from grpo_trainer.config.paths import sources_of
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.grading.rubric import open_rubric
-from grpo_trainer.grading.specs import require_grader
+from grpo_trainer.grading.specs import read_rubric, require_grader
 from grpo_trainer.grading.trial import request_for
 from grpo_trainer.net.ports import LOOPBACK, free_ports
 from grpo_trainer.wire.grading import Failure
@@ -149,7 +149,7 @@ async def test_a_reply_that_cannot_be_read_is_a_graders_error_for_the_whole_grou
         assert [type(each) for each in (await grade(["a", "b"])).grades] == [Failure, Failure]
 
 
-async def test_a_busy_judge_is_asked_again_and_a_group_that_is_too_long_is_judged_one_by_one(judge):
+async def test_a_busy_judge_is_asked_again_and_a_group_that_is_too_long_is_judged_one_by_one(judge, caplog):
     def write(scores, shown):
         status = 429 if len(judge.bodies) == 1 else 400 if len(shown) > 1 else None
         return web.Response(status=status) if status else json.dumps({"scores": scores})
@@ -158,6 +158,14 @@ async def test_a_busy_judge_is_asked_again_and_a_group_that_is_too_long_is_judge
     async with grading(judge) as grade:
         assert (await grade(["a", "b"])).grades == [noise("a"), noise("b")]
     assert [len(each["episodes"]) for each in judge.shown] == [2, 2, 1, 1]
+    assert "not side by side" in caplog.text
+
+
+async def test_two_judges_keep_their_own_reasons(judge, tmp_path):
+    (tmp_path / "other.md").write_text("Be kind.")
+    judge.flags["reward"] += (f"judge:{tmp_path}/other.md",)
+    async with grading(judge) as grade:
+        assert (await grade(["a"])).logged == {0: {"judge": "On a", "judge_2": "On a"}}
 
 
 async def test_the_judge_gets_its_own_key_and_never_the_roles_token_and_no_error_shows_the_key(judge, monkeypatch):
@@ -195,12 +203,18 @@ def test_a_judge_has_no_default_endpoint(words, code, named):
         parse(EnvConfig, "grpo-env", words.split())
 
 
-@pytest.mark.parametrize("content", [None, b" \n", b"caf\xe9", "Be brief.".encode("utf-16-le")])
+@pytest.mark.parametrize("content", [None, b" \n", b"caf\xe9", b"PK\x03\x04\x14\0"])
 def test_a_rubric_that_is_no_text_is_refused(tmp_path, content):
     if content:
         (tmp_path / "r.md").write_bytes(content)
     with raising("file_unreadable", naming="r.md"):
         require_grader(f"judge:{tmp_path}/r.md")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_rubric_reads_the_same_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "r.md").write_bytes(f"{RUBRIC}\r\nNo lists.\r\n".encode(encoding))
+    assert read_rubric(f"judge:{tmp_path}/r.md") == f"{RUBRIC}\nNo lists."
 
 
 async def test_a_run_records_its_rubric_so_that_a_resume_finds_it(judge, tmp_path):
