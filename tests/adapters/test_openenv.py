@@ -60,12 +60,10 @@ def replayed(url, chats):
     return list(map(float, done.stdout.split()))
 
 
-def test_an_openenv_server_trains_two_steps_with_the_rewards_that_its_own_client_gets(
-    serve, start, model_folder, tmp_path
-):
+def test_an_openenv_server_trains_two_steps_with_the_rewards_that_its_own_client_gets(serve, start, model, tmp_path):
     game = serve("words", 4)
     flags = {"env": f"openenv:{game.url}", "env_args": '{"held_out": 3}'}
-    episodes = train_two_steps(start, model_folder, tmp_path, **flags)
+    episodes = train_two_steps(start, model, tmp_path, **flags)
     assert [reward for _, reward in episodes] == pytest.approx(replayed(game.url, [chat for chat, _ in episodes]))
 
 

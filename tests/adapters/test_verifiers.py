@@ -34,8 +34,8 @@ def workers():
     return [each for each in psutil.Process().children() if "verifiers_worker" in " ".join(each.cmdline())]
 
 
-def test_a_verifiers_environment_trains_two_steps_with_the_rewards_of_its_traces(start, model_folder, tmp_path):
-    episodes = train_two_steps(start, model_folder, tmp_path, **flags())
+def test_a_verifiers_environment_trains_two_steps_with_the_rewards_of_its_traces(start, model, tmp_path):
+    episodes = train_two_steps(start, model, tmp_path, **flags())
     traces = {
         (prompt, reply): reward
         for prompt, reply, reward in map(json.loads, Path("traces.jsonl").read_text().splitlines())

@@ -1,24 +1,31 @@
 """reasoning-gym, and --env-args. OpenEnv's servers and verifiers are in tests/adapters."""
 
 import json
+import re
 import sys
+from statistics import mean
 
 import pytest
 import reasoning_gym
 from reasoning_gym.factory import DATASETS
+from transformers import AutoTokenizer
 
 from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.data.order import problem_at
 from grpo_trainer.envs.producer import OwnOrder
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.grading.reasoning_gym import columns_of, load_scorer
 from grpo_trainer.grading.rubric import open_rubric
 from grpo_trainer.grading.trial import request_for
 from tests.support.errors import raising
+from tests.support.models import load
+from tests.support.roles import read_metrics
 
 pytestmark = pytest.mark.anyio
 ONE_DIGIT = {"max_terms": 2, "max_digits": 1}
+BRIEF = "Reply with the number alone."
 
 
 def options_for(env, arguments, **flags):
@@ -151,3 +158,34 @@ def test_every_task_is_graded_as_its_package_grades_it(name):
         texts = [each if isinstance(each, str) else json.dumps(each) for each in (entry["answer"], *examples) if each]
         for text in (each.strip() for each in (*texts, "12")):
             assert score(f"<answer>{text}</answer>", columns_of(entry)["entry"]) == dataset.score_answer(text, entry)
+
+
+def solved_by(folder, problems):
+    """The share of sums whose greedy answer is right, as it stands and by its last number. None of our code grades."""
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    chats = [[{"role": "system", "content": BRIEF}, {"role": "user", "content": each}] for each in problems]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    ids = load(folder).generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    sums = [str(sum(map(int, re.findall(r"-?\d", each.replace("- ", "-"))))) for each in problems]
+    pairs = list(zip(tokenizer.batch_decode(ids, skip_special_tokens=True), sums, strict=True))
+    whole = mean(text.strip() == right for text, right in pairs)
+    return whole, mean(re.findall(r"-?\d+", text)[-1:] == [right] for text, right in pairs)
+
+
+@pytest.mark.slow
+def test_twenty_steps_of_chain_sum_raise_held_out_accuracy(start, tmp_path):
+    base, env = "HuggingFaceTB/SmolLM2-135M-Instruct", "reasoning-gym:chain_sum"
+    flags = "--engine transformers --training-steps 20 --batch-size 4 --gradient-accumulation-steps 8 --group-size 8 "
+    flags += "--max-new-tokens 16 --lr 2e-5 --max-staleness 0 --seed 0 --save-path run"
+    task = {"env_args": json.dumps(ONE_DIGIT), "system_prompt": BRIEF}
+    start("grpo-run", "--env", env, *flags.split(), model=base, **task).succeeds(1800)
+    loaded, checkpoint = load_task(options_for(env, ONE_DIGIT)), tmp_path / "run/step_20"
+    [position] = json.loads((checkpoint / "grpo_trainer.json").read_text())["data_positions"]
+    drawn = set(questions(problem_at(loaded.train, position["seed"], at) for at in range(position["next_index"])))
+    samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
+    assert {each["messages"][0][1]["content"] for each in samples} <= drawn
+    assert drawn.isdisjoint(held_out := questions(loaded.held_out))
+    before, after = solved_by(base, held_out), solved_by(checkpoint, held_out)
+    reported = [each["eval/accuracy"] for each in read_metrics(tmp_path / "run")[1]]
+    print(f"{len(held_out)} held out; whole and by the last number: {before} -> {after}; the run says {reported}")
+    assert after[0] - before[0] >= 0.15 and reported[-1] - reported[0] >= 0.15

@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from copy import deepcopy
 from itertools import islice
 from typing import Any
 from urllib.parse import urlsplit
@@ -42,7 +43,7 @@ def load(setup: Json) -> Any:
     vf.DecisionJudgeConfig.model_rebuild(force=True)
 
     given = setup["config"] | {"taskset": setup["config"].get("taskset", {}) | {"id": setup["id"]}}
-    seats = agent_config_fields(vf.resolve_env_config(json.loads(json.dumps(given))))
+    seats = agent_config_fields(vf.resolve_env_config(deepcopy(given)))  # It changes what it is given.
     if len(playing := [name for name, seat in seats.items() if seat.client is None]) != 1:
         raise Refusal(
             f"{setup['id']} has {len(playing)} seats for the model ({', '.join(playing)}), but one reward",
@@ -58,7 +59,7 @@ def load(setup: Json) -> Any:
         given[name] = ours | given.get(name, {})
         if name in playing:  # Its calls are routed by the model's name, and the endpoint allows no more turns.
             given[name] |= {"model": None, "max_turns": min(seat.max_turns or setup["max_turns"], setup["max_turns"])}
-    config = vf.resolve_env_config(given)
+    config = vf.resolve_env_config(deepcopy(given))
     _refuse_hosted(vf, config, setup["config"])
     for name, seat in agent_config_fields(config).items():
         harness = vf.load_harness(seat.harness or default_agent_harness(setup["id"]))
