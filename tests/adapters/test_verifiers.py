@@ -12,8 +12,9 @@ from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.errors import PeerFailure
 from tests.adapters.training import train_two_steps
+from tests.support.caller import save_caller
 from tests.support.errors import raising
-from tests.support.in_process import running_task
+from tests.support.in_process import InProcess, running_task
 from tests.support.roles import running
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
@@ -21,7 +22,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
 @pytest.fixture(autouse=True)
 def taskset_in_working_folder(tmp_path, monkeypatch):
-    shutil.copy(Path(__file__).with_name("noisy_taskset.py"), tmp_path)
+    for taskset in Path(__file__).parent.glob("*_taskset.py"):
+        shutil.copy(taskset, tmp_path)
     monkeypatch.chdir(tmp_path)
 
 
@@ -42,6 +44,17 @@ def test_a_verifiers_environment_trains_two_steps_with_the_rewards_of_its_traces
     }
     theirs = [traces[chat[0]["content"], chat[-1]["content"].strip()] for chat, _ in episodes]
     assert [reward for _, reward in episodes] == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize(("max_turns", "last_role", "is_cut_off"), [(2, "tool", False), (1, "user", True)])
+async def test_a_harness_calls_its_tasksets_tools_until_the_last_turn(tmp_path, max_turns, last_role, is_cut_off):
+    given = flags() | {"env": "verifiers:tool-taskset", "max_turns": max_turns}
+    async with running_task(InProcess(save_caller(tmp_path / "caller")), **given) as (task, runner):
+        episodes = (await runner.scored_group(task.train[0], 4, 0)).episodes
+    assert [each.failure for each in episodes] == [None] * 4
+    [calling] = [each for each in episodes if "tool_calls" in each.messages[1]]
+    assert (calling.turns, calling.messages[-2]["role"], calling.is_cut_off) == (max_turns, last_role, is_cut_off)
+    assert is_cut_off or (calling.messages[2]["content"], calling.reward) == ("It makes 15", 1)
 
 
 def test_no_name_size_or_system_prompt_trains_on_a_held_out_task():
