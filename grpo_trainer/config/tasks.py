@@ -154,7 +154,8 @@ class TaskOptions(CodeOptions):
     """What the model may call: FILE.py for its public functions, FILE.py:NAME for one function or a list, FILE.json
     for JSON schemas. They run with your rights."""
     max_turns: int = 4
-    """The most turns of the model's in one episode. For an agent, whose every call is one, the default is 64."""
+    """The most turns of the model's in one episode. For an agent or verifiers, where every call is one, the
+    default is 64."""
     tool_timeout: float = 300.0
     """Seconds after which a tool, a reset or a step that has not returned fails its episode, as does an agent that
     neither calls the model nor ends."""

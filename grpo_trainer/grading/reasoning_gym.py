@@ -59,8 +59,13 @@ def load_scorer(name: str, settings: dict[str, Any]) -> Callable[..., float]:
     from reasoning_gym.utils import extract_answer
 
     def score(completion: str, entry: str) -> float:
-        tagged = extract_answer(completion)
-        return dataset.score_answer(completion.strip() if tagged is None else tagged, ast.literal_eval(entry))
+        tagged, problem = extract_answer(completion), ast.literal_eval(entry)
+        try:
+            return dataset.score_answer(completion.strip() if tagged is None else tagged, problem)
+        except Exception:
+            # Some graders raise on an answer that they cannot parse, and a run of such failures would end the training.
+            # So it counts as no answer. A grader that is broken raises on that too, or is noticed by the trial.
+            return dataset.score_answer(None, problem)
 
     return score
 

@@ -1,6 +1,7 @@
 """reasoning-gym, and --env-args. OpenEnv's servers and verifiers are in tests/adapters."""
 
 import json
+import os
 import re
 import sys
 from statistics import mean
@@ -14,6 +15,7 @@ from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.data.order import problem_at
+from grpo_trainer.envs.adapters.reasoning_gym import EVALUATING
 from grpo_trainer.envs.producer import OwnOrder
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.grading.reasoning_gym import columns_of, load_scorer
@@ -70,6 +72,28 @@ async def test_a_mixture_is_graded_by_the_packages_own_partial_credit():
         options, lambda answer: [f"So <answer>{answer}</answer>", f" {answer}\n", f"It is {answer}", "?"]
     )
     assert given == [1, 1, size / (size + 6), 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("prime_factorization", "I do not know."), ("game_of_life", '{"a": 1}'), ("boxnet", "12")]
+)
+def test_an_answer_that_makes_the_grader_raise_counts_as_none(name, text):
+    dataset = reasoning_gym.create_dataset(name, seed=0, size=1)
+    with pytest.raises((ValueError, KeyError, TypeError)):
+        dataset.score_answer(text, dataset[0])
+    assert load_scorer(name, {})(text, columns_of(dataset[0])["entry"]) == 0
+
+
+def test_a_problem_that_cannot_be_made_is_passed_over_unless_none_can(monkeypatch, caplog):
+    kind, _ = DATASETS["gcd"]
+    make, one_in = kind.__getitem__, 3
+    monkeypatch.setattr(kind, "__getitem__", lambda self, at: make(self, at) if at % one_in else 1 / 0)
+    task = load_task(options_for("reasoning-gym:gcd", {}, eval_limit=10))
+    assert len(task.held_out) == 10 and len(set(questions(task.train[:30]))) == 30
+    assert "passed over 10 problem(s)" in caplog.text
+    one_in = 1
+    with raising("env_args_invalid", naming="ZeroDivisionError"):
+        task.train[0]
 
 
 def test_an_entrys_tuples_reach_its_grader():
@@ -148,16 +172,20 @@ def test_what_does_not_suit_an_environment_is_refused_by_name(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", sorted(DATASETS.keys() - {"composite"}))
-def test_every_task_is_graded_as_its_package_grades_it(name):
+def test_every_task_is_graded_as_its_package_grades_it(name, monkeypatch):
     assert load_task(options_for(f"reasoning-gym:{name}", {}, eval_limit=0)).train[-1].prompt
     dataset, score = reasoning_gym.create_dataset(name, seed=3, size=10), load_scorer(name, {})
+    monkeypatch.setenv("WAS_RUN", "no")
+    score("__import__('os').environ.update(WAS_RUN='yes')", columns_of(dataset[0])["entry"])
+    assert (os.environ["WAS_RUN"] == "yes") == (name in EVALUATING)
     for entry in dataset[0], dataset[1]:
         examples = [
             entry["metadata"].get(key) for key in ("possible_answer", "example_correct_answer", "example_answer")
         ]
         texts = [each if isinstance(each, str) else json.dumps(each) for each in (entry["answer"], *examples) if each]
         for text in (each.strip() for each in (*texts, "12")):
-            assert score(f"<answer>{text}</answer>", columns_of(entry)["entry"]) == dataset.score_answer(text, entry)
+            theirs = 0 if (name, text) == ("boxnet", "12") else dataset.score_answer(text, entry)  # That one raises.
+            assert score(f"<answer>{text}</answer>", columns_of(entry)["entry"]) == theirs
 
 
 def solved_by(folder, problems):
