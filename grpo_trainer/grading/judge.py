@@ -55,6 +55,7 @@ class Judge(RemoteGrader):
     ROUTE = "/chat/completions"
     TITLE = "the judge"
     UNAUTHORISED = f"the judge refuses the key, or the lack of one; set {KEY_VARIABLE}"
+    NOT_FOUND = "check --judge-model, and --judge-url, which mostly ends in /v1"
 
     def __init__(self, session: aiohttp.ClientSession, name: str, rubric: str, options: GraderOptions) -> None:
         assert options.judge_url

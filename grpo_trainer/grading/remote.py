@@ -54,6 +54,7 @@ class RemoteGrader:
     ROUTE = "/score"
     TITLE = "the reward service"
     UNAUTHORISED = "the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN"
+    NOT_FOUND = "check its URL"
 
     def __init__(self, session: aiohttp.ClientSession, url: str, options: GraderOptions) -> None:
         self._session, self._url = session, url.rstrip("/").removesuffix(self.ROUTE)
@@ -127,6 +128,8 @@ class RemoteGrader:
         if reply.status < 300:
             return question.read(content)
         self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
+        if reply.status == 404:
+            return Setback(f"{self._url}{self.ROUTE} answered HTTP 404: {self.quoted(content)}; {self.NOT_FOUND}")
         return Setback(self.UNAUTHORISED) if reply.status == 401 else _setback_of(reply.status, self.quoted(content))
 
     @asynccontextmanager

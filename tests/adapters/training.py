@@ -11,7 +11,14 @@ from tests.support.roles import read_metrics
 def train_two_steps(start, model, folder, env, **flags):
     """Require that both steps changed the weights. Returns each episode's chat and reward: a step is one group."""
     sizes = {"group_size": 4, "batch_size": 4, "gradient_accumulation_steps": 1, "max_new_tokens": 48}
-    steps = {"training_steps": 2, "save_interval": 1, "lr": 1e-3, "max_staleness": 0, "save_path": "run", "seed": 1}
+    steps = {
+        "training_steps": 2,
+        "checkpoint_interval": 1,
+        "lr": 1e-3,
+        "max_staleness": 0,
+        "save_path": "run",
+        "seed": 1,
+    }
     start("grpo-run", "--env", env, model=model, engine="transformers", **sizes, **steps, **flags).succeeds(600)
     lines, evaluations = read_metrics(folder / "run")
     assert [line["episode/failed_share"] for line in lines] == [0, 0] and len(evaluations) == 2

@@ -201,18 +201,20 @@ def solved_by(folder, problems):
 
 
 @pytest.mark.slow
-def test_twenty_steps_of_chain_sum_raise_held_out_accuracy(start, tmp_path):
+def test_thirty_steps_of_chain_sum_raise_held_out_accuracy(start, tmp_path):
+    """Without a price on length, the model settles for the partial credit of '3 - 5 = -2'."""
     base, env = "HuggingFaceTB/SmolLM2-135M-Instruct", "reasoning-gym:chain_sum"
-    flags = "--engine transformers --training-steps 20 --batch-size 4 --gradient-accumulation-steps 8 --group-size 8 "
-    flags += "--max-new-tokens 16 --lr 2e-5 --max-staleness 0 --seed 0 --save-path run"
+    flags = "--engine transformers --training-steps 30 --batch-size 8 --gradient-accumulation-steps 8 --group-size 16 "
+    flags += f"--max-new-tokens 6 --lr 2e-5 --max-staleness 0 --seed 0 --reward {env} length --reward-weights 1 50"
     task = {"env_args": json.dumps(ONE_DIGIT), "system_prompt": BRIEF}
-    start("grpo-run", "--env", env, *flags.split(), model=base, **task).succeeds(1800)
-    loaded, checkpoint = load_task(options_for(env, ONE_DIGIT)), tmp_path / "run/step_20"
+    start("grpo-run", "--env", env, *flags.split(), model=base, save_path="run", **task).succeeds(1800)
+    loaded, checkpoint = load_task(options_for(env, ONE_DIGIT)), tmp_path / "run/step_30"
     [position] = json.loads((checkpoint / "grpo_trainer.json").read_text())["data_positions"]
     drawn = set(questions(problem_at(loaded.train, position["seed"], at) for at in range(position["next_index"])))
     samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
     assert {each["messages"][0][1]["content"] for each in samples} <= drawn
-    assert drawn.isdisjoint(held_out := questions(loaded.held_out))
+    held_out = questions(loaded.held_out)
+    assert drawn.isdisjoint(held_out)
     before, after = solved_by(base, held_out), solved_by(checkpoint, held_out)
     reported = [each["eval/accuracy"] for each in read_metrics(tmp_path / "run")[1]]
     print(f"{len(held_out)} held out; whole and by the last number: {before} -> {after}; the run says {reported}")

@@ -161,6 +161,12 @@ async def test_a_busy_judge_is_asked_again_and_a_group_that_is_too_long_is_judge
     assert "not side by side" in caplog.text
 
 
+async def test_a_url_without_its_path_is_told_of_it(judge):
+    judge.flags["judge_url"] = judge.flags["judge_url"].removesuffix("/v1")
+    async with grading(judge) as grade:
+        assert "ends in /v1" in (await grade(["a"])).grades[0].cause
+
+
 async def test_two_judges_keep_their_own_reasons(judge, tmp_path):
     (tmp_path / "other.md").write_text("Be kind.")
     judge.flags["reward"] += (f"judge:{tmp_path}/other.md",)
