@@ -188,34 +188,35 @@ def test_every_task_is_graded_as_its_package_grades_it(name, monkeypatch):
             assert score(f"<answer>{text}</answer>", columns_of(entry)["entry"]) == theirs
 
 
-def solved_by(folder, problems):
-    """The share of sums whose greedy answer is right, as it stands and by its last number. None of our code grades."""
+def solved_by(folder, sums):
+    """The share of greedy answers that are the right number and no more, and of those that begin with it."""
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
-    chats = [[{"role": "system", "content": BRIEF}, {"role": "user", "content": each}] for each in problems]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    ids = load(folder).generate(**inputs, max_new_tokens=16, do_sample=False)[:, inputs["input_ids"].shape[1] :]
-    sums = [str(sum(map(int, re.findall(r"-?\d", each.replace("- ", "-"))))) for each in problems]
-    pairs = list(zip(tokenizer.batch_decode(ids, skip_special_tokens=True), sums, strict=True))
-    whole = mean(text.strip() == right for text, right in pairs)
-    return whole, mean(re.findall(r"-?\d+", text)[-1:] == [right] for text, right in pairs)
+    inputs = tokenizer([f"{BRIEF}\n\n{each}" for each in sums], padding=True, return_tensors="pt")
+    ids = load(folder).generate(**inputs, max_new_tokens=6, do_sample=False)[:, inputs["input_ids"].shape[1] :]
+    totals = [sum(map(int, re.findall(r"-?\d+", each.replace("- ", "-")))) for each in sums]
+    pairs = list(zip(totals, tokenizer.batch_decode(ids, skip_special_tokens=True), strict=True))
+    return [mean(bool(re.match(rf"\s*{total}{end}", text)) for total, text in pairs) for end in (r"\.?\s*$", r"\b")]
 
 
 @pytest.mark.slow
-def test_thirty_steps_of_chain_sum_raise_held_out_accuracy(start, tmp_path):
-    """Without a price on length, the model settles for the partial credit of '3 - 5 = -2'."""
-    base, env = "HuggingFaceTB/SmolLM2-135M-Instruct", "reasoning-gym:chain_sum"
-    flags = "--engine transformers --training-steps 30 --batch-size 8 --gradient-accumulation-steps 8 --group-size 16 "
-    flags += f"--max-new-tokens 6 --lr 2e-5 --max-staleness 0 --seed 0 --reward {env} length --reward-weights 1 50"
-    task = {"env_args": json.dumps(ONE_DIGIT), "system_prompt": BRIEF}
-    start("grpo-run", "--env", env, *flags.split(), model=base, save_path="run", **task).succeeds(1800)
-    loaded, checkpoint = load_task(options_for(env, ONE_DIGIT)), tmp_path / "run/step_30"
+def test_twenty_steps_of_chain_sum_raise_held_out_accuracy(start, tmp_path):
+    """The prompts are raw, since in a chat this model settles for the partial credit of '3 - 5 = -2'."""
+    base, env, settings = (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "reasoning-gym:chain_sum",
+        ONE_DIGIT | {"max_digits": 2},
+    )
+    flags = "--engine transformers --training-steps 20 --batch-size 8 --gradient-accumulation-steps 8 --group-size 8 "
+    flags += f"--max-new-tokens 6 --lr 2e-5 --max-staleness 0 --seed 0 --prompt-format raw --env {env} --save-path run"
+    start("grpo-run", *flags.split(), model=base, env_args=json.dumps(settings), system_prompt=BRIEF).succeeds(1800)
+    task, checkpoint = load_task(options_for(env, settings)), tmp_path / "run/step_20"
     [position] = json.loads((checkpoint / "grpo_trainer.json").read_text())["data_positions"]
-    drawn = set(questions(problem_at(loaded.train, position["seed"], at) for at in range(position["next_index"])))
+    drawn = set(questions(problem_at(task.train, position["seed"], at) for at in range(position["next_index"])))
     samples = map(json.loads, (tmp_path / "run/samples.jsonl").read_text().splitlines())
     assert {each["messages"][0][1]["content"] for each in samples} <= drawn
-    held_out = questions(loaded.held_out)
+    held_out = questions(task.held_out)
     assert drawn.isdisjoint(held_out)
     before, after = solved_by(base, held_out), solved_by(checkpoint, held_out)
     reported = [each["eval/accuracy"] for each in read_metrics(tmp_path / "run")[1]]
-    print(f"{len(held_out)} held out; whole and by the last number: {before} -> {after}; the run says {reported}")
+    print(f"{len(held_out)} held out; whole and by their beginning: {before} -> {after}; the run says {reported}")
     assert after[0] - before[0] >= 0.15 and reported[-1] - reported[0] >= 0.15
