@@ -248,7 +248,14 @@ def _open_rollout(options: TaskOptions, task: Task) -> AbstractAsyncContextManag
     if isinstance(task.environment, Adapter):
         return task.environment.open_rollout()
     if options.agents.has_agent:
-        return open_agent(options, task)
+        if isinstance(task.environment, MultiTurnEnvironment):
+            raise UserError(
+                f"{task.name} plays its own turns, which an agent would do instead",
+                "give the agent its problems by --data",
+                code="flags_conflict",
+            )
+        examples = [*task.first_problems(), *task.first_problems(is_held_out=True)]
+        return open_agent(options, examples, bool(task.graders))
     if options.tools:
         return nullcontext(ToolUse(options, task))
     if isinstance(task.environment, MultiTurnEnvironment):

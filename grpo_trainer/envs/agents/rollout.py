@@ -6,7 +6,6 @@ import shutil
 import signal
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
-from itertools import chain
 
 import msgspec
 import psutil
@@ -17,9 +16,7 @@ from grpo_trainer.envs.agents.endpoint import Endpoint, open_endpoint
 from grpo_trainer.envs.agents.keeper import Ending, Job, Result, Setup
 from grpo_trainer.envs.agents.processes import AgentProcesses, open_processes, openai_variables
 from grpo_trainer.envs.agents.session import MODEL
-from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
-from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.failures import LONGEST_CAUSE, as_reward, in_brief, no_reward
 from grpo_trainer.net.connections import most_requests
@@ -89,14 +86,10 @@ def _result_of(ending: Ending) -> Result:
 
 
 @asynccontextmanager
-async def open_agent(options: TaskOptions, task: Task) -> AsyncIterator[AgentRollout]:
-    """Start the endpoint, and load the agent."""
-    if isinstance(task.environment, MultiTurnEnvironment):
-        raise UserError(
-            f"{task.name} plays its own turns, which an agent would do instead",
-            "give the agent its problems by --data",
-            code="flags_conflict",
-        )
+async def open_agent(
+    options: TaskOptions, examples: Iterable[Problem], has_graders: bool
+) -> AsyncIterator[AgentRollout]:
+    """Start the endpoint, and load the agent, which may ask for the columns of these problems."""
     function, command = options.agents.agent, options.agents.command_words
     if command and not shutil.which(command[0]):
         raise UserError(
@@ -104,7 +97,7 @@ async def open_agent(options: TaskOptions, task: Task) -> AsyncIterator[AgentRol
             "check --agent-command, which no shell reads",
             code="file_missing",
         )
-    columns = _columns(chain(task.first_problems(), task.first_problems(is_held_out=True)))
+    columns = _columns(examples)
     if function and (hidden := [name for name in _CONNECTION if name in columns]):
         log.warning("the agent's argument '%s' is the endpoint's, and not the column of that name", hidden[0])
     setup = Setup(function, ["prompt", "answer", *_CONNECTION, *columns], command)
@@ -113,7 +106,7 @@ async def open_agent(options: TaskOptions, task: Task) -> AsyncIterator[AgentRol
         # A client that is made while the file loads must not fall back on a hosted service either.
         open_processes(setup, openai_variables(endpoint.base_url, "of-no-episode", MODEL)) as processes,
     ):
-        yield AgentRollout(options, bool(task.graders), endpoint, processes)
+        yield AgentRollout(options, has_graders, endpoint, processes)
 
 
 def _columns(problems: Iterable[Problem]) -> list[str]:
