@@ -54,6 +54,7 @@ class RemoteGrader:
     ROUTE = "/score"
     TITLE = "the reward service"
     UNAUTHORISED = "the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN"
+    NOT_FOUND = "check its URL"
 
     def __init__(self, session: aiohttp.ClientSession, url: str, options: GraderOptions) -> None:
         self._session, self._url = session, url.rstrip("/").removesuffix(self.ROUTE)
@@ -72,12 +73,16 @@ class RemoteGrader:
             self._has_worked = True
             return result
         if result.may_be_an_items and (size := len(request.items)) > 1:
+            self.note_split(result.cause)
             return joined(await asyncio.gather(*(self.grade(request.only([at])) for at in range(size))))
         return Graded([Failure(result.cause)] * len(request.items))
 
     def question(self, request: ScoreRequest) -> Question:
         """What to send for these items."""
         return Question(msgspec.json.encode(request), lambda content: _read(content, len(request.items)))
+
+    def note_split(self, cause: str) -> None:
+        """Called when a request has failed whole, before its items are sent alone."""
 
     def headers(self) -> dict[str, str]:
         return request_headers()
@@ -123,6 +128,8 @@ class RemoteGrader:
         if reply.status < 300:
             return question.read(content)
         self._quiet_until = max(self._quiet_until, time.monotonic() + _retry_after(reply.headers.get("Retry-After")))
+        if reply.status == 404:
+            return Setback(f"{self._url}{self.ROUTE} answered HTTP 404: {self.quoted(content)}; {self.NOT_FOUND}")
         return Setback(self.UNAUTHORISED) if reply.status == 401 else _setback_of(reply.status, self.quoted(content))
 
     @asynccontextmanager
