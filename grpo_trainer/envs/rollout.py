@@ -160,7 +160,7 @@ class Policy:
     def episode(self, reward: float = 0.0) -> Episode:
         """All that has been recorded. If the model has written nothing, one sample without trained tokens stands in."""
         samples = self.recorder.samples() or [Sample(np.array([0]), np.arange(0)).with_arrays(sampler_logprobs=0)]
-        forks = {"forks": self.recorder.forks, "other_chats": self._other_chats}
+        forks: dict[str, Any] = {"forks": self.recorder.forks, "other_chats": self._other_chats}
         return Episode(samples, float(reward), self._messages, self.finish_reason, **self._shown | forks)
 
     # The steps of a turn, for a rollout whose calls overlap, or may be lost on their way.

@@ -87,7 +87,7 @@ def _fingerprint(code: Any, pickled: bytes) -> str:
     digest = hashlib.sha256(re.sub(rb"\x8c [0-9a-f]{32}", b"", pickled))
     for each in code if isinstance(code, list) else [code]:
         with suppress(OSError, TypeError):  # Not everything that can be called has a source.
-            digest.update(inspect.getsource(getattr(each, "func", each)).encode())
+            digest.update(inspect.getsource(each.func if hasattr(each, "func") else each).encode())
     return digest.hexdigest()
 
 

@@ -157,7 +157,7 @@ def as_events(request: ChatRequest, reply: Json) -> bytes:
 
 def _choice(request: ChatRequest, choice: Choice) -> Json:
     turn = choice.turn
-    entries = (
+    entries: Iterator[Json] = (
         {"token": f"token_id:{token}", "logprob": logprob, "bytes": None, "top_logprobs": []}
         for token, logprob in zip(turn.ids, turn.logprobs, strict=True)
     )

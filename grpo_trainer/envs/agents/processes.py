@@ -93,7 +93,7 @@ async def open_processes(setup: Setup, variables: dict[str, str]) -> AsyncIterat
         with theirs:
             starter = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-u", "-m", keeper.__name__),
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=output.descriptor,
                 stderr=output.descriptor,
                 env=without_token() | variables,

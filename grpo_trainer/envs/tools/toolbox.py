@@ -72,7 +72,8 @@ def load_tools(specs: Iterable[str]) -> dict[str, Tool]:
 
 def name_in(schema: Schema) -> Any:
     """The tool's name, with or without OpenAI's wrapping."""
-    return (function if isinstance(function := schema.get("function"), dict) else schema).get("name")
+    wrapped = schema.get("function")
+    return (wrapped if isinstance(wrapped, dict) else schema).get("name")
 
 
 def _tool(function: Callable[..., Any] | None, schema: Schema | None) -> Tool:

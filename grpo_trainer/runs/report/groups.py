@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from grpo_trainer.errors import listed
 from grpo_trainer.runs.lines import line_start
@@ -97,7 +97,8 @@ def _group(record: Record) -> ShownGroup:
 def _prompt_length(record: Record) -> int:
     """How many messages all chats begin with. A turn of the model's is not among them, even if all wrote the same."""
     chats = {at: chat for at, chat in enumerate(record["messages"]) if chat}
-    first, ends = next(iter(chats.values()), []), []
+    first: list[Any] = next(iter(chats.values()), [])
+    ends = []
     for at, chat in chats.items():
         replies = [
             place for place, each in enumerate(chat) if isinstance(each, dict) and each.get("role") == "assistant"
