@@ -49,7 +49,7 @@ def assert_same_gradient(sharded, single, groups):
     ours, norm, stats = gradient_of(sharded, groups, VERSION)
     expected, _, alone_stats = gradient_of(single, groups, VERSION)
     print(f"off by {distance(ours, expected):.1e}, at a norm of {norm:.3g}")
-    assert distance(ours, expected) < 1e-5 and norm == pytest.approx(float(expected.norm()), rel=1e-4)
+    assert distance(ours, expected) < 1e-5 and norm == pytest.approx(float(expected.double().norm()), rel=1e-4)
     figures = [
         {name: value or 0 for name, value in vars(each).items() if name not in ("seconds", "metric_sums")}
         | each.metric_sums
