@@ -78,7 +78,7 @@ class Layout:
 
     def _parts(self, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
         """The tensors without padding, and fused ones cut apart. The cuts come from the live layers."""
-        views = {}
+        views: dict[str, Tensor] = {}
         for name, parameter in tensors:
             path, _, kind = name.rpartition(".")
             layer, tensor = self._model.get_submodule(path), parameter.data
