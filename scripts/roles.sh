@@ -33,12 +33,13 @@ roles_taking() {
     case ${name/#--no-/--} in
     --trust-remote-code) echo env serve train ;;
     --model | --model-name | --load-in-4bit) echo serve train ;;
+    --chat-template*) echo env serve ;;
     --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
         --max-new-tokens | --max-prompt-tokens | --max-turns | --tools | --top-[kp] | --tool-timeout | --request-timeout | \
         --env-args | --judge-* | \
-        --data-encoding | --prompt-format | --chat-template* | --stop | \
+        --data-encoding | --prompt-format | --stop | \
         --agent | --agent-command | --max-agents) echo env ;;
     --engine | --dtype | --max-model-len | --tensor-parallel-size | --*gpu-memory-utilization | --vllm-gpu | \
         --served-model-name | --enable-lora | --max-lora-rank | --enable-sleep-mode) echo serve ;;

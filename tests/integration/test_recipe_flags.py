@@ -12,6 +12,7 @@ from grpo_trainer.cli.commands import COMMANDS
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.fields import flags_of
 from grpo_trainer.config.flags import parse
+from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.envs import atropos_flags
 from grpo_trainer.errors import UserError
@@ -122,7 +123,7 @@ def test_the_recipes_know_the_roles_of_every_flag():
         return {name for each in flags_of(config_type) if not each.hidden for name in each.names}
 
     taken = {role: names(COMMANDS[role].config_type) for role in ("api", "env", "serve", "train")}
-    taken["train"] -= names(EngineOptions)  # Only a trainer that starts the server uses them.
+    taken["train"] -= names(EngineOptions) | names(TemplateOptions)  # Only a trainer that starts the server uses them.
     # A recipe chooses where its roles listen, and waits for a trainer, which a dry run would starve.
     flags = sorted(set().union(*taken.values()) - {"--host", "--port", "--trusted-network", "--dry-run"})
     script = f'source {ROOT}/scripts/roles.sh; for flag; do roles_taking "$flag"; done'
