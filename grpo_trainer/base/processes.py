@@ -12,13 +12,16 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import psutil
 
 from grpo_trainer.base.logs import as_entry
 from grpo_trainer.base.signals import signals_deferred
 from grpo_trainer.errors import ExplainedError, UserError, decode_error, encode_error
+
+if TYPE_CHECKING:
+    from asyncio.subprocess import Process
 
 GRACE_SECONDS = 8.0
 
@@ -85,6 +88,13 @@ class Child:
         os.killpg(self.pid, signal.SIGKILL)
         _wait_for_group(self.pid, GRACE_SECONDS)
         self._process.wait()
+
+
+def signal_running(process: "Process", number: int) -> None:
+    """Signal asyncio's child, unless it has ended. Its own `kill` may reap it, which loses its exit code."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)
 
 
 def signal_when_parent_dies(number: int) -> None:

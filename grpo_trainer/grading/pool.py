@@ -1,6 +1,7 @@
 """Graders that run here, in worker processes. One that hangs or dies is replaced."""
 
 import asyncio
+import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.base.logs import QuotingPipe
+from grpo_trainer.base.processes import signal_running
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.calling import Convention, Signature, timed_out
@@ -107,8 +109,7 @@ class Pool:
 
     async def _end(self, worker: Process) -> None:
         """The wait lasts until its pipes close, which is when its whole process group has gone."""
-        with suppress(ProcessLookupError):
-            worker.kill()
+        signal_running(worker, signal.SIGKILL)
         if worker.stdin:
             worker.stdin.close()
         await worker.wait()

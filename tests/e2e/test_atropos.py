@@ -72,6 +72,7 @@ def test_a_stock_environment_feeds_the_trainer_on_policy(
     assert_conserved(api)
 
 
+@pytest.mark.slow
 def test_a_stock_environment_rides_out_restarts(unstarted_server, start, api, stock_env, tmp_path):
     server = unstarted_server("transformers", "llama")
     stock_env(server, api, "stock")

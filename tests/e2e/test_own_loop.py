@@ -20,7 +20,10 @@ def own_loop(start, tmp_path, model, steps, *words, **flags):
 
 @pytest.mark.parametrize(
     ("words", "flags"),
-    [([], {"engine": "vllm"}), (["--trainer-procs", "2"], {"engine": "transformers"})],
+    [
+        pytest.param([], {"engine": "vllm"}, marks=pytest.mark.slow),
+        (["--trainer-procs", "2"], {"engine": "transformers"}),
+    ],
     ids=["single-copy-on-vllm", "two-ranks"],
 )
 def test_the_example_trains(start, tmp_path, model_folder, words, flags):

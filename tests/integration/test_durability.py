@@ -25,6 +25,7 @@ from tests.support.posts import add
 from tests.support.roles import ROOT
 
 
+@pytest.mark.slow
 def test_through_fifty_kills_a_trainer_that_acknowledges_gets_every_accepted_group_once_in_order(start):
     api = start("grpo-api").ready()
     api.post("/register", TRAINER | {"batch_size": 2})

@@ -1,6 +1,7 @@
 """Graders in their worker processes, and behind grpo-reward."""
 
 import asyncio
+import signal
 from types import SimpleNamespace
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from grpo_trainer.base.processes import signal_running
 from grpo_trainer.config.tasks import GraderOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.rubric import open_rubric
@@ -125,6 +127,14 @@ async def test_invariant_10_a_fault_fails_its_item_alone_and_each_kind_is_logged
     assert scores.totals == [-2, *["failed"] * 7, -1]
     assert all(cause in scores.failures[at].cause for at, cause in enumerate(faults.values(), 1))
     assert len(caplog.records) == 4  # What is no number is one kind.
+
+
+async def test_a_child_that_is_killed_as_it_ends_keeps_its_exit_code():
+    for _ in range(100):
+        child = await asyncio.create_subprocess_exec("sh", "-c", "exit 3", stdout=asyncio.subprocess.PIPE)
+        await child.stdout.read()
+        signal_running(child, signal.SIGKILL)
+        assert await child.wait() == 3
 
 
 async def test_an_async_call_that_hangs_takes_no_other_with_it():

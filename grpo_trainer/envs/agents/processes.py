@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -10,7 +11,7 @@ from contextlib import asynccontextmanager, closing, suppress
 import msgspec
 
 from grpo_trainer.base.logs import QuotingPipe, printable
-from grpo_trainer.base.processes import GRACE_SECONDS
+from grpo_trainer.base.processes import GRACE_SECONDS, signal_running
 from grpo_trainer.envs.agents import keeper
 from grpo_trainer.envs.agents.keeper import Ending, Job, Setup
 from grpo_trainer.envs.rollout import EpisodeFailed
@@ -103,12 +104,11 @@ async def open_processes(setup: Setup, variables: dict[str, str]) -> AsyncIterat
             await _load(control, setup)
             yield AgentProcesses(control)
         finally:
-            with suppress(ProcessLookupError):
-                starter.terminate()
-                try:
-                    await asyncio.wait_for(starter.wait(), GRACE_SECONDS)
-                except TimeoutError:
-                    starter.kill()
+            signal_running(starter, signal.SIGTERM)
+            try:
+                await asyncio.wait_for(starter.wait(), GRACE_SECONDS)
+            except TimeoutError:
+                signal_running(starter, signal.SIGKILL)
 
 
 async def _load(control: socket.socket, setup: Setup) -> None:
