@@ -99,6 +99,7 @@ def assert_refused_unharmed(server, kind, remedy):
     assert is_unsupported(refusal.value) and remedy in refusal.value.remedy
     [(ids, logprobs)], _ = server.generate(PROMPT, max_tokens=4, seed=0)
     assert (ids, logprobs) == (before[0][0], pytest.approx(before[0][1], abs=0.05))
+    return refusal.value
 
 
 @torch.no_grad()
@@ -162,6 +163,22 @@ def test_a_bridge_serves_the_checkpoint_or_names_one_that_does(served, kind, tmp
 def test_vllm_says_so_if_it_has_no_lora_for_a_model(start, model_folder):
     server = start("grpo-serve", model=model_folder("gpt2"), engine="vllm", enable_lora=True)
     assert server.wait() == 2 and "error: vLLM has no LoRA for GPT2LMHeadModel; " in server.output
+
+
+@pytest.mark.slow
+def test_two_workers_refuse_to_share_a_hybrid_model_and_name_a_bridge_that_serves_it(start, model_folder, tmp_path):
+    """Each worker has a piece of the queries, the keys and the values of in_proj_qkv, which is no slice of it."""
+    flags = {"engine": "vllm", "tensor_parallel_size": 2, "env": with_torchvision()}
+    server = start("grpo-serve", model=model_folder("qwen3_5"), **flags).ready()
+    refusal = assert_refused_unharmed(server, "single-copy", "--use-shared-memory")
+    assert refusal.code == "layout_rearranged" and "several pieces" in refusal.cause
+    with bridge_to(server, "broadcast") as bridge:
+        update(bridge)
+        bridge.model.save(tmp_path / "saved")
+        answers, _ = server.generate(PROMPT, n=2, max_tokens=16, ignore_eos=True, seed=0)
+    gap, from_base = (fmean(gaps(load(each), answers)) for each in (tmp_path / "saved", server.model))
+    print(f"gap {gap:.1e}, from the base {from_base:.1e}")
+    assert gap < 0.02 and from_base > 10 * gap
 
 
 @pytest.mark.slow
