@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
 
 from grpo_trainer.errors import Unsupported
 from grpo_trainer.model.internals import (
@@ -53,10 +53,17 @@ def capabilities_of(model: PreTrainedModel) -> Capabilities:
         recomputes=any(isinstance(module, GradientCheckpointingLayer) for module in model.modules()),
         static_control_flow=has_static_control_flow(model),
         eager_attention=attention_for(model.config) == "eager",
-        has_experts=bool(getattr(last_layer, "num_experts_per_tok", None)),
+        has_experts=bool(experts_per_token(last_layer)),
         latent_attention=bool(getattr(last_layer, "kv_lora_rank", None)),
         keys_are_values=bool(getattr(last_layer, "attention_k_eq_v", False)),
     )
+
+
+def experts_per_token(config: PreTrainedConfig) -> int:
+    """0 for a dense model. Gemma 4 has a word of its own for it."""
+    if getattr(config, "enable_moe_block", False):
+        return config.top_k_experts
+    return getattr(config, "num_experts_per_tok", None) or 0
 
 
 def require_trainable(model_name: str, trust_remote_code: bool = False) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grpo_trainer.errors import UserError, encode_error
-from grpo_trainer.model.capabilities import capabilities_of
+from grpo_trainer.model.capabilities import capabilities_of, experts_per_token
 from grpo_trainer.model.loading import layer_number, linear_layers, meta_model
 from grpo_trainer.model.plan.facts import Gpu, Linear, ModelShape, Survey
 from grpo_trainer.model.plan.needs import CONTEXT_BYTES
@@ -65,7 +65,9 @@ def _experts_width(config: Any) -> int:
     """Each expert that a token visits also gets a copy of its hidden state."""
     expert = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
     shared = getattr(config, "shared_expert_intermediate_size", 0) + getattr(config, "n_shared_experts", 0) * expert
-    return config.num_experts_per_tok * (expert + config.hidden_size) + shared
+    if getattr(config, "enable_moe_block", False):  # Gemma 4 keeps its dense MLP beside the experts.
+        shared += config.intermediate_size
+    return experts_per_token(config) * (expert + config.hidden_size) + shared
 
 
 def _norm_width(layer: nn.Module, queries: int, keys: int) -> int:

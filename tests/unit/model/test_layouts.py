@@ -16,6 +16,7 @@ from grpo_trainer.model.loading import distinct_tensors, load_model
 from grpo_trainer.model.logprobs import Scorer
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.packers import TreePacker
+from grpo_trainer.model.plan.survey import shape_of
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
@@ -84,6 +85,16 @@ def test_experts_are_read_in_the_order_of_their_numbers_and_a_swap_is_seen(tmp_p
     stack[[2, 10]] = stack[[10, 2]]
     with raising("weights_differ", naming=r"layers\.1\.mlp\.experts\.down_proj"):
         stored.verify()
+
+
+def test_gemma_4s_experts_are_known_as_experts(tmp_path):
+    """So the plan offers no 4 bits, which vLLM would refuse."""
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+    folder = save_random_model(tmp_path, "gemma4_31b", **experts)
+    shape = shape_of(load_model(folder, torch.float32))
+    assert (shape.four_bit_values, shape.mlp_width) == (0, 2 * (64 + 128) + 192)
+    with raising("four_bit_unsupported", naming="experts"):
+        Model.load(ModelSpec(folder, lora=LoraOptions(), load_in_4bit=True), Ranks())
 
 
 @pytest.mark.parametrize("family", ["gemma3_wrapped", "qwen3_5"])
