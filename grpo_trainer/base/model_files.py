@@ -12,6 +12,8 @@ from grpo_trainer.errors import UserError, listed
 PARALLEL_DOWNLOADS = 8
 ADAPTER_SETTINGS_FILE, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 TEMPLATE_FILE, GENERATION_FILE = "chat_template.jinja", "generation_config.json"
+PROCESSOR_TEMPLATE_FILE = "chat_template.json"
+"""An older file of a wrapper's, such as Gemma 3's. A processor prefers it to TEMPLATE_FILE."""
 _SINGLE_FILE, _INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 

@@ -9,9 +9,28 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.errors import UserError
-from grpo_trainer.model.start import base_differs, load_adapter
+from grpo_trainer.model.four_bit_loading import load_dequantised
+from grpo_trainer.model.loading import load_config, load_model, meta_model
+from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.model.start import base_differs, changed_in_towers, load_adapter
+from grpo_trainer.model.wrappers import is_wrapped
 
 log = logging.getLogger(__name__)
+
+
+def base_for(folder: str, spec: ModelSpec) -> PreTrainedModel:
+    """The plain model to add this adapter into, on the CPU. A wrapper keeps its towers if the adapter changes one."""
+    dtype, trusted = getattr(torch, spec.dtype), spec.trust_remote_code
+    wrapped = is_wrapped(load_config(spec.name, trusted))
+    if not (wrapped and (changed := changed_in_towers(folder, meta_model(spec.name, dtype, trusted)))):
+        return load_dequantised(spec, torch.device("cpu"))
+    if spec.stored_quantisation or spec.load_in_4bit:
+        raise UserError(
+            f"{folder} changes a tower, by {changed[0]}, and a quantised base is loaded without its towers",
+            "give its 16-bit checkpoint as --model, with --no-load-in-4bit",
+            code="adapter_unmergeable",
+        )
+    return load_model(spec.name, dtype, "cpu", trusted, towers=True)
 
 
 @torch.no_grad()

@@ -31,6 +31,7 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device | str | dict[str, int] = "cpu",
     trust_remote_code: bool = False,
+    towers: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """Load a model with its weights. It is in eval mode, since dropout has no place in a ratio of probabilities."""
@@ -53,8 +54,10 @@ def load_model(
             "save it again with transformers",
             code="model_unloadable",
         )
+    if not towers:
+        without_towers(model)
     # transformers would fill them with random numbers.
-    if missing := sorted(without_towers(model).state_dict().keys() & loading["missing_keys"]):
+    if missing := sorted(model.state_dict().keys() & loading["missing_keys"]):
         raise UserError(
             f"The files of '{model_name}' lack {missing[0]}",
             "give a whole causal language model",
@@ -78,6 +81,13 @@ def meta_model(model_name: str, dtype: torch.dtype, trust_remote_code: bool = Fa
         if any(part in name for part in float32_names(model)):
             buffer.data = buffer.float()
     return model.eval()
+
+
+def round_to(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Convert the tensors that a checkpoint holds, but for those that transformers keeps in float32."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and not any(part in name for part in float32_names(model)):
+            tensor.data = tensor.data.to(dtype)
 
 
 def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:

@@ -33,19 +33,20 @@ def merge(config: MergeConfig) -> None:
         from safetensors import SafetensorError
 
         from grpo_trainer.distributed.ranks import Ranks
-        from grpo_trainer.model.folding import folded
-        from grpo_trainer.model.four_bit_loading import load_dequantised
+        from grpo_trainer.model.folding import base_for, folded
+        from grpo_trainer.model.loading import round_to
         from grpo_trainer.model.storage import save_model
 
     load_in_4bit = trained_in_4bit(adapter) if config.load_in_4bit is None else config.load_in_4bit
     source = ModelSpec(base, trust_remote_code=config.trust_remote_code, load_in_4bit=load_in_4bit)
     if source.four_bit_kind:
         log.info("merging into the values of the 4-bit base; quantising the result again would round the adapter off")
-    merged = folded(adapter, load_dequantised(source, torch.device("cpu")))
+    merged = folded(adapter, base_for(adapter, source))
+    round_to(merged, getattr(torch, config.dtype))
     spec = ModelSpec(base, config.dtype, trust_remote_code=config.trust_remote_code, adapter=adapter)
     partial = config.output.resolve().with_name(f".{config.output.resolve().name}.partial")
     try:
-        save_model(merged.to(getattr(torch, config.dtype)), spec, Ranks(), partial)
+        save_model(merged, spec, Ranks(), partial)
         _keep_end_token(spec, partial)
         save_prompting(read_prompting(config.adapter), partial)
         partial.rename(config.output.resolve())

@@ -19,6 +19,7 @@ from grpo_trainer.errors import UserError, listed
 from grpo_trainer.model.loading import linear_layers
 from grpo_trainer.model.lora import adapter_config, with_adapter
 from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.model.wrappers import is_wrapped, present_name
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class _Start:
         self, folder: str, base: PreTrainedModel, ranks: Ranks, dropout: float, unadaptable: Collection[str]
     ) -> None:
         read_adapter(folder)
+        if changed := changed_in_towers(folder, base):
+            raise merge_first(folder, f"it changes a tower, by {changed[0]}")
         settings, tensors = load_adapter(folder, base, adaptable := linear_layers(base))
         for layer in settings.target_modules:
             if layer not in adaptable:
@@ -97,12 +100,7 @@ def load_adapter(
 
     Outside the `kept` layers, LoRA matrices that add nothing are left out, such as a tower's after training on text.
     """
-    try:
-        settings, stored = peft.PeftConfig.from_pretrained(folder), _read_tensors(folder)
-    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        raise damaged(folder, error) from None
-    if broken := [key for key, tensor in stored.items() if not tensor.isfinite().all()]:
-        raise damaged(folder, f"{listed(broken)} is not finite")
+    settings, stored = _read(folder)
     modules = dict(base.named_modules())
     names = {_bare(name): name for name in modules if name}
     tensors = {_renamed(key, names, modules): tensor for key, tensor in stored.items()}
@@ -123,6 +121,18 @@ def load_adapter(
     return settings, {key: tensor for key, tensor in tensors.items() if lora_layer(key) not in idle}
 
 
+def changed_in_towers(folder: str, base: PreTrainedModel) -> list[str]:
+    """The adapter's tensors that change a tower which `base` has dropped. LoRA changes nothing while its B is zero."""
+    if not is_wrapped(base.config):
+        return []
+    tensors = {key.removeprefix(_PREFIX): tensor for key, tensor in _read(folder)[1].items()}
+    return [
+        name
+        for name, tensor in tensors.items()
+        if present_name(base, name) is None and ".lora_A." not in name and (".lora_B." not in name or tensor.any())
+    ]
+
+
 def base_differs(folder: str, base: PreTrainedModel, fault: object) -> UserError:
     """The refusal of an adapter that was made for another model."""
     return UserError(
@@ -132,9 +142,16 @@ def base_differs(folder: str, base: PreTrainedModel, fault: object) -> UserError
     )
 
 
-def _read_tensors(folder: str) -> dict[str, Tensor]:
-    """Copies, since a mapped file would change under a long run if it were saved again."""
-    return {key: torch.clone(tensor) for key, tensor in peft.load_peft_weights(folder, device="cpu").items()}
+def _read(folder: str) -> tuple[peft.PeftConfig, dict[str, Tensor]]:
+    """The tensors are copies, since a mapped file would change under a long run if it were saved again."""
+    try:
+        settings = peft.PeftConfig.from_pretrained(folder)
+        stored = {key: torch.clone(tensor) for key, tensor in peft.load_peft_weights(folder, device="cpu").items()}
+    except (OSError, ValueError, TypeError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        raise damaged(folder, error) from None
+    if broken := [key for key, tensor in stored.items() if not tensor.isfinite().all()]:
+        raise damaged(folder, f"{listed(broken)} is not finite")
+    return settings, stored
 
 
 def _renamed(key: str, names: dict[str, str], modules: Collection[str]) -> str:

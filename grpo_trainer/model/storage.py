@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedModel
 
 from grpo_trainer.base.adapter_files import copy_own_files
-from grpo_trainer.base.model_files import find_file
+from grpo_trainer.base.model_files import PROCESSOR_TEMPLATE_FILE, find_file
 from grpo_trainer.distributed.fsdp import full_tensor, local, shard_offset
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
@@ -99,6 +99,18 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, ranks: Ranks, folder: Pa
         _copy_file(spec.name, name, folder)
     if spec.adapter:
         copy_own_files(spec.adapter, folder)
+        _uncover_own_template(spec, folder)
+
+
+def _uncover_own_template(spec: ModelSpec, folder: Path) -> None:
+    """If an adapter has brought another template, remove the base's, which a processor would read in its place."""
+    if (folder / PROCESSOR_TEMPLATE_FILE).exists():
+        own, base = (
+            AutoTokenizer.from_pretrained(each, trust_remote_code=spec.trust_remote_code).chat_template
+            for each in (folder, spec.name)
+        )
+        if own != base:
+            (folder / PROCESSOR_TEMPLATE_FILE).unlink()
 
 
 def _copy_file(base: str, name: str, folder: Path) -> None:
@@ -131,6 +143,7 @@ def _save_like_base(model: PreTrainedModel, base: str, ranks: Ranks, folder: Pat
         ({key: layout.tensor(key) for key in keys} for keys in copied),
     )
     model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    model.config.dtype = model.dtype
     model.config.save_pretrained(folder)
     index: dict[str, str] = {}
     total, count = 0, len(own) + len(copied)

@@ -9,11 +9,13 @@ from typing import Any
 import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from grpo_trainer.base.model_files import PROCESSOR_TEMPLATE_FILE
+
 PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
-    "chat_template.json",
+    PROCESSOR_TEMPLATE_FILE,
 )
 
 

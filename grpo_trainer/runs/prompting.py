@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from grpo_trainer.base.model_files import TEMPLATE_FILE
+from grpo_trainer.base.model_files import PROCESSOR_TEMPLATE_FILE, TEMPLATE_FILE
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.prompts import Prompting
 
@@ -17,6 +17,7 @@ def save_prompting(prompting: Prompting, folder: Path) -> None:
         (folder / PROMPTING_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(prompting)) + b"\n")
     if prompting.chat_template:
         (folder / TEMPLATE_FILE).write_text(prompting.chat_template, "utf-8")
+        (folder / PROCESSOR_TEMPLATE_FILE).unlink(missing_ok=True)
 
 
 def read_prompting(model: str | Path) -> Prompting:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, ProcessorMixin
 
 from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.model_files import base_of, require_model
@@ -17,8 +17,10 @@ from grpo_trainer.loop import make_learner
 from grpo_trainer.model.lora import served_tensors
 from grpo_trainer.model.merge import merge
 from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
+from grpo_trainer.runs.prompting import save_prompting
 from grpo_trainer.trainer.checkpoint import restore, save_checkpoint
 from grpo_trainer.wire.episodes import Sample
+from grpo_trainer.wire.prompts import Prompting
 from tests.support.adapters import NEW_TOKEN, TEMPLATE, save_adapter
 from tests.support.errors import raising
 from tests.support.learning import config_of, samples_of, step_groups
@@ -86,6 +88,52 @@ def test_an_adapter_fits_a_wrapped_model_whichever_class_loaded_it(model_folder,
     merge(MergeConfig(adapter=Path(folder), output=Path("merged")))
     assert apart(load("merged"), sft) < 1e-4 < apart(load(base), sft) / 100
     assert AutoTokenizer.from_pretrained("merged").chat_template == TEMPLATE
+
+
+def test_an_adapter_that_changes_a_tower_is_refused_and_merges_whole(model_folder, folder):
+    sft = save_adapter(folder, base := model_folder("gemma3_wrapped"))
+    for name, parameter in sft.named_parameters():
+        if "vision" in name and ".lora_B." in name:
+            parameter.data.normal_()
+    sft.save_pretrained(folder)
+    with raising("merge_first", naming="changes a tower"):
+        make_learner(folder)
+    with raising("adapter_unmergeable", naming="quantised base"):
+        merge(MergeConfig(adapter=Path(folder), output=Path("merged"), load_in_4bit=True))
+
+    merge(MergeConfig(adapter=Path(folder), output=Path("merged")))
+    torch.testing.assert_close(load("merged").state_dict(), sft.merge_and_unload().state_dict())
+    keys = json.loads(Path("merged/model.safetensors.index.json").read_text())["weight_map"].keys()
+    assert keys == load_file(f"{base}/model.safetensors").keys()
+
+
+def test_a_processor_reads_the_template_that_was_trained_with(folder, tmp_path):
+    """Gemma 3 is published with a chat_template.json, which a processor prefers to the tokenizer's file."""
+
+    def template_of(model):
+        return ProcessorMixin.get_processor_dict(model)[0]["chat_template"]
+
+    base = save_random_model(tmp_path / "base", "gemma3_wrapped")
+    Path(base, "chat_template.json").write_text(json.dumps({"chat_template": "With images"}))
+    save_adapter(folder, base, tokenizer=False)
+    merge(MergeConfig(adapter=Path(folder), output=Path("plain")))
+    assert template_of("plain") == "With images"
+    save_prompting(Prompting(chat_template="From the flag"), Path("plain"))
+    assert template_of("plain") == "From the flag"
+    save_adapter(folder, base)
+    merge(MergeConfig(adapter=Path(folder), output=Path("own")))
+    assert template_of("own") == TEMPLATE
+
+
+@pytest.mark.parametrize("family", ["gemma3_wrapped", "deepseek_v3"])
+def test_a_merge_in_16_bits_says_so_in_its_config_and_keeps_a_routers_bias_exact(model_folder, folder, family):
+    save_adapter(folder, base := model_folder(family), target_modules=["o_proj"])
+    merge(MergeConfig(adapter=Path(folder), output=Path("merged"), dtype="bfloat16"))
+    assert AutoConfig.from_pretrained("merged").dtype == torch.bfloat16
+    before, after = (load(each).state_dict() for each in (base, "merged"))
+    for name in (each for each in before if "o_proj" not in each and "vision" not in each and "modal" not in each):
+        exact = name.endswith("correction_bias")
+        assert torch.equal(after[name], before[name] if exact else before[name].bfloat16().float()), name
 
 
 def test_the_adapter_sets_the_flags_and_others_are_refused(model_folder, folder):
