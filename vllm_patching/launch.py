@@ -79,7 +79,7 @@ def _require_lora(model_name: str) -> None:
         if (known := ModelRegistry.models.get(architecture)) and not supports_lora(known.load_model_cls()):
             raise Unsupported(
                 f"vLLM has no LoRA for {architecture}",
-                "leave out --enable-lora, and train all weights with --weight-bridge-mode shared_vllm",
+                "train all weights with --weight-bridge-mode shared_vllm, on a server without --enable-lora",
                 code="adapters_unsupported",
             ) from None
 
@@ -175,7 +175,7 @@ def _runs_on_cpu(version: str) -> bool:
         raise UserError(
             f"vLLM {version} is built for a GPU, and none is visible",
             "check CUDA_VISIBLE_DEVICES and the driver (CUDA 13 needs 580 or newer, and nvidia-smi shows yours), "
-            "or pass --engine transformers",
+            "or for an attention-only model pass --engine transformers",
             code="no_gpu",
         )
     return False

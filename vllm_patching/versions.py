@@ -22,7 +22,7 @@ def installed_version() -> str:
 def check_version(version: str) -> str | None:
     """Refuse an older vLLM, and return a warning for a newer one."""
     oldest, newest = (".".join(map(str, each)) for each in (OLDEST_VERSION, NEWEST_VERSION))
-    remedy = f"install 'vllm=={newest}.*', or pass --engine transformers"
+    remedy = f"install 'vllm=={newest}.*', or for an attention-only model pass --engine transformers"
     if _minor(version) < OLDEST_VERSION:
         raise UserError(
             f"vLLM {version} is older than {oldest}, whose plugin points we rely on", remedy, code="engine_too_old"

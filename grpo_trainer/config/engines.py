@@ -81,7 +81,7 @@ def choose_engine(config: EngineOptions) -> str:
         require(
             find_spec(name) is not None,
             f"{entry.title} is not installed",
-            f"install {entry.to_install}, or pass --engine transformers",
+            f"install {entry.to_install}, or for an attention-only model pass --engine transformers",
             code="not_installed",
         )
         return name
