@@ -103,7 +103,8 @@ def _without_end(engine: Engine, completion: Completion, sampling: Sampling) -> 
     """The text without a token that ended the turn. Engines keep or drop that together with a stop string."""
     if completion.finish_reason == "length" or completion.text.endswith(tuple(sampling.stop)):
         return completion.text
-    return completion.text.removesuffix(engine.decode(completion.token_ids[-1:]))
+    text = completion.text.removesuffix(engine.decode(completion.token_ids[-1:]))
+    return text.rstrip("\N{REPLACEMENT CHARACTER}")  # A character whose last bytes were never sampled.
 
 
 async def score_probe(engine: Engine, request: Scoring) -> GenerateReply:

@@ -67,6 +67,15 @@ async def test_graders_get_special_tags_and_no_end_of_turn(server):
         ]
 
 
+async def test_graders_get_no_half_of_a_character_before_the_end_of_turn(server):
+    first_byte, _ = TOKENIZER.encode("é", add_special_tokens=False)
+    settings = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
+    forced = {"temperature": 0, "min_tokens": 1, "logit_bias": {first_byte: 50, EOS: 100}}
+    _, reply = server.generate([BOS], **forced | settings)
+    assert (reply["token_ids"], reply["text"]) == ([[first_byte, EOS]], [""])
+    assert server.generate([BOS], **forced)[1]["text"] == [""]
+
+
 @pytest.mark.parametrize(
     ("row", "flags", "expected"),
     [
