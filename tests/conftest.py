@@ -81,6 +81,12 @@ def faulty_server(tmp_path_factory, model_folder):
 
 
 @pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test's random weights must not depend on which tests ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def logs_reach_caplog(monkeypatch):
     """A command that an earlier test ran in this process has kept them to itself."""
     monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)

@@ -61,7 +61,8 @@ def table(routes):
     return [(each.method, each.path) for each in routes]
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_the_job_group_trains_behind_its_token_and_outlives_a_preemption(
     cluster, engine, model_folder, store, tmp_path
 ):

@@ -65,6 +65,7 @@ def test_an_engine_that_dies_before_the_first_step_gets_one_more_try(start, usua
     assert launcher.output.count("Restarting") == 1 and steps_done(tmp_path / "run") == (0 if lasts else 2)
 
 
+@pytest.mark.slow
 def test_a_hang_is_reported_with_the_role_and_what_was_awaited(start, usual, tmp_path):
     launcher = start("grpo-run", *usual(training_steps=9999, stall_timeout=25, max_restarts=0))
     launcher.until(lambda: steps_done(tmp_path / "run"))

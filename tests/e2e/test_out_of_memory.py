@@ -31,7 +31,11 @@ def test_a_run_that_runs_out_of_memory_in_step_3_finishes(run_short_of_memory, t
     ("flags", "saved"),
     [
         ({}, ["step_2"]),
-        ({"weight_bridge_mode": "lora_only", "trainer_procs": 2, "rank": 1}, ["adapter_step_2"]),
+        pytest.param(
+            {"weight_bridge_mode": "lora_only", "trainer_procs": 2, "rank": 1},
+            ["adapter_step_2"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             {"weight_bridge_mode": "lora_only", "trainer_procs": 2}, ["adapter_step_2"], marks=pytest.mark.slow
         ),

@@ -73,6 +73,7 @@ def test_a_trainers_own_server_follows_a_launcher_that_is_killed(run):
     assert not running(processes)
 
 
+@pytest.mark.slow
 def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
     launcher = run(weight_bridge_mode="none", training_steps=4, vllm_restart_interval=2, max_new_tokens=200)
     launcher.succeeds()

@@ -128,7 +128,7 @@ def test_the_manuals_own_trainer_drives_the_server(server, pytestconfig):
     assert gap(model, PROMPT, ids, logprobs) < 1e-4 < gap(load(server.model), PROMPT, ids, logprobs)
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_receiver_that_dies_ends_the_trainer(faulty_server, engine, start, api):
     server = faulty_server(engine)
     server.fault.write_text("die")
