@@ -88,7 +88,7 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
             code="version_not_reached",
         )
     return GenerateReply(
-        text=[_without_end(engine, each, sampling) if omits_end else each.text for each in completions],
+        text=[_as_graded(engine, each, sampling) if omits_end else each.text for each in completions],
         prompt=engine.decode(prompt),
         prompt_token_ids=prompt,
         token_ids=[each.token_ids for each in completions],
@@ -99,11 +99,14 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
     )
 
 
-def _without_end(engine: Engine, completion: Completion, sampling: Sampling) -> str:
-    """The text without a token that ended the turn. Engines keep or drop that together with a stop string."""
-    if completion.finish_reason == "length" or completion.text.endswith(tuple(sampling.stop)):
-        return completion.text
-    text = completion.text.removesuffix(engine.decode(completion.token_ids[-1:]))
+def _as_graded(engine: Engine, completion: Completion, sampling: Sampling) -> str:
+    """The text with its tags, but without the token that ended the turn, a BOS or padding."""
+    text, tokenizer = completion.text, engine.tokenizer
+    # Engines keep or drop the closing token together with a stop string, so it is taken off here.
+    if completion.finish_reason != "length" and not text.endswith(tuple(sampling.stop)):
+        text = text.removesuffix(engine.decode(completion.token_ids[-1:]))
+    for marker in {tokenizer.bos_token_id, tokenizer.pad_token_id}.intersection(completion.token_ids):
+        text = text.replace(engine.decode([marker]), "")
     return text.rstrip("\N{REPLACEMENT CHARACTER}")  # A character whose last bytes were never sampled.
 
 

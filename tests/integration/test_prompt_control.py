@@ -12,7 +12,7 @@ from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from tests.support.errors import raising
 from tests.support.in_process import InProcess, running_task
-from tests.support.models import SECOND_EOS
+from tests.support.models import SECOND_EOS, save_random_model
 from tests.support.roles import read_metrics
 from tests.support.templates import FOLDER, source_of
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
@@ -20,6 +20,7 @@ from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
 pytestmark = pytest.mark.anyio
 QWEN3, TOKENIZER = str(FOLDER / "qwen3.jinja"), byte_tokenizer()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRADED = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
 PREFILLED = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Well, "}]
 
 
@@ -59,19 +60,26 @@ async def test_a_file_is_raw_only_if_every_prompt_is_templated(server, posed, ca
     assert [each for each in forging if each >= BOS] == [BOS, EOS, BOS]
 
 
-async def test_graders_get_special_tags_and_no_end_of_turn(server):
-    settings = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
-    for token, text in ((BOS, "<s><s>"), (EOS, ""), (SECOND_EOS, "")):
-        assert server.generate([BOS], max_tokens=2, logit_bias={token: 100}, stop=["x"], **settings)[1]["text"] == [
-            text
-        ]
+async def test_graders_get_no_start_of_a_sequence_and_no_end_of_turn(server):
+    for token in (BOS, EOS, SECOND_EOS):
+        assert server.generate([BOS], max_tokens=2, logit_bias={token: 100}, stop=["x"], **GRADED)[1]["text"] == [""]
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+def test_graders_get_special_tags_and_no_padding(start, tmp_path, engine):
+    model, tokenizer = save_random_model(tmp_path / "model", "llama"), byte_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<pad>", "extra_special_tokens": ["<think>"]})
+    tokenizer.save_pretrained(model)
+    server = start("grpo-serve", model=model, engine=engine).ready()
+    for token, text in (("<think>", "<think><think>"), ("<pad>", "")):
+        forced = {tokenizer.convert_tokens_to_ids(token): 100}
+        assert server.generate([BOS], max_tokens=2, logit_bias=forced, **GRADED)[1]["text"] == [text]
 
 
 async def test_graders_get_no_half_of_a_character_before_the_end_of_turn(server):
     first_byte, _ = TOKENIZER.encode("é", add_special_tokens=False)
-    settings = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
     forced = {"temperature": 0, "min_tokens": 1, "logit_bias": {first_byte: 50, EOS: 100}}
-    _, reply = server.generate([BOS], **forced | settings)
+    _, reply = server.generate([BOS], **forced | GRADED)
     assert (reply["token_ids"], reply["text"]) == ([[first_byte, EOS]], [""])
     assert server.generate([BOS], **forced)[1]["text"] == [""]
 
