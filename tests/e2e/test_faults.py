@@ -272,12 +272,13 @@ def test_a_thousand_steps_leave_every_role_as_large_as_it_was(start, usual, tmp_
 
 
 def in_namespaces(script, folder, *arguments):
-    """As root of a user namespace, with mounts and a network of its own."""
+    """As root of a user namespace, with mounts, processes and a network of its own."""
     command = [
         "unshare",
         "--map-root-user",
         "--mount",
         "--net",
+        *("--pid", "--mount-proc", "--kill-child"),  # A script that times out leaves no process.
         "bash",
         "-c",
         f"ip link set lo up\n{script}",
@@ -321,6 +322,7 @@ def test_a_full_disk_is_named_and_the_run_goes_on_once_there_is_room(usual, tmp_
 def test_a_cut_link_is_named_and_loses_nothing(model_folder, tmp_path):
     script = """
         set -e; trap 'kill $(jobs -pr)' EXIT
+        export GRPO_TOKEN=the-token-of-this-test
         unshare --net sleep 600 & far=$!; sleep 0.3
         ip link add near type veth peer name far netns $far
         ip addr add 10.9.0.1/24 dev near && ip link set near up
