@@ -130,7 +130,7 @@ def test_the_room_of_a_dead_environment_goes_to_the_next(embedded_server, start,
     start_env(start, embedded_server, api.url)
     trainer.succeeds()
     about = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/step_*/grpo_trainer.json"))]
-    assert [(each["format_version"], each["step"]) for each in about] == [(1, 1), (1, 2)]
+    assert [(each["format_version"], each["step"]) for each in about] == [(2, 1), (2, 2)]
 
 
 def test_an_interrupted_trainer_leaves_the_server_to_the_next(embedded_server, start, api):

@@ -32,7 +32,8 @@ def require(found, what):
 def words(**flags):
     listed = []
     for name, value in flags.items():
-        listed += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        flag = f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+        listed += [flag] if isinstance(value, bool) else [flag, str(value)]
     return listed
 
 
