@@ -9,6 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
+from grpo_trainer.envs.rollout import _TEXT_SETTINGS
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from tests.support.errors import raising
 from tests.support.in_process import InProcess, running_task
@@ -20,7 +21,6 @@ from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS
 pytestmark = pytest.mark.anyio
 QWEN3, TOKENIZER = str(FOLDER / "qwen3.jinja"), byte_tokenizer()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GRADED = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
 PREFILLED = [{"role": "user", "content": "Hi."}, {"role": "assistant", "content": "Well, "}]
 
 
@@ -62,7 +62,8 @@ async def test_a_file_is_raw_only_if_every_prompt_is_templated(server, posed, ca
 
 async def test_graders_get_no_start_of_a_sequence_and_no_end_of_turn(server):
     for token in (BOS, EOS, SECOND_EOS):
-        assert server.generate([BOS], max_tokens=2, logit_bias={token: 100}, stop=["x"], **GRADED)[1]["text"] == [""]
+        _, reply = server.generate([BOS], max_tokens=2, logit_bias={token: 100}, stop=["x"], **_TEXT_SETTINGS)
+        assert reply["text"] == [""]
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
@@ -73,13 +74,13 @@ def test_graders_get_special_tags_and_no_padding(start, tmp_path, engine):
     server = start("grpo-serve", model=model, engine=engine).ready()
     for token, text in (("<think>", "<think><think>"), ("<pad>", "")):
         forced = {tokenizer.convert_tokens_to_ids(token): 100}
-        assert server.generate([BOS], max_tokens=2, logit_bias=forced, **GRADED)[1]["text"] == [text]
+        assert server.generate([BOS], max_tokens=2, logit_bias=forced, **_TEXT_SETTINGS)[1]["text"] == [text]
 
 
 async def test_graders_get_no_half_of_a_character_before_the_end_of_turn(server):
     first_byte, _ = TOKENIZER.encode("é", add_special_tokens=False)
     forced = {"temperature": 0, "min_tokens": 1, "logit_bias": {first_byte: 50, EOS: 100}}
-    _, reply = server.generate([BOS], **forced | GRADED)
+    _, reply = server.generate([BOS], **forced | _TEXT_SETTINGS)
     assert (reply["token_ids"], reply["text"]) == ([[first_byte, EOS]], [""])
     assert server.generate([BOS], **forced)[1]["text"] == [""]
 
