@@ -2,7 +2,7 @@
 
 from contextlib import nullcontext
 
-from grpo_trainer.algorithms.algorithm import Algorithm
+from grpo_trainer.algorithms.choice import make_algorithm
 from grpo_trainer.bridge.trainer.bridge import Bridge
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.trainer.learner import Learner
@@ -14,7 +14,7 @@ def learn(
     learner: Learner, config: TrainConfig, step: int, posted: list[PostedGroup], bridge: Bridge | None = None
 ) -> PassStats:
     """One step on these groups, as the trainer's loop makes it. With a bridge, the step is published."""
-    algorithm = Algorithm(config.learning, config.seq_len)
+    algorithm = make_algorithm(config.learning, config.seq_len)
     stats = learner.forward_backward(algorithm.prepare(list(map(to_group, posted)), learner), algorithm.loss, step)
     if stats.skipped:
         raise SystemExit(f"A step was skipped ({stats.skipped}), so its time means nothing.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from grpo_trainer.algorithms.algorithm import Algorithm, Loss
+from grpo_trainer.algorithms.choice import make_algorithm
 from grpo_trainer.base.devices import default_device
 from grpo_trainer.config.files import INPUTS
 from grpo_trainer.distributed.ranks import Ranks
@@ -33,7 +34,7 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     if config.records.resume:
         raise UserError("make_learner() cannot resume", "give it the checkpoint as its model", code="flags_conflict")
     inputs.write(config.records.save_path.absolute() / INPUTS)
-    algorithm, ranks = Algorithm(config.learning, config.seq_len), Ranks(default_device())
+    algorithm, ranks = make_algorithm(config.learning, config.seq_len), Ranks(default_device())
     lora, dtype = config.lora if config.uses_lora else None, config.serving.dtype_on(ranks.device.type)
     seed = secrets.randbits(48) if config.sampling.seed is None else config.sampling.seed
     torch.manual_seed(seed)

@@ -132,6 +132,9 @@ class LoraOptions(Options):
 class AlgorithmOptions(Options):
     """What a step learns from its groups."""
 
+    algorithm: Literal["grpo", "sft", "distill", "ppo"] = "grpo"
+    """What a step learns from: rewards within a group (grpo), demonstrations (sft), a teacher's log-probs (distill),
+    or rewards and a critic (ppo)."""
     advantage: str = "group"
     """How rewards become advantages: group (each reward against its group's mean), or FILE.py:FUNCTION."""
     objective: str = "token_grpo"

@@ -48,14 +48,14 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
         with heavy_imports():  # Only after the quick checks, as torch takes seconds.
             import torch
 
-            from grpo_trainer.algorithms.algorithm import Algorithm
+            from grpo_trainer.algorithms.choice import make_algorithm
             from grpo_trainer.bridge.trainer.factory import connect
             from grpo_trainer.distributed.out_of_memory import explaining_out_of_memory
             from grpo_trainer.trainer.checkpoint import require_shared_disk, restore_newest_usable
             from grpo_trainer.trainer.learner import Learner
             from grpo_trainer.trainer.run import Run
 
-        algorithm = Algorithm(config.learning, config.seq_len)  # A mistake in a user's file shows before any wait.
+        algorithm = make_algorithm(config.learning, config.seq_len)  # A mistake in a user's file shows before any wait.
         progress = checkpoint.progress if checkpoint else Progress.at_start(config)
         if config.records.resume and not checkpoint:
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", directory.path)

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import torch
 
-from grpo_trainer.algorithms.algorithm import Algorithm
+from grpo_trainer.algorithms.choice import make_algorithm
 from grpo_trainer.base.devices import dtype_name
 from grpo_trainer.bridge.trainer.probe import Probe
 from grpo_trainer.config.roles import TrainConfig
@@ -53,7 +53,7 @@ def learner_of(module, sums_on_device=False, **flags):
 
 def samples_of(groups, config, learner=None):
     """From groups in Atropos's shape to samples that are ready for the loss, and that loss."""
-    algorithm = Algorithm(config.learning, config.seq_len)
+    algorithm = make_algorithm(config.learning, config.seq_len)
     return algorithm.prepare([to_group(each, config.temperature) for each in groups], learner), algorithm.loss
 
 
@@ -62,7 +62,7 @@ class NoServer:
 
     def __init__(self, learner):
         self.model, self.health = learner.model, HealthMonitor(learner._options)
-        self.algorithm = Algorithm(learner._options.learning, learner._options.seq_len)
+        self.algorithm = make_algorithm(learner._options.learning, learner._options.seq_len)
 
     @contextmanager
     def updating(self, publish):
