@@ -121,9 +121,9 @@ class SamplingOptions(Options):
     temperature: float = 1.0
     """It travels with each group, so that the trainer applies it too."""
     top_p: float = 1.0
-    """Below 1, it biases the ratio between trainer and sampler."""
+    """Sample only from the likeliest tokens, whose probabilities add up to this. The trainer cuts likewise."""
     top_k: int = 0
-    """Above 0, likewise."""
+    """Sample only from so many of the likeliest tokens; 0 is all. The trainer cuts likewise."""
     seed: int | None = None
     """Fixes the order of the prompts, and the random numbers. By default they differ from run to run. grpo-data
     has a seed of its own."""

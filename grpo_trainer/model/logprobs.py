@@ -18,7 +18,8 @@ from grpo_trainer.model.cpu_linear import use_cpu_linear
 from grpo_trainer.model.packers import Packer, PaddedPacker, TreePacker
 from grpo_trainer.model.packing import Pack
 from grpo_trainer.model.plan.needs import LOGITS_PER_CHUNK
-from grpo_trainer.wire.episodes import Sample
+from grpo_trainer.model.truncation import cut_tokens
+from grpo_trainer.wire.episodes import Sample, Truncation
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,10 @@ class Scorer:
 
     @contextmanager
     def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside."""
+        """Each trained token's log-prob and entropy, at its sample's temperature. Call backward inside.
+
+        The log-prob is that of the distribution as the sample's `truncation` cuts it. The entropy is the whole one's.
+        """
         with self._packer_of(pack).applied(pack), gathering(self.model) as call:
             yield call(lambda: self._score_in_chunks(pack, entropy_gradient))
 
@@ -55,7 +59,10 @@ class Scorer:
         states = self._states(pack)
         targets = np.concatenate([sample.tokens[sample.positions] for sample in pack.samples])
         temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
-        columns = states, *(torch.tensor(each, device=states.device) for each in (targets, temperatures))
+        by_token = [targets, temperatures]
+        if any(sample.truncation != Truncation() for sample in pack.samples):
+            by_token.append(pack.repeated([sample.truncation for sample in pack.samples]).astype(np.float32))
+        columns = states, *(torch.tensor(each, device=states.device) for each in by_token)
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
         *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
         # Asked of the host's array, since asking a GPU's tensor would wait for the GPU in every chunk.
@@ -77,16 +84,27 @@ class Scorer:
         return states.flatten(0, 1).index_select(0, tensor(predictors))
 
     def _score(
-        self, states: Tensor, targets: Tensor, temperatures: Tensor, *, tempered: bool, entropy_gradient: bool
+        self,
+        states: Tensor,
+        targets: Tensor,
+        temperatures: Tensor,
+        limits: Tensor | None = None,
+        *,
+        tempered: bool,
+        entropy_gradient: bool,
     ) -> tuple[Tensor, ...]:
         logits = final_logits(self.model, states) if self.chunks else states
         scaled = logits.float() / temperatures[:, None] if tempered else logits.float()
         logprobs = scaled.log_softmax(-1)
-        chosen = logprobs.gather(1, targets[:, None]).squeeze(1)
         # Some models ban tokens, and 0 x -inf is NaN.
         if entropy_gradient:
-            return chosen, -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
-        return chosen, -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
+            entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
+        else:
+            entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
+        if limits is not None:
+            del logprobs  # So that a cut takes hardly more memory than the plan counts.
+            logprobs = scaled.masked_fill(cut_tokens(scaled, targets, limits), -torch.inf).log_softmax(-1)
+        return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
     @torch.no_grad()
     def _agrees(self, shortcut: str, relative_error: Callable[[], float], instead: str = _PLAIN) -> bool:

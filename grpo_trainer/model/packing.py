@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
 from torch.utils.checkpoint import checkpoint
@@ -64,9 +65,9 @@ class Pack:
         """For each trained token of each sample, where the token before it lies."""
         return np.concatenate([path[each.positions - 1] for each, path in zip(self.samples, self.paths(), strict=True)])
 
-    def repeated(self, values: list[float]) -> np.ndarray:
-        """From a value for each sample, to one for each trained token."""
-        return np.repeat(values, [len(sample.positions) for sample in self.samples])
+    def repeated(self, values: ArrayLike) -> np.ndarray:
+        """From a value or a row for each sample, to one for each trained token."""
+        return np.repeat(values, [len(sample.positions) for sample in self.samples], axis=0)
 
     def paths(self) -> Iterator[Ints]:
         """For each sample, where its tokens lie in the row."""

@@ -56,8 +56,8 @@ RULES = (
     ),
     Rule(
         "policy/logprob_gap_mean",
-        "the sampler's log-probs were {:.2f} from the trainer's on average, which biases the gradient; avoid --top-p "
-        "and --top-k, give both the same --temperature, and run grpo-doctor",
+        "the sampler's log-probs were {:.2f} from the trainer's on average, which biases the gradient; "
+        "give both the same --temperature, and run grpo-doctor",
         most=0.1,
         steps=1,
     ),
@@ -101,14 +101,6 @@ class HealthMonitor:
     def _faults_of_setup(self, groups: list[Group], lacks_logprobs: bool) -> Iterator[str]:
         if lacks_logprobs:
             yield "some tokens came without the sampler's log-probs, so their ratio starts at 1, however stale they are"
-        if any(
-            each.sampling.get("top_p") not in (None, 1) or each.sampling.get("top_k") not in (None, 0, -1)
-            for each in groups
-        ):
-            yield (
-                "top-p or top-k biases the gradient: the sampler's log-probs cover only the tokens that it kept, and "
-                "the trainer's all, so with equal weights the ratio is the kept share of the probability, not 1"
-            )
         if self._config.learning.mask_truncated and not all(group.episodes[0].finish_reason for group in groups):
             yield "--mask-truncated cannot apply to groups that come without finish_reasons"
         if self._config.optimization.lr == 0:

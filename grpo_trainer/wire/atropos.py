@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from grpo_trainer.wire import limits
-from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample
+from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample, Truncation
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
 from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.rollouts import Registration
@@ -283,7 +283,8 @@ def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
         arrays["advantages"] = np.ones(len(positions)) if advantages is None else advantages
     temperature = 1.0 if supervised else max(posted.temperature(row, temperature), MIN_TEMPERATURE)
     tokens = np.fromiter(posted.tokens[row], np.int64, count=len(posted.tokens[row]))
-    return Sample(tokens, positions, arrays, temperature, posted.weight_version)
+    truncation = Truncation() if supervised else Truncation.of(posted.generation_params or {})
+    return Sample(tokens, positions, arrays, temperature, posted.weight_version, truncation)
 
 
 def _item_at(items: list[Any] | None, row: int) -> Any:

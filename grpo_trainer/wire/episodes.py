@@ -1,8 +1,9 @@
 """The vocabulary from sampler to learner: a group of episodes, each with one reward and one or more samples."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,6 +14,24 @@ from grpo_trainer.wire.weights import WeightVersion
 
 Ints = NDArray[np.integer]
 Floats = NDArray[np.floating]
+
+
+class Truncation(NamedTuple):
+    """How a sampler cut its distribution. The defaults cut nothing."""
+
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    @classmethod
+    def of(cls, sampling: Mapping[str, Any]) -> "Truncation":
+        """From a group's settings. A value that no sampler cuts by, such as a top-k of -1 or None, cuts nothing."""
+
+        def between_0_and(name: str, high: float) -> Any:
+            value = sampling.get(name)
+            return value if type(value) in (int, float) and 0 < value <= high else cls._field_defaults[name]
+
+        return cls(between_0_and("min_p", 1), int(between_0_and("top_k", 2**31)), between_0_and("top_p", 1))
 
 
 @dataclass(eq=False)
@@ -30,6 +49,7 @@ class Sample:
     temperature: float = 1.0
     version: WeightVersion | None = None
     """Of the weights that sampled its oldest token."""
+    truncation: Truncation = Truncation()
 
     def __post_init__(self) -> None:
         self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int32)

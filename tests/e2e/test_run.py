@@ -43,7 +43,6 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
     assert len(processes) > 4 and not running(processes)
     assert (tmp_path / "unflushed").read_text()
     assert sum("reward" in line for line in launcher.output.splitlines()) == 30
-    assert "grpo-train: warning: top-p or top-k biases" in launcher.output
     steps, evaluations = read_metrics(tmp_path / "run")
     assert (len(steps), len(evaluations)) == (30, 2)
     assert {"time/step", "time/sync", "time/pause", "policy/logprob_gap_mean", "format_version"} <= set(steps[0])

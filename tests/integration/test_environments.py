@@ -100,7 +100,12 @@ def test_environments_mix_by_weight_in_one_run(start, model_folder, tmp_path):
     steps, evaluations = read_metrics(tmp_path / "run")
     counts = sorted(sum(each["batch/sequences_by_env"].get(env_id, 0) for each in steps) for env_id in "01")
     assert counts[0] / sum(counts) == pytest.approx(0.25, abs=0.05)
-    assert mean(each["reward/env/arithmetic"] for each in steps) < 0 < steps[5]["reward/env/Noisy"]
+    # The weights hold over the run. One step may have the groups of one environment alone.
+    sums, noisy = (
+        [each[key] for each in steps if key in each] for key in ("reward/env/arithmetic", "reward/env/Noisy")
+    )
+    assert mean(sums) < 0 < mean(noisy)
+    assert len(sums) + len(noisy) == sum(len(each["batch/sequences_by_env"]) for each in steps)
     assert [(each["eval/prompts"], "eval/env/Noisy" in each) for each in evaluations] == [(9, True)] * 2
 
 

@@ -182,7 +182,6 @@ def test_an_entropy_bonus_raises_the_entropy():
             "copies",
         ),
         ({"generation_params": None}, 1, "give both the same --temperature"),
-        ({"generation_params": {"temperature": 0.6, "top_k": 20}}, 1, "top-p or top-k biases"),
         ({"inference_logprobs": None}, 1, "without the sampler's log-probs"),
     ],
 )
