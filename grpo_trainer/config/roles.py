@@ -219,6 +219,7 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it",
             code="group_size_unfit",
         )
+        _require_use_for_groups_of_one(self)
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
         require(
@@ -291,6 +292,23 @@ class MergeConfig(CodeOptions):
     """16 bits halve the size, and round away part of a small adapter."""
     load_in_4bit: OpenSwitch = None
     """Merge into the values that the base has in NF4. By default so for an adapter that was trained so."""
+
+
+def _require_use_for_groups_of_one(config: RunConfig) -> None:
+    if config.group_size > 1:
+        return
+    require(
+        config.learning.algorithm != "grpo" or config.learning.advantage not in ("group", "leave_one_out"),
+        "With --group-size 1 an episode has no other to be compared with, so nothing would be learned",
+        "raise it, or pass --algorithm ppo",
+        code="flag_invalid",
+    )
+    require(
+        not config.queue.replay_fraction,
+        "--replay-fraction keeps groups whose rewards differ, and with --group-size 1 there are none",
+        "leave it out",
+        code="flags_conflict",
+    )
 
 
 def _require_engine_for_4_bits(config: ServeConfig | TrainConfig | RunConfig) -> None:

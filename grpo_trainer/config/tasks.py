@@ -199,7 +199,7 @@ class TaskOptions(CodeOptions):
 @dataclass(frozen=True, kw_only=True)
 class GroupOptions(TaskOptions):
     group_size: int = 8
-    """Answers sampled for each prompt."""
+    """Answers sampled for each prompt. 1 is for an algorithm that needs no group's baseline, such as ppo."""
     weight: float = 1.0
     """This environment's share of the batches, against the other environments' weights."""
     dynamic_sampling: bool = False
@@ -211,6 +211,12 @@ class GroupOptions(TaskOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        in_range(self, "group_size", low=2, high=1024)
+        in_range(self, "group_size", low=1, high=1024)
+        require(
+            self.group_size > 1 or not self.dynamic_sampling,
+            "--dynamic-sampling would replace every group of --group-size 1, as each is tied",
+            "leave it out",
+            code="flags_conflict",
+        )
         in_range(self, "weight", low=0.01, high=1e9)
         in_range(self, "max_resamples", low=1)
