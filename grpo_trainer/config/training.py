@@ -19,6 +19,7 @@ OpenSwitch = DisallowNone[bool | None]
 """--FLAG turns it on and --no-FLAG off. With neither it is None, and is chosen for the hardware."""
 FULL_LR = 1e-5
 LORA_LR = 3e-5
+_CRITIC_FLAGS = ("critic_lr", "critic_warmup_steps", "gae_lambda", "gae_gamma", "value_clip")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +160,16 @@ class AlgorithmOptions(Options):
     """Do not train on answers that were cut off."""
     updates_per_batch: int = 1
     """How many optimizer steps to make on each batch."""
+    critic_lr: float = 0.01
+    """With ppo: the value head's learning rate. It is constant, whatever the --lr-schedule."""
+    critic_warmup_steps: int = 0
+    """With ppo: steps at the start in which only the critic learns. The policy's schedule begins after them."""
+    gae_lambda: float = 1.0
+    """With ppo: GAE's lambda, for each sampled token. Below 1, advantages rely more on the critic's values."""
+    gae_gamma: float = 1.0
+    """With ppo: the discount of a reward, for each sampled token before it."""
+    value_clip: float = 0.2
+    """With ppo: how far the updates on one batch may move a value before its loss is clipped, in units of reward."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,6 +177,20 @@ class AlgorithmOptions(Options):
         in_range(self, "dual_clip", low=1, above=True)
         in_range(self, "importance_cap", "updates_per_batch", low=1)
         in_range(self, "kl_coef", "entropy_coef", low=0)
+        in_range(self, "critic_lr", "value_clip", low=0, above=True)
+        in_range(self, "critic_warmup_steps", low=0)
+        in_range(self, "gae_lambda", "gae_gamma", low=0, high=1)
+        for name in ("advantage",) if self.has_critic else _CRITIC_FLAGS:
+            require(
+                getattr(self, name) == getattr(AlgorithmOptions, name),
+                f"{flag(name)} would have no effect under --algorithm {self.algorithm}",
+                "leave it out, as the critic gives the advantages" if self.has_critic else "it is for --algorithm ppo",
+                code="flags_conflict",
+            )
+
+    @property
+    def has_critic(self) -> bool:
+        return self.algorithm == "ppo"
 
 
 @dataclass(frozen=True, kw_only=True)
