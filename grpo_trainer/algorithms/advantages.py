@@ -8,6 +8,10 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from grpo_trainer.wire.episodes import Group
+
 ARGUMENTS = ("rewards", "episodes", "groups", "scaled")
 """One group's rewards; its episodes; all of the step's groups; and whether --advantage-scale is std."""
 STD_FLOOR = 1e-6
@@ -24,5 +28,27 @@ def group_advantages(rewards: Sequence[float], scaled: bool = True) -> list[floa
     return [(reward - mean) / unit for reward in rewards]
 
 
-ADVANTAGES: dict[str, Callable[..., Any]] = {"group": group_advantages}
+def leave_one_out_advantages(rewards: Sequence[float]) -> list[float]:
+    """RLOO (arXiv 2402.14740): each reward less the mean of the group's others, in units of reward."""
+    factor = len(rewards) / max(len(rewards) - 1, 1)
+    return [factor * centred for centred in group_advantages(rewards, scaled=False)]
+
+
+def batch_advantages(rewards: Sequence[float], groups: Sequence[Group], scaled: bool = True) -> list[float]:
+    """Each reward less the group's mean, if `scaled` in standard deviations of the whole step (arXiv 2508.08221).
+
+    A lone episode has no group to be compared with, so its baseline is the step's mean (arXiv 2501.03262).
+    """
+    step = np.array([each.reward for group in groups for each in group.episodes if each.scored and not each.supervised])
+    if step.min() == step.max():
+        return [0.0] * len(rewards)
+    centred = group_advantages(rewards, scaled=False) if len(rewards) > 1 else [rewards[0] - step.mean()]
+    return list(np.divide(centred, step.std() + STD_FLOOR if scaled else 1.0))
+
+
+ADVANTAGES: dict[str, Callable[..., Any]] = {
+    "group": group_advantages,
+    "leave_one_out": leave_one_out_advantages,
+    "batch": batch_advantages,
+}
 """The names that --advantage takes."""

@@ -16,7 +16,10 @@ MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class Clip:
-    """The bounds of the ratio: [1 - low, 1 + high], and where the advantage is negative, at most `dual`."""
+    """The bounds of the ratio: [1 - low, 1 + high], and where the advantage is negative, at most `dual`.
+
+    For DPPO, `low` and `high` bound the change of a probability instead.
+    """
 
     low: float = 0.2
     high: float = 0.2
@@ -44,6 +47,15 @@ def cispo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: Clip
     if clip.dual is not None:
         weight = torch.where(advantages < 0, weight.clamp(max=clip.dual), weight)
     return -weight * advantages * logprobs, weight != ratio
+
+
+def dppo(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: Clip) -> tuple[Tensor, Tensor]:
+    """DPPO (arXiv 2602.04879): a token is masked once its probability, not its ratio, has moved too far its way."""
+    ratio, moved = _exp(logprobs - old_logprobs), logprobs.detach().exp() - old_logprobs.exp()
+    masked = torch.where(advantages > 0, moved > clip.high, moved < -clip.low)
+    if clip.dual is not None:
+        masked |= (advantages < 0) & (ratio > clip.dual)
+    return -(ratio * advantages).masked_fill(masked, 0), masked
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float) -> Tensor:
@@ -89,4 +101,5 @@ OBJECTIVES = {
     # Numerical noise between sampler and trainer exceeds so narrow a clip, so the ratio is to the trainer's own.
     "gspo": Objective(gspo, Clip(3e-4, 4e-4), "sequence", importance_cap=2.0),
     "cispo": Objective(cispo, Clip(1.0, 4.0)),
+    "dppo": Objective(dppo),
 }

@@ -21,7 +21,8 @@ class GraderOptions(Options):
 
     reward: tuple[str, ...] = ()
     """Graders to add up, in place of the environment's: gsm8k, last_number, math, exact, format, length,
-    FILE.py:FUNCTION, model:NAME, judge:RUBRIC_FILE, or a URL. The first says whether a held-out answer is correct."""
+    overlong, FILE.py:FUNCTION, model:NAME, judge:RUBRIC_FILE, or a URL. The first says whether a held-out answer is
+    correct."""
     reward_weights: tuple[float, ...] = ()
     """One for each. By default 1."""
     grader_workers: int = 4

@@ -137,11 +137,14 @@ class AlgorithmOptions(Options):
     """What a step learns from: rewards within a group (grpo), demonstrations (sft), a teacher's log-probs (distill),
     or rewards and a critic (ppo)."""
     advantage: str = "group"
-    """How rewards become advantages: group (each reward against its group's mean), or FILE.py:FUNCTION."""
+    """How rewards become advantages: group (each reward against its group's mean), leave_one_out (against the mean
+    of the others), batch (scaled by the whole step's deviation), or FILE.py:FUNCTION."""
     objective: str = "token_grpo"
-    """token_grpo (GRPO, averaged over the step's tokens), grpo, dr_grpo, dapo, gspo, cispo, or FILE.py:FUNCTION."""
+    """token_grpo (GRPO, averaged over the step's tokens), grpo, dr_grpo, dapo, gspo, cispo, dppo, or
+    FILE.py:FUNCTION."""
     clip_eps: float | None = None
-    """The probability ratio is clipped to 1 +- this. By default the objective's own: 0.2 for GRPO."""
+    """The probability ratio is clipped to 1 +- this. By default the objective's own: 0.2 for GRPO. For dppo, how
+    far a probability may move."""
     clip_eps_high: float | None = None
     """A separate upper bound for the ratio's clip, as in DAPO."""
     dual_clip: float | None = None

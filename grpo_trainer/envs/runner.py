@@ -155,7 +155,8 @@ class EpisodeRunner:
         """Add the graders' scores to what the finished episodes have earned in their turns. Returns their failures."""
         if not (episodes := [each for each in group.episodes if each.failure is None and each.needs_grading]):
             return []
-        request = request_for(problem, [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes])
+        completions = [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes]
+        request = request_for(problem, completions, self._sampling.max_new_tokens)
         request.transcripts = [each.messages for each in episodes]
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []

@@ -65,6 +65,8 @@ class RewardFunction:
         # Only by name, since **kwargs may be taken for the row's columns. A column of that name stands.
         if "transcript" in self.signature.parameters:
             items = [{"transcript": request.transcript(at)} | item for at, item in enumerate(items)]
+        if "max_new_tokens" in self.signature.parameters and request.max_new_tokens:
+            items = [{"max_new_tokens": request.max_new_tokens} | item for item in items]
         if convention.batched:
             graded.grades = self._grade_batch(items, request, convention, graded)
         elif self.signature.concurrent:

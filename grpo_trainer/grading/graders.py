@@ -9,6 +9,8 @@ from grpo_trainer.grading import answers
 NUMERIC = ("gsm8k", "last_number")
 COMPARING = (*NUMERIC, "math", "exact")
 """The graders that need a reference answer."""
+PENALISED_SHARE = 0.2
+"""As in DAPO, where it is 4,096 tokens of 20,480."""
 
 
 def gold_number(answer: str) -> Decimal | None:
@@ -55,6 +57,12 @@ def length(completion: str) -> float:
     return -len(completion) / 1000
 
 
+def overlong(completion_ids: list[int], max_new_tokens: int) -> float:
+    """DAPO's soft penalty (arXiv 2503.14476): it falls from 0 to -1 over the last part of the allowed tokens."""
+    left = (max_new_tokens - len(completion_ids)) / (PENALISED_SHARE * max_new_tokens)
+    return min(max(left - 1, -1.0), 0.0)
+
+
 BUILT_IN: dict[str, Callable[..., float | None]] = {
     "gsm8k": gsm8k,
     "last_number": last_number,
@@ -62,6 +70,7 @@ BUILT_IN: dict[str, Callable[..., float | None]] = {
     "exact": exact,
     "format": marked,
     "length": length,
+    "overlong": overlong,
 }
 
 

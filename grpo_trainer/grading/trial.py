@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 
+from grpo_trainer.config.tasks import SamplingOptions
 from grpo_trainer.errors import GraderBroken, UserError
 from grpo_trainer.grading.answers import marked_answer
 from grpo_trainer.grading.calling import Convention, Signature
@@ -67,11 +68,13 @@ class Outcome:
         return max((a - b for a, b in pairs if isinstance(a, float) and isinstance(b, float)), default=0.0)
 
 
-def request_for(problem: Problem, completions: list[tuple[str, list[int]]]) -> ScoreRequest:
+def request_for(
+    problem: Problem, completions: list[tuple[str, list[int]]], max_new_tokens: int = SamplingOptions.max_new_tokens
+) -> ScoreRequest:
     """What the graders are given for a problem's completions, each a text and its ids."""
     known: Item = problem.columns | {"prompt": problem.prompt, "answer": problem.answer}
     items = [known | {"completion": text, "completion_ids": ids} for text, ids in completions]
-    return ScoreRequest(items, problem.as_given.get("answer"))
+    return ScoreRequest(items, problem.as_given.get("answer"), max_new_tokens=max_new_tokens)
 
 
 async def try_graders(rubric: Rubric, problems: Iterable[Problem]) -> None:

@@ -81,3 +81,12 @@ async def test_rewards_and_advantages_equal_trls(names, model_folder, tmp_path):
     found = [values[0] for group in groups for values in algorithm.advantages(group, groups).values()]
     assert found == pytest.approx(advantages, abs=1e-5) and len(OF_TRL) == 6
     assert ("sometimes" in names) == (not episodes[6].scored) and episodes[0].logged["gold_parsed"]
+
+
+@pytest.mark.parametrize("limit", [20, 50])
+async def test_overlong_equals_trls_soft_punishment_at_the_runs_own_limit(limit, model_folder):
+    flags = {"reward": ("last_number", "overlong"), "max_new_tokens": limit}
+    async with running_task(Scripted(model_folder("llama")), **flags) as (task, runner):
+        group = await runner.scored_group(task.train[0], 4, 0)
+    expected = trl.rewards.get_soft_overlong_punishment(limit, limit // 5)(completion_ids=IDS)
+    assert [each.reward_parts["overlong"] for each in group.episodes] == pytest.approx(expected)

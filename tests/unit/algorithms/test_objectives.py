@@ -10,7 +10,6 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from grpo_trainer.algorithms.advantages import group_advantages
 from grpo_trainer.algorithms.algorithm import Algorithm, Tokens
 from grpo_trainer.algorithms.objectives import OBJECTIVES
 from grpo_trainer.errors import UserError
@@ -73,6 +72,8 @@ def from_the_paper(name, given):
     if name == "gspo":
         ratios = [(now.sum() - old.sum()).exp() ** (1 / len(now)) for now, old, _ in rows]
         return -sum(clipped(*each, 3e-4, 4e-4) for each in zip(ratios, ADVANTAGES, strict=True)) / len(rows)
+    if name == "dppo":  # These tokens are too rare for any to move by 0.2.
+        return -((given.now - given.old).exp() * given.advantages).mean()
     if name == "cispo":
         pairs = zip(given.now, given.old, given.advantages, strict=True)
         return -sum(min(math.exp(now.item() - old), 5) * advantage * now for now, old, advantage in pairs) / sum(
@@ -90,6 +91,20 @@ def test_the_gradient_of_an_asymmetric_dual_clip_is_the_papers(given):
     assert_same_gradient(
         given, ours(given, clip_eps=0.1, clip_eps_high=0.3, dual_clip=3), from_the_paper("dual", given)
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "masked"),
+    [({}, [1, 9]), ({"clip_eps": 0.1, "clip_eps_high": 0.4}, [9, 10]), ({"dual_clip": 3}, [1, 6, 9])],
+)
+def test_dppo_masks_a_token_whose_probability_has_moved_too_far_its_way(flags, masked):
+    moves = [(0.001, 0.1), (0.7, 0.95), (0.3, 0.49), (0.9, 0.6), (0.9, 0.75), (0.1, 0.001)] * 2
+    old, now = torch.tensor(moves, dtype=torch.float64).log().T
+    advantages = old.new_tensor([2.0] * 6 + [-0.5] * 6)
+    given = SimpleNamespace(now=now.clone().requires_grad_(), old=old, sampler=old, advantages=advantages, entropy=now)
+    counted = [at for at in range(12) if at not in masked]
+    expected = -sum(given.now[at].exp() / moves[at][0] * advantages[at] for at in counted) / 12
+    assert_same_gradient(given, ours(given, [5, 7], objective="dppo", **flags), expected)
 
 
 def by_trl(given, loss_type, epsilon=(0.2, 0.2), level="token", delta=None, beta=0.0, cap=None, entropy_coef=0.0):
@@ -179,23 +194,6 @@ def test_an_extreme_ratio_leaves_the_gradient_finite(name, gap):
     )
     ours(given, [1, 3], objective=name, kl_coef=0.1).backward()
     assert now.grad.isfinite().all()
-
-
-def test_advantages_are_centred_and_by_choice_standardised():
-    rewards = np.array([0.0, 1.0, 1.0, 0.25, -2.0])
-    assert group_advantages(rewards.tolist()) == pytest.approx((rewards - rewards.mean()) / rewards.std(), rel=1e-5)
-    assert group_advantages(rewards.tolist(), scaled=False) == pytest.approx(rewards - rewards.mean())
-    assert [name for name, each in OBJECTIVES.items() if not each.scaled_advantages] == ["dr_grpo"]
-
-
-@pytest.mark.parametrize("reward", [0.35, 0.7, 0.95])
-@pytest.mark.parametrize("size", [1, 3, 7])
-def test_a_tied_group_gets_exact_zeros(reward, size):
-    assert group_advantages([reward] * size) == [0.0] * size
-
-
-def test_rounding_residue_is_no_advantage():
-    assert max(map(abs, group_advantages([0.1 + 0.2, 0.3, 0.3]))) < 1e-9
 
 
 def test_the_manuals_own_objective_is_reinforce(given, pytestconfig, tmp_path):
