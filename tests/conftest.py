@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from grpo_trainer.rollout_api.store import Store
 from tests.support.models import save_random_model
-from tests.support.roles import Role, Server, Service, UnstartedServer, fault_switch
+from tests.support.roles import ROOT, Role, Server, Service, UnstartedServer, fault_switch
 from tests.support.training import bridge_to
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -90,6 +90,12 @@ def seeded_torch():
 def logs_reach_caplog(monkeypatch):
     """A command that an earlier test ran in this process has kept them to itself."""
     monkeypatch.setattr(logging.getLogger("grpo_trainer"), "propagate", True)
+
+
+@pytest.fixture
+def followers_find_the_tests(monkeypatch):
+    """A second rank runs functions of the tests."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tests.support.learning import VERSION, config_of, distance, step_groups
 from tests.support.models import gap, load, save_random_model
 from tests.support.quantised import save_fp8, save_mxfp4
 from tests.support.ranks import fill_adapter, gradient_of
-from tests.support.roles import ROOT, Server, read_metrics, with_torchvision
+from tests.support.roles import Server, read_metrics, with_torchvision
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, update
 from tests.unit.trainer.test_gradients import naive_gradient
@@ -113,8 +113,8 @@ def test_in_bfloat16_the_probe_tells_a_real_models_4_bits_from_its_16(start):
 
 
 @pytest.mark.slow
-def test_two_ranks_each_hold_the_base_and_give_the_gradient_of_peft(four_bit_server, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))  # The second rank runs functions of the tests.
+@pytest.mark.usefixtures("followers_find_the_tests")
+def test_two_ranks_each_hold_the_base_and_give_the_gradient_of_peft(four_bit_server, tmp_path):
     with bridge_to(four_bit_server, "lora-auto", trainer_procs=2, **FOUR) as bridge:
         model = bridge.model
         with bridge.updating():

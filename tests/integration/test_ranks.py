@@ -34,10 +34,7 @@ from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
 
-
-@pytest.fixture(autouse=True)
-def followers_find_the_tests(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+pytestmark = pytest.mark.usefixtures("followers_find_the_tests")
 
 
 def learner_for(ranks, folder, dtype="float32", **flags):
@@ -87,12 +84,14 @@ class TestTwoRanks:
                 },
             ),
             ("qwen2", {"train_layer_indices": "1"}),
+            ("llama", {"objective": "dppo", "advantage": "batch", "clip_eps": 1e-3}),
             *(pytest.param(each, {}, marks=pytest.mark.slow) for each in list(FAMILIES | RECENT_FAMILIES)[2:]),
         ],
     )
     def test_two_ranks_give_the_one_process_gradient(self, ranks, model_folder, family, flags):
         folder = model_folder(family)
         sharded, groups = learner_for(ranks, folder, **flags), step_groups(load(folder))
+        groups[1].generation_params["top_p"] = 0.8
         single = learner_for(Ranks(), folder, **flags)
         assert sharded._policy.packs == single._policy.packs
         assert_same_gradient(sharded, single, groups)

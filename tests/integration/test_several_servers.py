@@ -12,7 +12,7 @@ from tests.e2e.test_conformance import assert_serves
 from tests.support.chaos import assert_whole, role_of, steps_done
 from tests.support.models import gap, load
 from tests.support.ranks import bytes_held
-from tests.support.roles import ROOT, Server, read_metrics
+from tests.support.roles import Server, read_metrics
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, training, update
 
@@ -136,8 +136,8 @@ def test_past_its_restarts_a_run_does_without_a_server(start, model_folder, tmp_
     assert "The run goes on without grpo-serve" in run.output and assert_whole(tmp_path / "run", 20)
 
 
-def test_ranks_and_servers_take_turns(pair, start, api, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+@pytest.mark.usefixtures("followers_find_the_tests")
+def test_ranks_and_servers_take_turns(pair, start, api, tmp_path):
     start_env(start, pair[0], api.url, vllm_urls=",".join(urls(pair)))
     flags = {"vllm_urls": urls(pair), "trainer_procs": 2, "training_steps": 3, "max_staleness": 0, "kl_coef": 0.1}
     with training(pair[0], api.url, tmp_path / "run", "colocated", checkpoint_interval=2, **flags) as trainer:

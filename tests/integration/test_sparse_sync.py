@@ -15,7 +15,6 @@ from grpo_trainer.bridge.trainer.sparse import ChangeTracker
 from grpo_trainer.distributed.ranks import Ranks
 from tests.support.models import gap
 from tests.support.ranks import change_a_few
-from tests.support.roles import ROOT
 from tests.support.streams import PROMPT
 from tests.support.training import begin_write, bridge_to, update
 
@@ -70,8 +69,8 @@ def test_a_delta_that_misses_a_change_is_caught_and_followed_by_a_full_sync(embe
         assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4 and "is not the trainer's" in caplog.text
 
 
-def test_each_rank_sends_its_own_changes(embedded_server, tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+@pytest.mark.usefixtures("followers_find_the_tests")
+def test_each_rank_sends_its_own_changes(embedded_server, tmp_path):
     with bridge_to(embedded_server, "broadcast", sparse_sync=True, trainer_procs=2, save_path=tmp_path) as bridge:
         report = sparse_update(bridge)
         assert 0 < report.sent_bytes < sum(each.numel() for each in bridge.model.module.parameters()) * 4 / 10

@@ -1,6 +1,7 @@
 """The step's gradient, against GRPO written out one sequence at a time."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -25,7 +26,12 @@ from tests.support.learning import (
 from tests.support.models import plain_logprobs, random_model
 
 
-def naive_gradient(model, groups):
+def clipped_gain(now, old, advantage):
+    ratio = (now - old).exp()
+    return min(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+
+
+def naive_gradient(model, groups, gain=clipped_gain):
     terms = []
     for group in groups:
         rewards = torch.tensor(group.scores, dtype=torch.float64)
@@ -33,8 +39,9 @@ def naive_gradient(model, groups):
         for row, tokens in enumerate(group.tokens):
             start = group.masks[row].count(-100)
             now = plain_logprobs(model, tokens[:start], tokens[start:], group.generation_params["temperature"])
-            for ratio in (now - torch.tensor(group.inference_logprobs[row][start:])).exp():
-                terms.append(min(ratio * advantages[row], ratio.clamp(0.8, 1.2) * advantages[row]))
+            terms += [
+                gain(*pair, advantages[row]) for pair in zip(now, group.inference_logprobs[row][start:], strict=True)
+            ]
     (-sum(terms) / len(terms)).backward()
     return gradient(model)
 
@@ -48,6 +55,19 @@ def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_token
     ours, naive = gradient(model), naive_gradient(model, groups)
     assert 0 < stats.metric_sums["policy/clipped_share"] < stats.tokens
     assert (ours - naive).norm() < 1e-5 * naive.norm()
+
+
+def test_dppos_gradient_is_the_naive_one():
+    def gain(now, old, advantage):
+        moved_its_way = (now.exp() - math.exp(old)) * advantage.sign()
+        return (now - old).exp() * advantage * (moved_its_way <= 0.2)
+
+    model = random_model("qwen2")
+    for logprobs in (groups := step_groups(model))[0].inference_logprobs:
+        logprobs[-1] = math.log(0.25)  # From there, a random model's probability has fallen by over 0.2.
+    stats = our_pass(model, groups, objective="dppo")
+    assert stats.metric_sums["policy/clipped_share"] == 2
+    assert distance(gradient(model), naive_gradient(model, groups, gain)) < 1e-5
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
