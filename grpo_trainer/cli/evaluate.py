@@ -1,21 +1,21 @@
-"""grpo-eval: scores a model, an adapter or a running server on an environment's held-out problems."""
+"""grpo-eval: scores a model, an adapter or a running server on an environment's held-out problems, or compares two."""
 
 import asyncio
 import json
 import logging
-import math
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from statistics import NormalDist, fmean
+from statistics import fmean
 from typing import Any
 
-from grpo_trainer.base.adapter_files import read_adapter, require_base, require_model_or_adapter
-from grpo_trainer.base.model_files import is_adapter
+from grpo_trainer.base.adapter_files import read_adapter, require_base, require_model_or_adapter, trained_in_4bit
+from grpo_trainer.base.model_files import is_adapter, require_model
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
-from grpo_trainer.envs.runner import Evaluation, open_runner
+from grpo_trainer.envs.evaluation import Evaluation
+from grpo_trainer.envs.runner import open_runner
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.model.merge import merge
@@ -24,8 +24,10 @@ from grpo_trainer.model.quantisation import four_bit_kind, stored_quantisation
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.runs.intervals import pass_at, tries_up_to, wilson_interval
 from grpo_trainer.runs.prompting import read_prompting
 from grpo_trainer.runs.roles import serving
+from grpo_trainer.runs.verdict import judge
 from grpo_trainer.wire.prompts import Prompting
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
@@ -43,6 +45,23 @@ def main(config: EvalConfig) -> None:
             "give it some, by --eval-data or eval_problems()",
             code="no_held_out",
         )
+    for model in filter(None, (config.model_name, config.baseline)):  # Before the minutes that the first one takes.
+        (require_base if is_adapter(model) else require_model)(model)
+    name, found = _score(config, task)
+    printed = {"format_version": FORMAT_VERSION, "model": name} | _scores(found, config.samples)
+    lines = list(_in_words(found, config.samples))
+    if config.baseline is not None:
+        in_4_bits = config.load_in_4bit or (is_adapter(config.baseline) and trained_in_4bit(config.baseline))
+        _, earlier = _score(config.with_flags(model_name=config.baseline, load_in_4bit=in_4_bits), task)
+        verdict = judge(earlier.problems, found.problems, config.samples)
+        printed["baseline"] = {"model": config.baseline} | _scores(earlier, config.samples)
+        printed["verdict"] = verdict.as_dict()
+        lines += [*(f"baseline: {each}" for each in _in_words(earlier, config.samples)), *verdict.lines]
+    print(json.dumps(printed) if config.json else "\n".join(lines))
+
+
+def _score(config: EvalConfig, task: Task) -> tuple[str, Evaluation]:
+    """The name or the URL of what was scored, and how it did."""
     with _server(config) as url, first_error():
         server = Client("grpo-serve", url)
         before = server.call("GET", WEIGHTS_PATH, reply_type=ServerInfo)
@@ -53,26 +72,33 @@ def main(config: EvalConfig) -> None:
                 "evaluate a checkpoint, with --model",
                 code="weights_changed",
             )
-    scores = summarise(found.correct_counts, config.samples)
-    scores |= {"parts": found.part_means, "grader_errors": found.grader_errors, "failed": found.failed}
-    if config.json:
-        print(json.dumps({"format_version": FORMAT_VERSION, "model": config.model_name or url} | scores))
-        return
+    return config.model_name or url, found
+
+
+def _scores(found: Evaluation, samples: int) -> dict[str, Any]:
+    others = {"parts": found.part_means, "grader_errors": found.grader_errors, "failed": found.failed}
+    return summarise(found.correct_counts, samples) | others
+
+
+def _in_words(found: Evaluation, samples: int) -> Iterator[str]:
+    scores = summarise(found.correct_counts, samples)
     low, high = scores["interval_95"]
-    print(f"accuracy {scores['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f}) on {scores['problems']} problems")
-    for k, chance in scores["pass_at"].items() if config.samples > 1 else ():
-        print(f"pass@{k} {chance:.3f}")
+    yield f"accuracy {scores['accuracy']:.3f} (95% interval {low:.3f} to {high:.3f}) on {scores['problems']} problems"
+    for k, chance in scores["pass_at"].items() if samples > 1 else ():
+        yield f"pass@{k} {chance:.3f}"
     for name, mean in found.part_means.items() if len(found.part_means) > 1 else ():
-        print(f"{name} {mean:.3f}")
+        yield f"{name} {mean:.3f}"
     if found.grader_errors:
-        print(f"a grader failed on {found.grader_errors} answers, which got 0 from it")
+        yield f"a grader failed on {found.grader_errors} answers, which got 0 from it"
     if found.failed:
-        print(f"{found.failed} episodes were broken off, and count as wrong")
+        yield f"{found.failed} episodes were broken off, and count as wrong"
 
 
 def _as_trained(config: EvalConfig) -> EvalConfig:
     """Pose the problems as a checkpoint's run did, where the flags leave it open. The server sees to the template."""
-    saved, given = read_prompting(config.model_name) if config.model_name else Prompting(), config.prompts
+    kept = [read_prompting(each) for each in (config.model_name, config.baseline) if each]
+    # Both models get the same prompts, as in a run's own verdict, whichever of them is the checkpoint.
+    saved, given = next((each for each in kept if each.prompt_format or each.stop), Prompting()), config.prompts
     if saved.prompt_format or saved.stop:
         log.info(
             "the model was trained with the prompt format %s and the stop strings %s", saved.prompt_format, saved.stop
@@ -83,7 +109,7 @@ def _as_trained(config: EvalConfig) -> EvalConfig:
 def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:
     """The accuracy with its interval, and pass@k, from each problem's number of correct samples."""
     accuracy = fmean(correct_counts) / samples
-    tries = sorted({samples} | {2**power for power in range(samples.bit_length())})
+    tries = tries_up_to(samples)
     return {
         "problems": len(correct_counts),
         "samples": samples,
@@ -91,18 +117,6 @@ def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:
         "interval_95": wilson_interval(accuracy, len(correct_counts)),
         "pass_at": {k: fmean(pass_at(k, samples, correct) for correct in correct_counts) for k in tries},
     }
-
-
-def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """`count` is of problems, not answers: the answers to one problem are no independent trials."""
-    spread = NormalDist().inv_cdf(0.975) ** 2 / count
-    centre, reach = share + spread / 2, math.sqrt(spread * (share * (1 - share) + spread / 4))
-    return max((centre - reach) / (1 + spread), 0.0), min((centre + reach) / (1 + spread), 1.0)
-
-
-def pass_at(k: int, samples: int, correct: int) -> float:
-    """The chance that k of the answers, drawn without replacement, hold a correct one."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
 
 
 async def _evaluate(config: EvalConfig, task: Task, url: str) -> Evaluation:

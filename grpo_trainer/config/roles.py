@@ -251,6 +251,8 @@ class EvalConfig(TaskOptions):
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None
     """A model or an adapter, for which a server is started. Without it, the one on --vllm-port is scored."""
+    baseline: str | None = None
+    """Another model or adapter. It is scored too, and a verdict compares the two, problem by problem."""
     load_in_4bit: bool = False
     """Hold the base's linear layers in NF4. By default so for an adapter that was trained so."""
     vllm_port: int = SERVER_PORT
@@ -267,12 +269,12 @@ class EvalConfig(TaskOptions):
         in_range(self, "samples", low=1, high=1024)
         _refuse_address(self.serving)
         require(
-            self.model_name is not None or not self.load_in_4bit,
+            self.model_name is not None or self.baseline is not None or not self.load_in_4bit,
             "A running server is scored as it is",
             "give --load-in-4bit to grpo-serve, or give --model",
             code="flags_conflict",
         )
-        if self.serving.vllm_args and self.model_name is None:
+        if self.serving.vllm_args and self.model_name is None and self.baseline is None:
             raise UserError(
                 f"grpo-eval does not take '{self.serving.vllm_args[0]}'", "see grpo-eval --help", code="flag_unknown"
             )

@@ -16,6 +16,7 @@ from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.roles import EnvConfig
 from grpo_trainer.config.tasks import GroupOptions
 from grpo_trainer.data.order import problem_at
+from grpo_trainer.envs.evaluation import shaping_flags
 from grpo_trainer.envs.prompts import PromptTooLong
 from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_GROUPS_IN_FLIGHT, EpisodeRunner
 from grpo_trainer.envs.task import Task
@@ -299,7 +300,9 @@ class QueueFiller:
             found = await self._runner.evaluate(max_token_len=max_token_len)
             correct, total = sum(found.correct_counts), len(found.correct_counts)
             figures = correct, total, self._task.name, found.part_means, found.grader_errors, found.failed
-            self._last_result = wire.EvaluationResult(queue.env_id, evaluation_id, *figures)
+            self._last_result = wire.EvaluationResult(
+                queue.env_id, evaluation_id, *figures, found.problems, shaping_flags(self._config)
+            )
         await queue.report(self._last_result)
         if self._evaluating == evaluation_id:
             self._evaluating = None

@@ -5,9 +5,7 @@ import logging
 import statistics
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass
 from random import Random
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -18,6 +16,7 @@ from grpo_trainer.envs.adapters.adapter import Adapter
 from grpo_trainer.envs.agents.rollout import open_agent
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.conversation import Conversation
+from grpo_trainer.envs.evaluation import Evaluation, evaluation_of
 from grpo_trainer.envs.failures import FailureWatch, GroupResult
 from grpo_trainer.envs.prompts import PromptTooLong
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
@@ -40,18 +39,6 @@ MAX_GROUPS_IN_FLIGHT = 256
 LENGTH_REMEDY = "raise --max-prompt-tokens, the trainer's --seq-len or the server's --max-model-len"
 STEPS = "steps"
 """Among the parts of a reward, what an episode has earned in its turns."""
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """How the held-out problems went."""
-
-    correct_counts: list[int]
-    """For each problem that the first grader applies to, how many completions it gave 1 or more."""
-    part_means: dict[str, float]
-    grader_errors: int
-    failed: int
-    """How many episodes were broken off. They count as wrong."""
 
 
 class EpisodeRunner:
@@ -94,13 +81,14 @@ class EpisodeRunner:
 
         async with asyncio.TaskGroup() as tasks:
             attempts = [tasks.create_task(attempt(each, seeds.getrandbits(48))) for each in self._task.held_out]
-        groups = [episodes for each in attempts if (episodes := each.result())]
+        played = zip(self._task.held_out, (each.result() for each in attempts), strict=True)
+        groups = [(problem, episodes) for problem, episodes in played if episodes]
         if not groups:
             raise UserError("Every held-out prompt is too long", LENGTH_REMEDY, code="prompt_too_long")
         self._watch.judge(results)  # As a whole, since a file's bad rows are often neighbours.
         if too_long := len(attempts) - len(groups):
             log.warning("%d of %d held-out prompts are too long, and were left out", too_long, len(attempts))
-        return _evaluation(groups, next(iter(self.rubric.parts), STEPS))
+        return evaluation_of(groups, self._task.name, next(iter(self.rubric.parts), STEPS))
 
     async def _group(self, requests: GroupRequests, result: GroupResult) -> Group:
         self._settling = self._settling or asyncio.ensure_future(self._settle_prompts())
@@ -193,28 +181,6 @@ def _settle_rewards(episodes: list[Episode]) -> None:
     mean = statistics.mean([each.reward for each in episodes if each.scored] or [0.0])  # It is exact for a tie.
     for episode in episodes:
         episode.reward = episode.reward if episode.scored else mean
-
-
-def _evaluation(groups: list[list[Episode]], first: str) -> Evaluation:
-    def verdict(episode: Episode) -> float | None:
-        if episode.failure:
-            return 0.0
-        return episode.reward_parts.get(first) if episode.needs_grading else episode.reward
-
-    played = [episode for episodes in groups for episode in episodes]
-    judged = [episodes for episodes in groups if any(verdict(each) is not None for each in episodes)]
-    if not judged:
-        log.warning("the first grader, %s, applies to no held-out problem, so none counts as correct", first)
-    scores: dict[str, list[Any]] = {}
-    for episode in played:
-        for name, score in episode.reward_parts.items():
-            scores.setdefault(name, []).append(score)
-    return Evaluation(
-        [sum((verdict(episode) or 0) >= 1 for episode in episodes) for episodes in judged or groups],
-        {name: statistics.fmean(values) for name, values in scores.items()},
-        sum(episode.grader_error is not None for episode in played),
-        sum(episode.failure is not None for episode in played),
-    )
 
 
 def _text_to_grade(episode: Episode) -> str:

@@ -30,6 +30,7 @@ from grpo_trainer.launcher.supervisor import Supervisor
 from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.evaluations import log_verdict
 from grpo_trainer.runs.report.main import write_report
 from grpo_trainer.runs.roles import serving
 from grpo_trainer.runs.starts import record_start
@@ -63,6 +64,7 @@ def main(config: RunConfig) -> None:
             if run_dir.metrics_path.exists():
                 write_report(run_dir.path)
     log.info("done; the model is in %s", run_dir.checkpoint(config.training_steps))
+    log_verdict(run_dir.path)
 
 
 class Arrangement(NamedTuple):

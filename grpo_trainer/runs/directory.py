@@ -17,10 +17,12 @@ from grpo_trainer.config.files import STORED_CONFIGS, is_resolved
 from grpo_trainer.config.roles import RunConfig, TrainConfig
 from grpo_trainer.config.training import NEWEST
 from grpo_trainer.errors import UserError, listed
+from grpo_trainer.runs import evaluations
 from grpo_trainer.runs.checkpoints import Checkpoint, Damaged, read_checkpoint
 from grpo_trainer.runs.lines import lines_from_end
 from grpo_trainer.runs.progress import progress_line
 from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.rollouts import EvaluationResult
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +38,7 @@ class RunDirectory:
         self.path = config.records.save_path
         self.metrics_path = self.path / "metrics.jsonl"
         self._samples_path = self.path / "samples.jsonl"
+        self._evaluations_path = self.path / evaluations.FILE_NAME
 
     @contextmanager
     def claimed(self, role: str) -> Iterator[Checkpoint | None]:
@@ -72,7 +75,7 @@ class RunDirectory:
         """
         for unfinished in (*self.path.glob(".*step_*.partial"), *self.path.glob(".*step_*.pruned")):
             _remove(unfinished)
-        for path in filter(Path.exists, (self.metrics_path, self._samples_path)):
+        for path in filter(Path.exists, (self.metrics_path, self._samples_path, self._evaluations_path)):
             end = next((end for line, end in lines_from_end(path) if _is_record_until(step, line)), 0) if step else 0
             if end < path.stat().st_size:
                 _move_lines(path, end, path.with_suffix(".abandoned.jsonl"))
@@ -94,8 +97,14 @@ class RunDirectory:
 
     def flush(self) -> None:
         """Before a checkpoint, which must not outlive the records of its steps."""
-        with suppress(FileNotFoundError), open(self.metrics_path, "rb") as file:
-            os.fsync(file.fileno())
+        for path in (self.metrics_path, self._evaluations_path):
+            with suppress(FileNotFoundError), open(path, "rb") as file:
+                os.fsync(file.fileno())
+
+    def record_problems(self, step: int, results: list[EvaluationResult]) -> None:
+        """Add an evaluation to evaluations.jsonl. Its metrics follow, since they mark it as done."""
+        if record := evaluations.evaluation_record(step, results):
+            _append(self._evaluations_path, record)
 
     def record_sample(self, step: int, groups: list[Group]) -> None:
         """Add the step's first group that has messages to samples.jsonl."""
@@ -145,7 +154,12 @@ class RunDirectory:
                 code="earlier_run",
             )
         note.unlink(missing_ok=True)
-        if given:
+        if self._evaluations_path.exists():  # A start that ended before its first metrics has left it.
+            _move_lines(self._evaluations_path, 0, self._evaluations_path.with_suffix(".abandoned.jsonl"))
+        if given and checkpoint:
+            # A branch's verdict, like its origin's, is against the model that the origin began with.
+            if (first := evaluations.first_evaluation(given.parent)) and first.step <= checkpoint.progress.step:
+                _append(self._evaluations_path, msgspec.to_builtins(first))
             note.write_text(str(given))
         return checkpoint
 

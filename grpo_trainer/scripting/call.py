@@ -22,6 +22,7 @@ from grpo_trainer.config.options import flat_fields
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError, decode_error
 from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.evaluations import run_verdict
 from grpo_trainer.runs.report.records import decode_record
 from grpo_trainer.scripting.inputs import Inputs
 
@@ -43,6 +44,8 @@ class Result:
     steps: list[dict[str, Any]] = dataclasses.field(repr=False)
     evaluations: list[dict[str, Any]] = dataclasses.field(repr=False)
     """Both are lines of metrics.jsonl."""
+    verdict: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """The last evaluation against the first: `sentence`, `finding`, `gain`, `interval_95`, `won`, `lost` and more."""
 
 
 def train(
@@ -74,7 +77,8 @@ def train(
     records = [decode_record(line, run_dir.metrics_path) for line in run_dir.metrics_path.read_bytes().splitlines()]
     steps = [each for each in records if each and "eval/accuracy" not in each]
     evaluations = [each for each in records if each and "eval/accuracy" in each]
-    return Result(run_dir.path, run_dir.checkpoint(steps[-1]["step"]), steps, evaluations)
+    verdict = run_verdict(run_dir.path).as_dict()
+    return Result(run_dir.path, run_dir.checkpoint(steps[-1]["step"]), steps, evaluations, verdict)
 
 
 def read_keywords(values: Mapping[str, Any]) -> tuple[RunConfig, list[str], Inputs]:

@@ -13,6 +13,7 @@ from grpo_trainer.distributed.out_of_memory import explaining_out_of_memory
 from grpo_trainer.errors import OutOfMemory, PeerFailure, Refused, UserError
 from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.runs.directory import Metrics, RunDirectory
+from grpo_trainer.runs.evaluations import log_verdict
 from grpo_trainer.runs.health import HealthMonitor
 from grpo_trainer.runs.sinks import open_sinks
 from grpo_trainer.trainer.checkpoint import save_checkpoint
@@ -79,6 +80,7 @@ class Run:
             began, results = time.monotonic(), self._source.evaluate()
             self._step_began += time.monotonic() - began  # Its time counts towards no step.
             if results:
+                self._directory.record_problems(step, results)
                 self._write(evaluation_metrics(results), [])
 
     def save_if_due(self) -> None:
@@ -104,9 +106,10 @@ class Run:
             log.info("saved %s", folder, extra=NEWS)
 
     def finish(self) -> None:
-        """Save the last step, and let the environments end."""
+        """Save the last step, let the environments end, and log the verdict."""
         self.save()
         self._source.finish()
+        log_verdict(self._directory.path)
 
     def uninterrupted(self) -> AbstractContextManager[None]:
         """Delay a signal to stop until the block's end, so that a step of several updates is finished."""

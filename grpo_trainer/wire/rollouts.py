@@ -166,6 +166,26 @@ class EvaluationRequest(Struct):
     evaluation_id: str
 
 
+class ProblemResult(Struct, omit_defaults=True):
+    """How one held-out problem went."""
+
+    id: Annotated[str, Meta(max_length=200)]
+    """The same in every evaluation that poses this problem, and grades it in this way."""
+    scores: Annotated[list[Annotated[float, Meta(ge=-1e30, le=1e30)] | None], Meta(min_length=1)]
+    """The first grader's, for each episode. None for one that was broken off, or that it did not apply to."""
+    failed: _Index = 0
+    """In how many of the episodes a tool or a grader failed."""
+    prompt: str | None = None
+    reference: str | None = None
+    answer: str | None = None
+    """The three are for display, and may be shortened or left out. The answer is that of the first episode."""
+
+    @property
+    def correct(self) -> int:
+        """How many of the episodes were correct."""
+        return sum((score or 0) >= 1 for score in self.scores)
+
+
 class EvaluationResult(Struct):
     """One environment's score on its held-out problems."""
 
@@ -179,6 +199,10 @@ class EvaluationResult(Struct):
     grader_errors: _Index = 0
     failed: _Index = 0
     """How many episodes were broken off, and so count as wrong."""
+    problems: list[ProblemResult] = []
+    """Without them, the environment has no part in the verdict."""
+    flags: dict[str, str] = {}
+    """Those that shape its answers. The verdict names any that has changed."""
 
 
 class EvaluationReply(Struct):

@@ -47,6 +47,8 @@ def test_the_example_in_the_docs_trains_and_leaves_nothing_behind(script, tmp_pa
     role = script(
         f"import logging, os, psutil, signal, sys\nprint('the script runs')\nbefore = {state}\n{example}"
         f"assert before == {state} and not psutil.Process().children() and 'torch' not in sys.modules\n"
+        "assert result.verdict['problems'] == 3\n"
+        "assert result.verdict['after'] == result.evaluations[-1]['eval/accuracy']\n"
         "print([each['step'] for each in result.steps + result.evaluations])"
     )
     role.succeeds()

@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from grpo_trainer.cli.evaluate import pass_at, wilson_interval
 from grpo_trainer.doctor.tiny import EOS
+from grpo_trainer.runs.intervals import pass_at, wilson_interval
 from grpo_trainer.trainer.loop import train_steps
 from tests.support.environments import Coin
 from tests.support.models import SECOND_EOS, load
@@ -35,10 +35,14 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_correct_answer(k, correct):
     assert pass_at(k, 6, correct) == pytest.approx(mean(min(each) < correct for each in combinations(range(6), k)))
 
 
-@torch.no_grad()
 def greedy_accuracy(folder):
+    return mean(greedy_rewards(folder))
+
+
+@torch.no_grad()
+def greedy_rewards(folder, count=None):
     model, tokenizer, rewards = load(folder), AutoTokenizer.from_pretrained(folder), []
-    for problem in Coin().eval_problems():
+    for problem in Coin().eval_problems()[:count]:
         prompt, answer = (
             tokenizer.apply_chat_template(problem.messages, add_generation_prompt=True, return_dict=False),
             [],
@@ -49,7 +53,7 @@ def greedy_accuracy(folder):
         ):
             answer.append(token)
         rewards.append(Coin().reward(problem, tokenizer.decode(answer).rstrip("\ufffd")))
-    return mean(rewards)
+    return rewards
 
 
 def test_an_adapter_and_the_server_that_holds_it_get_the_score_of_plain_transformers(embedded_server, start, tmp_path):
@@ -71,6 +75,32 @@ def test_several_samples_give_pass_at_k(embedded_server, start):
     lines = [line.split() for line in evaluation.output.splitlines() if "grpo-eval: " not in line]
     assert [line[0] for line in lines] == ["accuracy", "pass@1", "pass@2", "pass@4"]
     assert [float(line[1]) for line in lines] == pytest.approx([0.5, 0.5, 0.75, 0.94], abs=0.08)
+
+
+def test_a_running_server_against_a_baseline_gets_the_wins_and_losses_of_plain_transformers(
+    embedded_server, start, model_folder
+):
+    flags = {"vllm_port": embedded_server.port, "baseline": model_folder("qwen2"), "engine": "transformers"}
+    (evaluation := start("grpo-eval", *COIN, "--json", eval_limit=40, **flags)).succeeds()
+    found = json.loads(evaluation.output.splitlines()[-1])
+    before, after = (greedy_rewards(each, 40) for each in (flags["baseline"], embedded_server.model))
+    changes = [new - old for old, new in zip(before, after, strict=True)]
+    assert (found["baseline"]["accuracy"], found["accuracy"]) == pytest.approx((mean(before), mean(after)))
+    assert (found["verdict"]["won"], found["verdict"]["lost"]) == (changes.count(1), changes.count(-1)) != (0, 0)
+
+
+@pytest.mark.slow
+def test_two_models_are_compared_by_pass_at_k_too(start, model_folder):
+    flags = {"model": model_folder("llama"), "baseline": model_folder("qwen2"), "engine": "transformers"}
+    (evaluation := start("grpo-eval", *COIN, samples=4, seed=1, eval_limit=32, **flags)).succeeds()
+    lines = [line for line in evaluation.output.splitlines() if "grpo-eval: " not in line]
+    assert [line.split()[1] for line in lines[4:8]] == ["accuracy", "pass@1", "pass@2", "pass@4"]
+    assert f"pass@4 went from {lines[7].split()[-1]} to {lines[3].split()[-1]}" in lines[9] and len(lines) == 11
+
+
+def test_a_missing_baseline_is_refused_before_anything_is_scored(start, model_folder):
+    refusal = start("grpo-eval", *COIN, model=model_folder("llama"), baseline="/no/such/model").refusal()
+    assert "/no/such/model" in refusal and "starting a server" not in refusal
 
 
 def test_without_a_model_or_a_server_it_says_so(start, unstarted_server):

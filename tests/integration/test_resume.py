@@ -88,6 +88,8 @@ def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
     steps, evaluations = read_metrics(tmp_path / "run")
     assert [(each["step"], each["weight_version"]) for each in steps] == [(n, n) for n in range(1, 25)]
     assert [each["step"] for each in evaluations] == [0, 7, 14, 21, 24]
+    kept = [json.loads(each) for each in (tmp_path / "run/evaluations.jsonl").read_text().splitlines()]
+    assert [(each["step"], len(each["problems"])) for each in kept] == [(each["step"], 5) for each in evaluations]
     assert len((tmp_path / "run/metrics.abandoned.jsonl").read_text().splitlines()) == 4
     assert steps[-1]["queue/dropped"] == api.get("/status")["dropped"]["other_attempt"] >= 2
     assert len({each for listed in prompts.values() for each in listed}) == 48  # Of 50, so none came twice.
@@ -114,6 +116,7 @@ def test_sigterm_saves_a_whole_run_and_the_same_command_finishes_it(start, model
 
     second = run(done + 3)
     second.succeeds()
+    assert f"Verdict on step {done + 3} against step 0. 5 problems cannot tell" in second.output
     assert sum("reward" in line for line in second.output.splitlines()) == 3
     assert [each["step"] for each in read_metrics(tmp_path / "run")[0]] == list(range(1, done + 4))
     [position] = json.loads((tmp_path / f"run/step_{done + 3}/grpo_trainer.json").read_text())["data_positions"]

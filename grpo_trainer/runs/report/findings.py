@@ -53,7 +53,10 @@ def _declines(run: Run) -> Iterator[str]:
             )
     if len(evaluations := [each for each in run.evaluations if "eval/accuracy" in each]) > 1:
         first, final = evaluations[0]["eval/accuracy"], evaluations[-1]["eval/accuracy"]
-        if first - final > math.sqrt(2 / max(evaluations[-1].get("eval/prompts", 1), 1)):  # Two standard errors.
+        fell = first - final > math.sqrt(2 / max(evaluations[-1].get("eval/prompts", 1), 1))  # Two standard errors.
+        if paired := run.verdict.accuracy:
+            first, final, fell = paired.before, paired.after, paired.finding == "worse"
+        if fell:
             yield (
                 f"Held-out accuracy fell from {first:.3g} to {final:.3g}; if the reward rose meanwhile, read the "
                 "groups below for what it really pays."

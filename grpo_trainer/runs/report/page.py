@@ -65,6 +65,7 @@ def _about(run: Run) -> dict[str, Any]:
         "model": run.settings.get("model_name", ""),
         "state": _state(run),
         "figures": figures,
+        "verdict": run.verdict,
         "findings": findings(run),
         "logged": log_findings(run),
         "groups": groups,

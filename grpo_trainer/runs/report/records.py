@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from grpo_trainer.config import files
 from grpo_trainer.config.yaml_text import read_yaml
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.runs import directory
+from grpo_trainer.runs.evaluations import run_verdict
+from grpo_trainer.runs.verdict import Verdict
 
 Record = dict[str, Any]
 METRICS = "metrics.jsonl"
@@ -33,6 +36,10 @@ class Run:
     damage: list[str] = field(default_factory=list)
     """What could not be read, in words."""
     last_written: datetime | None = None
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        return run_verdict(self.path)
 
     @property
     def last_step(self) -> int:

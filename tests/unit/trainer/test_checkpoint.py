@@ -1,5 +1,6 @@
 """Saving and restoring a learner, and which resumes are refused."""
 
+import json
 import random
 import resource
 from itertools import islice
@@ -119,6 +120,14 @@ def test_the_base_is_known_by_its_weights_and_not_by_its_folder(saved, tmp_path)
     assert starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / "moved", "llama")})
     with raising("cannot_resume", naming="its run began from other weights"):
         starting_point(**saved[1] | {"model_name": save_random_model(tmp_path / name, "llama", seed=1)})
+
+
+def test_a_branch_takes_its_origins_first_evaluation_for_its_verdict(saved, tmp_path):
+    records = [{"step": step, "flags": {}, "problems": [{"id": "a", "scores": [step]}]} for step in (0, 1)]
+    (tmp_path / "evaluations.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    for _ in range(2):  # grpo-run looks, and then its trainer.
+        starting_point(**saved[1] | {"resume": str(tmp_path / "step_1"), "save_path": tmp_path / "branch"})
+    assert json.loads((tmp_path / "branch/evaluations.jsonl").read_text()) == records[0] | {"format_version": 1}
 
 
 def test_a_branch_is_a_run_of_its_own_and_finds_its_origin_again(saved, tmp_path):
