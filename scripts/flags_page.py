@@ -23,6 +23,7 @@ TITLES = {
     "CodeOptions": "Model",
     "TaskOptions": "Task",
     "DataOptions": "Data",
+    "DemonstrationOptions": "Demonstrations, under --algorithm sft",
     "GraderOptions": "Rewards",
     "TrainingOptions": "Training",
     "RecordOptions": "Checkpoints, evaluation and logging",

@@ -22,6 +22,7 @@ from grpo_trainer.config.network import (
 )
 from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
 from grpo_trainer.config.prompts import TemplateOptions
+from grpo_trainer.config.sft import DemonstrationOptions, given_flags, refuse_flags_of_sampling
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
 from grpo_trainer.config.training import BridgeOptions, OpenSwitch, TrainingOptions
 from grpo_trainer.errors import UserError
@@ -118,26 +119,37 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
     """Learn from the rollout API's batches, and get each update into the server.
 
     With --weight-bridge-mode none it starts the server, which gets the engine's flags and any that are not listed here.
+    With --algorithm sft it learns from --data, and needs no other role.
     """
 
     temperature: float = 1.0
     """What a group was sampled at if it does not say, as Atropos environments seldom do."""
     seed: int | None = None
     """Fixes a new adapter, dropout and stochastic rounding. By default they differ from run to run."""
-    min_envs: int = 1
-    """How many environments to wait for before the first step."""
+    min_envs: int | None = None
+    """How many environments to wait for before the first step. By default 1. Under SFT they only evaluate, and the
+    default is 0, which needs neither a server nor the rollout API."""
     instance: Suppress[str | None] = None
     """The name under which grpo-run has started this role."""
     serving: EngineOptions = EngineOptions()
     template: TemplateOptions = TemplateOptions()
+    demonstrations: DemonstrationOptions = DemonstrationOptions()
+    dataset: DataOptions = DataOptions()
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.min_envs is None:
+            object.__setattr__(self, "min_envs", int(not self.is_supervised))
+        if self.is_supervised:
+            refuse_flags_of_sampling(self)
+        elif given := given_flags(self, vars(self.demonstrations) | vars(self.dataset)):
+            cause = f"grpo-train takes {given[0]} only with --algorithm sft"
+            raise UserError(cause, "give it to grpo-env, or use grpo-run", code="flag_unknown")
         in_range(self, "temperature", low=MIN_TEMPERATURE)
-        in_range(self, "min_envs", low=1)
+        in_range(self, "min_envs", low=int(not self.is_supervised))
         in_range(self, "seed", low=-(2**62), high=2**62)
         _require_bridge_for(self, len(self.server_urls))
-        if self.bridge.weight_bridge_mode == "none":
+        if self.bridge.weight_bridge_mode == "none" and self.has_servers:
             _refuse_address(self.serving)
             require(
                 not self.vllm_urls,
@@ -149,12 +161,16 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
             raise UserError(
                 f"grpo-train does not take '{self.serving.vllm_args[0]}'", "see grpo-train --help", code="flag_unknown"
             )
-        elif self.template != TemplateOptions():
+        elif self.template != TemplateOptions() and not self.is_supervised:
             raise UserError(
                 "grpo-train takes a chat template only for a server that it starts",
                 "give it to grpo-serve or grpo-env, and the checkpoints will have it",
                 code="flags_conflict",
             )
+
+    @property
+    def has_servers(self) -> bool:
+        return bool(self.min_envs)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,6 +203,8 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.is_supervised:
+            refuse_flags_of_sampling(self)
         in_range(self, "gpu_memory_gb", low=1, high=100_000)
         require(
             self.plan or not (self.json or self.gpu_memory_gb),
@@ -214,7 +232,7 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
                 code="flags_conflict",
             )
         require(
-            self.episodes_per_step % self.group_size == 0,
+            self.is_supervised or self.episodes_per_step % self.group_size == 0,
             f"--group-size {self.group_size} does not divide the {self.episodes_per_step} episodes of a step",
             "change it, or make --batch-size x --gradient-accumulation-steps a multiple of it",
             code="group_size_unfit",
@@ -228,6 +246,11 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
             "leave out --trainer-procs, or use --use-shared-memory",
             code="rank_count_unfit",
         )
+
+    @property
+    def has_servers(self) -> bool:
+        is_graded = bool(self.graders.reward or self.agents.has_agent) and self.eval_limit != 0
+        return is_graded or not self.is_supervised
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -332,6 +332,15 @@ class TrainingOptions(Options):
         return self.bridge.uses_lora
 
     @property
+    def has_servers(self) -> bool:
+        """False under SFT, unless a server is to answer the held-out problems."""
+        return True
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.learning.algorithm == "sft"
+
+    @property
     def episodes_per_step(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps
 

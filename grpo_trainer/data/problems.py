@@ -53,8 +53,8 @@ class Split:
         return hashlib.sha256(self.digests[self.rows].tobytes() + answers).hexdigest()
 
 
-def check_table(table: Table, options: DataOptions, continues: bool) -> Split:
-    """Refuse the first row that cannot be used, and warn once of each kind of doubt."""
+def check_table(table: Table, options: DataOptions, continues: bool, quietly: bool = False) -> Split:
+    """Refuse the first row that cannot be used, and unless `quietly`, warn once of each kind of doubt."""
     head = [table.row(at) for at in range(min(len(table), HEAD_ROWS))]
     try:
         layout = Layout(table, head, options, continues)
@@ -63,11 +63,13 @@ def check_table(table: Table, options: DataOptions, continues: bool) -> Split:
     prompts = f"'{layout.prompt.name}'" if layout.prompt else "'nums' and 'target', as Countdown"
     answers_from = f"answers from '{layout.answer.name}'" if layout.answer else "no column of answers"
     hint = "" if layout.answer else " (see --answer-column)"
-    log.info("from %s on: prompts from %s, and %s%s", table.place(0), prompts, answers_from, hint, extra=NEWS)
+    if not quietly:
+        log.info("from %s on: prompts from %s, and %s%s", table.place(0), prompts, answers_from, hint, extra=NEWS)
 
     doubts: dict[str, list[int]] = defaultdict(list)
     answers, digests = _check_columns(layout) or _check_rows(layout, doubts)
-    _warn(layout, doubts)
+    if not quietly:
+        warn_of(layout, doubts)
     return Split(layout, answers, np.frombuffer(digests, ">u8").astype("<u8"), np.ones(len(table), bool))
 
 
@@ -131,7 +133,8 @@ def _is_totals(layout: Layout, row: Row) -> bool:
     return has_number and len(words) == 1 and bool(_TOTAL.fullmatch(words[0]))
 
 
-def _warn(layout: Layout, doubts: dict[str, list[int]]) -> None:
+def warn_of(layout: Layout, doubts: dict[str, list[int]]) -> None:
+    """Give each warning once, with its first row; and name the columns that may not be used as they were meant."""
     place = layout.table.place
     for warning, rows in doubts.items():
         log.warning("%s%s: %s", place(rows[0]), f" and {len(rows) - 1} more" * (len(rows) > 1), warning)

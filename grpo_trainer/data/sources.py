@@ -21,15 +21,15 @@ USUAL_SHARE, USUAL_MOST = 0.1, 500
 Purpose = Literal["training", "evaluation"]
 
 
-def load_splits(name: str, options: DataOptions, continues: bool) -> tuple[Split, Split]:
+def load_splits(name: str, options: DataOptions, continues: bool, quietly: bool = False) -> tuple[Split, Split]:
     """The rows to train on, and those held out. With `continues`, a chat keeps its closing assistant message."""
     tables = _tables(name, options, "training")
     held_out = next((table for split, table in tables.items() if split != "train"), None)
     if options.eval_data is not None:
         [held_out] = _tables(options.eval_data, options, "evaluation").values()
-    train = check_table(tables["train"], options, continues)
+    train = check_table(tables["train"], options, continues, quietly)
     if held_out and (options.eval_data or options.eval_fraction is None):
-        return train, check_table(held_out, options, continues)
+        return train, check_table(held_out, options, continues, quietly)
     return _hold_out(train, options.eval_fraction)
 
 

@@ -60,7 +60,7 @@ class Health:
         }
         self.queue: dict[str, Any] | None = None
         """The rollout API's last /status."""
-        self._api_url = getattr(configs.get("train"), "atropos_url", None)
+        self._api_url = getattr(configs.get("train"), "atropos_url", None) if "api" in configs else None
         self._done = threading.Event()
 
     def update(

@@ -41,6 +41,8 @@ def lay_out(config: RunConfig, gpus: list[str]) -> Layout:
     """The servers take the first GPUs, and the trainer the rest; or the same, where the bridge needs that."""
     size, together = config.serving.tensor_parallel_size, config.bridge.single_copy or config.bridge.colocate
     needed, trainer = size * config.num_servers, listed_gpus(config.trainer_gpus or "")
+    if not config.has_servers:
+        return Layout([], trainer or gpus[: config.trainer_procs])
     if not (gpus or trainer or config.serving.vllm_gpu):
         return Layout([[] for _ in range(config.num_servers)], [])
     left = [each for each in gpus if each not in trainer]
@@ -82,12 +84,12 @@ def has_reward_model(config: GraderOptions) -> bool:
 def cpu_ranks(config: RunConfig) -> int:
     """How many ranks the trainer will have without a GPU. To share weights, it has one beside each worker."""
     shares = config.bridge.single_copy or (config.bridge.may_share_base and config.num_servers == 1)
-    return config.trainer_procs or (config.serving.tensor_parallel_size if shares else 1)
+    return config.trainer_procs or (config.serving.tensor_parallel_size if shares and config.has_servers else 1)
 
 
 def cpu_threads(config: RunConfig) -> tuple[int, int]:
     """For each of a server's workers, and for the whole trainer. At staleness 0 the two take turns."""
     cores = len(os.sched_getaffinity(0))
-    in_turns = config.max_staleness == 0 or config.bridge.colocate
+    in_turns = config.max_staleness == 0 or config.bridge.colocate or config.is_supervised
     serving, training = (cores, cores) if in_turns else (cores // 2, cores - cores // 2)
     return max(serving // (config.num_servers * config.serving.tensor_parallel_size), 1), training

@@ -2,6 +2,8 @@
 
 import logging
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -10,8 +12,11 @@ from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.gpus import visible_gpus
 from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.engines import choose_engine
+from grpo_trainer.config.files import save_config
 from grpo_trainer.config.network import PeerOptions
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.config.sft import warn_of_flags_for_servers
+from grpo_trainer.data.demonstrations import require_demonstrations
 from grpo_trainer.data.tables import SUFFIXES
 from grpo_trainer.envs.dry_run import dry_run
 from grpo_trainer.envs.task import load_task
@@ -22,6 +27,7 @@ from grpo_trainer.launcher.memory_plan import Planned, announce, plan_for, print
 from grpo_trainer.launcher.role_configs import (
     env_configs,
     extra_sources,
+    lone_trainer,
     role_configs,
     role_variables,
     with_steps_for_epochs,
@@ -45,13 +51,16 @@ def main(config: RunConfig) -> None:
     if config.plan:
         return print_plan(config)
     if config.dry_run:
-        return _dry_run(config)
+        return _dry_run_of_sft(config) if config.is_supervised else _dry_run(config)
     config, layout, planned, roles = arrange(config)
     run_dir = RunDirectory(config)
     with run_dir.claimed("run") as checkpoint:
         record_start("grpo-run", config, checkpoint, extra_sources(config, roles))
-        engine, port = choose_engine(config.serving), roles["train"].vllm_port
-        log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
+        if config.has_servers:
+            engine, port = choose_engine(config.serving), roles["train"].vllm_port
+            log.info("starting the %s engine on port %d; each role logs to %s", engine, port, run_dir.path / "logs")
+        else:
+            log.info("starting the trainer, which needs no server; it logs to %s", run_dir.path / "logs")
         log.info("%s", layout)
         if planned:
             announce(planned)
@@ -79,6 +88,10 @@ class Arrangement(NamedTuple):
 def arrange(config: RunConfig) -> Arrangement:
     """Settle the number of steps, the devices, the memory plan, and each role's config."""
     _require_files(config)
+    if config.is_supervised:
+        require_demonstrations(config.dataset)
+    if not config.has_servers:
+        warn_of_flags_for_servers(config, "--reward")
     config = with_steps_for_epochs(config)
     layout = lay_out(config, visible_gpus())
     planned = plan_for(config, layout) if layout.gpus else None
@@ -93,6 +106,14 @@ def _require_files(config: RunConfig) -> None:
     for path in map(Path, filter(None, (config.dataset.data, config.dataset.eval_data))):
         if path.suffix.lower() in SUFFIXES and not (config.dataset.data_url or path.exists()):
             raise UserError(f"There is no file {path}", "check the path", code="file_missing")
+
+
+def _dry_run_of_sft(config: RunConfig) -> None:
+    """In a trainer's process, since the launcher has no tokenizer."""
+    with TemporaryDirectory(prefix="grpo-dry-run-") as folder:
+        save_config(lone_trainer(config), flags := Path(folder, "train.yaml"))
+        if code := subprocess.call([sys.executable, "-P", "-m", "grpo_trainer.cli", "train", "--config", str(flags)]):
+            raise SystemExit(code)
 
 
 def _dry_run(config: RunConfig) -> None:

@@ -41,10 +41,13 @@ class Planned:
         shared = ", shared with the trainer," if plan.shares_weights else ""
         batch = f", for {plan.max_num_seqs} sequences at a time" if plan.max_num_seqs else ""
         ranks = f" on each of {plan.placement.ranks} ranks" if plan.placement.ranks > 1 else ""
+        server = (
+            f"  server   {plan.server_bytes / GB:5.1f} GB{share}: weights {plan.weight_bytes / GB:.2f}{shared} "
+            f"and a cache of {plan.cache_tokens:,} tokens{batch}"
+        )
         return [
             f"memory plan for {where}{turns}: {'it fits' if plan.fits else 'it does not fit'}",
-            f"  server   {plan.server_bytes / GB:5.1f} GB{share}: weights {plan.weight_bytes / GB:.2f}{shared} "
-            f"and a cache of {plan.cache_tokens:,} tokens{batch}",
+            *([server] if self.config.has_servers else []),
             f"  trainer  {trainer.needed / GB:5.1f} GB{ranks}: {trainer.describe_parts()}",
             f"  passes   {trainer.describe_choices()}",
             f"  host     {plan.host_bytes / GB:5.1f} GB of memory, and {plan.disk_bytes / GB:.1f} GB of disk",
@@ -119,7 +122,9 @@ def print_plan(config: RunConfig) -> None:
     gpus = visible_gpus()
     if config.gpu_memory_gb:
         count = config.num_servers * config.serving.tensor_parallel_size
-        if (ranks := config.trainer_procs or 1) > 1:
+        if not config.has_servers:
+            count = config.trainer_procs or 1
+        elif (ranks := config.trainer_procs or 1) > 1:
             count = max(count, ranks) if config.bridge.single_copy or config.bridge.colocate else count + ranks
         gpus = list(map(str, range(count)))
     planned = plan_for(config, lay_out(config, gpus))

@@ -11,10 +11,14 @@ from grpo_trainer.config.derived import part, server_for
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.files import flags_from_file
 from grpo_trainer.config.flags import parse_words
+from grpo_trainer.config.network import PeerOptions
 from grpo_trainer.config.paths import Source, resumed_config, sources_of, with_own_files
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ApiConfig, EnvConfig, RouterConfig, RunConfig, TrainConfig
-from grpo_trainer.config.tasks import SamplingOptions
+from grpo_trainer.config.sft import DemonstrationOptions
+from grpo_trainer.config.tasks import DataOptions, SamplingOptions
+from grpo_trainer.config.training import BridgeOptions
+from grpo_trainer.data.demonstrations import steps_for_epochs
 from grpo_trainer.envs.task import load_task
 from grpo_trainer.launcher.layout import Layout, cpu_ranks, cpu_threads, has_reward_model
 from grpo_trainer.model.plan.run import OWN_GPU_SHARE, Plan
@@ -31,6 +35,8 @@ def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) ->
     given_share = config.serving.gpu_memory_utilization
     if plan:
         config = plan.applied_to(config)
+    if not config.has_servers:
+        return {"train": lone_trainer(config)}
     front_port, api_port, *server_ports = free_ports(2 + config.num_servers * (config.num_servers > 1))
     if config.vllm_port is not None:
         front_port = config.vllm_port
@@ -49,12 +55,14 @@ def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) ->
     roles: dict[str, Any] = {
         f"serve-{number}" if number > 1 else "serve": each for number, each in enumerate(servers, 1)
     }
-    trainer: dict[str, Any] = vars(EngineOptions()) | vars(TemplateOptions())
+    trainer: dict[str, Any] = vars(EngineOptions()) | ({} if config.is_supervised else vars(TemplateOptions()))
     if config.bridge.weight_bridge_mode == "none":
         roles, trainer = (
             {},
             {name: getattr(servers[0].serving, name) for name in ("vllm_gpu", "gpu_memory_utilization")},
         )
+    # Under SFT, --epochs has become a number of steps. Under the others, the data is the environments'.
+    trainer |= {"epochs": None} if config.is_supervised else vars(DemonstrationOptions()) | vars(DataOptions())
     if urls := tuple(f"http://{LOOPBACK}:{port}" for port in server_ports):
         roles["router"], trainer["vllm_urls"] = part(RouterConfig, config, port=front_port, vllm_urls=urls), urls
     return roles | {
@@ -64,6 +72,13 @@ def role_configs(config: RunConfig, layout: Layout, plan: Plan | None = None) ->
         **(envs := env_configs(config, **peers)),
         "train": part(TrainConfig, config, **peers, min_envs=len(envs), **trainer),
     }
+
+
+def lone_trainer(config: RunConfig) -> TrainConfig:
+    """The trainer of an SFT that has no server."""
+    unused = {**vars(EngineOptions()), **vars(PeerOptions()), **vars(BridgeOptions())}
+    kept = {"dtype": config.serving.dtype, "weight_bridge_mode": config.bridge.weight_bridge_mode}
+    return part(TrainConfig, config, **unused | kept, min_envs=0, epochs=None)
 
 
 def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str]]:
@@ -115,5 +130,9 @@ def with_steps_for_epochs(config: RunConfig) -> RunConfig:
     """Turn --epochs into a number of steps."""
     if config.epochs is None:
         return config
+    if config.is_supervised:
+        continues = config.prompts.prompt_format == "continue"
+        steps = steps_for_epochs(config.dataset, continues, config.epochs, config.episodes_per_step)
+        return config.with_flags(training_steps=steps)
     answers = config.epochs * load_task(config).train_count * config.group_size
     return config.with_flags(training_steps=max(int(answers / config.episodes_per_step), 1))

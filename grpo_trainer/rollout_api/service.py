@@ -152,7 +152,7 @@ class ForEnvironments:
         work.version_number, work.step = ledger.version.number if ledger.version else 0, ledger.published_step
         if work.finished:
             return work
-        if problem := size_problem(run.batch_size, producer.settings.group_size):
+        if not run.only_evaluates and (problem := size_problem(run.batch_size, producer.settings.group_size)):
             state.producers.disconnect(producer.env_id)
             raise state.note_refusal(Refused(422, problem, code="group_size_unfit"))
         if request.seed is not None and request.attempt != attempt:  # It drops its work in hand, and asks again.
@@ -167,7 +167,7 @@ class ForEnvironments:
         if state.evaluation.is_owed_by(producer):
             work.evaluation_id = state.evaluation.id
             return None if request.evaluating == work.evaluation_id else work
-        work.group_ids = state.pacing.reserve(producer, request.limit)
+        work.group_ids = [] if run.only_evaluates else state.pacing.reserve(producer, request.limit)
         return work if work.group_ids else None
 
 

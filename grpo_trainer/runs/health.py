@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.runs.directory import Metrics
+from grpo_trainer.runs.progress import is_supervised
 from grpo_trainer.wire.episodes import Group
 
 log = logging.getLogger(__name__)
@@ -85,6 +86,8 @@ class HealthMonitor:
         values = record | {"not_finite": record["train/skipped"] == "not_finite"}
         if record["reward/tied_share"] == 1 and not idle:
             values["reward/tied_share"] = None
+        if is_supervised(record):  # Nothing is sampled, so nothing explores.
+            values["policy/entropy"], lacks_logprobs = None, False
         broken = [rule for rule in (*RULES, _NOT_FINITE) if rule.is_broken_by(values.get(rule.metric))]
         self._streaks = Counter({rule: self._streaks[rule] + 1 for rule in broken})
         for rule in (each for each in broken if self._streaks[each] >= each.steps):

@@ -11,11 +11,27 @@ SKIPPED = {
 }
 
 
+def is_supervised(metrics: dict[str, Any]) -> bool:
+    """True for the record of a step of SFT."""
+    return "data/demonstrations" in metrics
+
+
 def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     step = f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
     if "eval/accuracy" in metrics:
         accuracy = f"{metrics['eval/accuracy']:.3f}{_parts(metrics, 'eval')}"
         return f"{step}  accuracy {accuracy} on {metrics['eval/prompts']} held-out prompts"
+    if is_supervised(metrics):
+        parts = [
+            step,
+            f"loss {shown(metrics['policy/loss'], '.4f')}",
+            f"{metrics['train/tokens']} tokens trained",
+            f"{metrics['time/step']:.1f} s",
+            f"{metrics['data/too_long']} too long" if metrics["data/too_long"] else "",
+            f"{metrics['queue/dropped']} rows refused so far" if metrics["queue/dropped"] else "",
+            SKIPPED.get(metrics["train/skipped"], ""),
+        ]
+        return "  ".join(filter(None, parts))
     parts = [
         step,
         f"reward {shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",

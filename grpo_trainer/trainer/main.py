@@ -11,6 +11,10 @@ from grpo_trainer.trainer.training import open_training
 
 
 def main(config: TrainConfig) -> None:
+    if config.demonstrations.dry_run:
+        with heavy_imports():
+            from grpo_trainer.trainer.sft_source import dry_run
+        return dry_run(config)
     if torchrun_size() > 1 and os.environ["RANK"] != "0":
         with heavy_imports():
             from grpo_trainer.distributed.startup import follow

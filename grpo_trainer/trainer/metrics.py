@@ -17,6 +17,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     fresh = [group for group in groups if not group.replayed]
     episodes = [episode for group in fresh for episode in group.episodes]
     lengths = [episode.trained_tokens for episode in episodes]
+    sampled = [group for group in fresh if not group.is_demonstration]
     by_source: dict[str, list[float]] = defaultdict(list)
     for group in fresh:
         if group.env_name:
@@ -31,8 +32,9 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     return {
         "reward/mean": _mean([episode.reward for episode in episodes if episode.scored]),
         **{key: fmean(values) for key, values in by_source.items() if values},
-        "reward/tied_share": _mean([group.tied for group in fresh]),
+        "reward/tied_share": _mean([group.tied for group in sampled]),
         "reward/error_share": _mean([episode.grader_error is not None for episode in episodes]) or 0.0,
+        **({"data/demonstrations": len(fresh)} if fresh and not sampled else {}),
         "data/too_long": sum(each.too_long for each in used),
         "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in used),
         "episode/failed_share": _mean([episode.has_failed for episode in episodes]) or 0.0,
@@ -42,7 +44,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         "completion/length_mean": _mean(lengths),
         "completion/length_max": max(lengths, default=None),
         "completion/cut_off_share": _mean([episode.is_cut_off for episode in episodes if episode.finish_reason]),
-        "completion/duplicate_share": _mean([_duplicate_share(group) for group in fresh]),
+        "completion/duplicate_share": _mean([_duplicate_share(group) for group in sampled]),
         "staleness/max": max((version.number - group.version.number for group in fresh if group.version), default=None),
         "staleness/estimated_share": _mean([group.version_estimated for group in fresh]),
         "batch/sequences_by_env": Counter(str(group.env_id) for group in fresh for _ in group.episodes),

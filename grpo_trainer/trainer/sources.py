@@ -1,4 +1,4 @@
-"""Where a trainer's batches come from: our rollout API, or Atropos's own."""
+"""Where a trainer's batches come from: our rollout API, or Atropos's own. SFT's source is in sft_source.py."""
 
 import logging
 import time
@@ -15,7 +15,7 @@ from grpo_trainer.net.waiting import RETRY_SECONDS, Patience, Waiting
 from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.wire import rollouts as wire
 from grpo_trainer.wire.atropos import BatchReply, PostedGroup, malformed, to_group, unfit_for
-from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.episodes import Episode, Group
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
@@ -26,8 +26,8 @@ QUIET_SECONDS = 15.0
 class Source(ABC):
     """Batches of groups. While it waits, it calls `check`, which raises when there is no more point in that."""
 
-    def __init__(self, api: Client, config: TrainConfig) -> None:
-        self._api, self._config = api, config
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
         self.check: Callable[[], None] = lambda: None
         self.dropped_groups = 0
         """How many groups had been sampled in vain at the last batch, since the run began."""
@@ -35,6 +35,8 @@ class Source(ABC):
         """How long `next_batch` has taken in all."""
         self.unrecorded: dict[int, list[Group]] = {}
         """The batches that have been handed out, by step, until the run puts them on record."""
+        self.held_out: list[Episode] = []
+        """Demonstrations whose loss stands for an evaluation, where no environment makes one."""
 
     def next_batch(self, step: int) -> list[Group]:
         """Wait for a step's groups. Every one is fit to train on."""
@@ -42,7 +44,7 @@ class Source(ABC):
         # A loop that records nothing must not keep every batch.
         recent = range(step - self._config.bridge.steps_per_publish, step)
         self.unrecorded = {earlier: groups for earlier, groups in self.unrecorded.items() if earlier in recent}
-        groups = [to_group(posted, self._config.temperature) for posted in self._fetch(step)]
+        groups = self._groups(step)
         self.waited_seconds += time.monotonic() - asked
         self.unrecorded[step] = groups
         return groups
@@ -64,6 +66,21 @@ class Source(ABC):
         """Let the environments end."""
 
     @abstractmethod
+    def _groups(self, step: int) -> list[Group]:
+        """The step's groups."""
+
+
+class ApiSource(Source):
+    """A rollout API, to which environments post their groups."""
+
+    def __init__(self, api: Client, config: TrainConfig) -> None:
+        super().__init__(config)
+        self._api = api
+
+    def _groups(self, step: int) -> list[Group]:
+        return [to_group(posted, self._config.temperature) for posted in self._fetch(step)]
+
+    @abstractmethod
     def _fetch(self, step: int) -> Iterator[PostedGroup]:
         """The step's groups, each decoded only when it is wanted, so that a whole batch is never held as lists."""
 
@@ -74,9 +91,10 @@ class Source(ABC):
             max_token_len=config.seq_len,
             wandb_group=records.wandb_group or "",
             wandb_project=records.wandb_project or "",
-            min_envs=config.min_envs,
+            min_envs=config.min_envs or 1,
+            only_evaluates=config.is_supervised,
             starting_step=progress.step,
-            data_positions=progress.data_positions,
+            data_positions=[] if config.is_supervised else progress.data_positions,
             checkpoint_dir=str(records.save_path.resolve()),
             save_checkpoint_interval=records.checkpoint_interval or -1,
             num_steps=config.training_steps,
@@ -94,7 +112,7 @@ def open_source(config: TrainConfig, patience: Patience) -> Source:
     return (QueueSource if ours else AtroposSource)(api, config)
 
 
-class QueueSource(Source):
+class QueueSource(ApiSource):
     """Our rollout API. Every call is safe to repeat, so a restart of the API costs only time."""
 
     def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
@@ -108,7 +126,8 @@ class QueueSource(Source):
         self._dropped_before = (before if progress.step else after) - progress.dropped_groups
 
     def acknowledge(self, step: int, version: WeightVersion) -> None:
-        self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
+        if not self._config.is_supervised:  # It takes no batches.
+            self._call("POST", "/acknowledge", wire.Acknowledgement(step, self._attempt))
         self._call("POST", "/publish", version)
         self._acknowledged = step
 
@@ -146,7 +165,7 @@ class QueueSource(Source):
         return sum(self._call("GET", "/status")["dropped"].values())
 
 
-class AtroposSource(Source):
+class AtroposSource(ApiSource):
     """Atropos's run-api. It keeps nothing through a restart, so losing it ends the run."""
 
     def __init__(self, api: Client, config: TrainConfig) -> None:

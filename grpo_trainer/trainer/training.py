@@ -12,6 +12,8 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.config.sft import warn_of_flags_for_servers
+from grpo_trainer.data.demonstrations import steps_for_epochs
 from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.waiting import Patience
 from grpo_trainer.runs.checkpoints import Progress
@@ -43,6 +45,7 @@ class Training(NamedTuple):
 def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None) -> Iterator[Training]:
     """Load the model, open its bridge and register with the rollout API. `check` raises if a wait is in vain."""
     _check_quickly(config)
+    config = _with_steps_for_epochs(config)
     directory, patience = RunDirectory(config), Patience(config.stall_timeout, check)
     with directory.claimed("train") as checkpoint:
         with heavy_imports():  # Only after the quick checks, as torch takes seconds.
@@ -61,7 +64,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
             log.warning("%s holds no checkpoint to resume from, so the run starts at step 1", directory.path)
         directory.rewind(progress.step)
         record_start("grpo-train", config, checkpoint)
-        source = open_source(config, patience)
+        source = _open_source(config, patience)
         torch.manual_seed(progress.seed)
 
         with explaining_out_of_memory(config), connect(config, checkpoint is not None, patience) as connection:
@@ -78,7 +81,8 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
                     checkpoint = restore_newest_usable(learner, checkpoint, directory)
                 progress = checkpoint.progress
                 bridge.publish_as(progress.resumes_as)
-                log.info("resumed from %s; the server holds its weights", checkpoint.folder, extra=NEWS)
+                served = "; the server holds its weights" if config.has_servers else ""
+                log.info("resumed from %s%s", checkpoint.folder, served, extra=NEWS)
 
             source.check = bridge.check
             source.register(progress, bridge.version, model.module.config.get_text_config().vocab_size)
@@ -86,8 +90,27 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
                 yield Training(config, source, algorithm, learner, bridge, run)
 
 
+def _open_source(config: TrainConfig, patience: Patience) -> Source:
+    if not config.is_supervised:
+        return open_source(config, patience)
+    from grpo_trainer.trainer.sft_source import DemonstrationSource  # It needs a tokenizer.
+
+    return DemonstrationSource(config, open_source(config, patience) if config.has_servers else None)
+
+
+def _with_steps_for_epochs(config: TrainConfig) -> TrainConfig:
+    if (epochs := config.demonstrations.epochs) is None:
+        return config
+    continues = config.demonstrations.prompt_format == "continue"
+    steps = steps_for_epochs(config.dataset, continues, epochs, config.episodes_per_step)
+    return config.with_flags(training_steps=steps)
+
+
 def _check_quickly(config: TrainConfig) -> None:
-    if config.bridge.weight_bridge_mode == "none":
+    if not config.has_servers:
+        if config.instance is None:  # grpo-run has said so.
+            warn_of_flags_for_servers(config, "--min-envs 1")
+    elif config.bridge.weight_bridge_mode == "none":
         owned_server(config)
     elif unused := [
         flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config.serving, name) != usual

@@ -150,6 +150,11 @@ class Group:
         return [episode.reward for episode in self.episodes]
 
     @property
+    def is_demonstration(self) -> bool:
+        """True for a row of SFT, which nothing has sampled or graded."""
+        return all(episode.supervised and not episode.scored for episode in self.episodes)
+
+    @property
     def tied(self) -> bool:
         """True if all episodes have the same reward."""
         return min(self.rewards) == max(self.rewards)

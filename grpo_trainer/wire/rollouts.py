@@ -38,6 +38,8 @@ class Registration(Struct, kw_only=True):
     min_envs: _Count = 1
     data_positions: list[DataPosition] = []
     """Where the environments of a resumed run go on."""
+    only_evaluates: bool = False
+    """True for a trainer that takes no batches, as under SFT. Environments then get no room."""
 
 
 class Greeting(Struct):

@@ -14,6 +14,8 @@ from grpo_trainer.config.fields import flags_of
 from grpo_trainer.config.flags import parse
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import EnvConfig
+from grpo_trainer.config.sft import DemonstrationOptions
+from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.envs import atropos_flags
 from grpo_trainer.errors import UserError
 from tests.support.recipes import RECIPES, SCRIPTS, calls_of, recipe
@@ -124,6 +126,7 @@ def test_the_recipes_know_the_roles_of_every_flag():
 
     taken = {role: names(COMMANDS[role].config_type) for role in ("api", "env", "serve", "train")}
     taken["train"] -= names(EngineOptions) | names(TemplateOptions)  # Only a trainer that starts the server uses them.
+    taken["train"] -= names(DemonstrationOptions) | names(DataOptions)  # Under SFT, which needs no recipe of roles.
     # A recipe chooses where its roles listen, and waits for a trainer, which a dry run would starve.
     flags = sorted(set().union(*taken.values()) - {"--host", "--port", "--trusted-network", "--dry-run"})
     script = f'source {ROOT}/scripts/roles.sh; for flag; do roles_taking "$flag"; done'

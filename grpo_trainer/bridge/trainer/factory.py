@@ -15,6 +15,7 @@ from grpo_trainer.bridge.trainer.colocated import ColocatedBridge, put_to_sleep
 from grpo_trainer.bridge.trainer.placement import Fit, take_devices, trainer_devices
 from grpo_trainer.bridge.trainer.quantised import require_same_base, require_shareable
 from grpo_trainer.bridge.trainer.restart import OwnedServer, RestartBridge
+from grpo_trainer.bridge.trainer.serverless import ServerlessBridge
 from grpo_trainer.bridge.trainer.servers import Servers
 from grpo_trainer.bridge.trainer.single_copy import SharedStorage, SingleCopyBridge, mapped_views
 from grpo_trainer.config.roles import TrainConfig
@@ -49,7 +50,9 @@ class Connection:
     def open_bridge(self, model: Model) -> Bridge:
         """Make the servers hold this model, and return the bridge that keeps it so."""
         bridge: Bridge
-        if self.owned:
+        if not self.config.has_servers:
+            bridge = ServerlessBridge(self.servers, model)
+        elif self.owned:
             bridge = RestartBridge(self.servers, model, self.owned)
         elif model.spec.lora:
             from grpo_trainer.bridge.trainer.lora import LoraBridge  # peft takes a second to import.
@@ -71,6 +74,10 @@ def connect(config: TrainConfig, resuming: bool = False, patience: Patience = FO
     """Attach to the servers, and start the ranks. When `resuming`, the servers stay closed until `publish_as`."""
     with ExitStack() as stack:
         servers, ranks, owned = Servers(config, resuming, patience), Ranks(), None
+        if not config.has_servers:
+            spec = _spec_for(servers, config)
+            yield Connection(config, servers, ranks, take_devices(servers, config, ranks, stack), spec, None, None)
+            return
         if config.bridge.weight_bridge_mode == "lora_restart":
             log.warning(
                 "lora_restart is lora_only here, as a swap needs no restart; start grpo-serve with --enable-lora"
@@ -103,7 +110,7 @@ def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     unadaptable = tuple({kind for link in servers.links for kind in link.served.unadaptable})
     lora = config.lora if config.uses_lora else None
     spec = ModelSpec(
-        config.model_name, servers.served.dtype, lora, unadaptable, config.trust_remote_code, config.load_in_4bit
+        config.model_name, servers.dtype, lora, unadaptable, config.trust_remote_code, config.load_in_4bit
     ).with_start()
     for link in servers.links:
         require_same_base(link, spec)

@@ -78,7 +78,7 @@ def take_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: Exi
             "use --optimizer adamw, or --trainer-procs 1",
             code="optimizer_not_shardable",
         )
-    if devices[0].type == "cpu" and servers.workers[0].device != "cpu":
+    if devices[0].type == "cpu" and any(each.device != "cpu" for each in servers.workers):
         log.warning("the server is on a GPU, but the trainer sees none, and would crawl; check CUDA_VISIBLE_DEVICES")
     stack.enter_context(start_ranks(ranks, devices, config))
     return fit_to_devices(servers, config, ranks, stack, shared)
@@ -96,7 +96,7 @@ class Seat:
 
 def fit_to_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: ExitStack, shares_weights: bool) -> Fit:
     """Plan the trainer's side, before it loads anything."""
-    dtype = getattr(torch, servers.served.dtype)
+    dtype = getattr(torch, servers.dtype)
     shape, seats = (
         shape_of(meta_model(config.model_name, dtype, config.trust_remote_code)).loaded(config.load_in_4bit),
         ranks.run_and_gather(_seat, ranks),

@@ -12,6 +12,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
+import torch
+
+from grpo_trainer.base.devices import default_device
 from grpo_trainer.base.model_files import canonical_name
 from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.roles import TrainConfig
@@ -195,6 +198,14 @@ class Servers:
     @property
     def served(self) -> ModelInfo:
         return self.links[0].served
+
+    @property
+    def dtype(self) -> str:
+        """That of the servers' weights, which the trainer's must have. With no server, --dtype chooses it."""
+        if self.links:
+            return self.served.dtype
+        device = default_device().type
+        return self._config.serving.dtype_on(device, device == "cpu" or torch.cuda.is_bf16_supported(False))
 
     @property
     def workers(self) -> list[WorkerInfo]:

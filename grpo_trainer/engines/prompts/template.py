@@ -54,7 +54,7 @@ class ChatTemplate:
         self, messages: Messages, variables: dict[str, Any], generation_prompt: bool = True, continued: bool = False
     ) -> Encoded:
         """Encode a chat. If `continued`, the ids end within its last message."""
-        rendered, warnings = self._marked_text(messages, variables, generation_prompt, continued)
+        rendered, warnings = self.marked_text(messages, variables, generation_prompt, continued)
         ids, spelt = self._guard.encode(rendered)
         return Encoded(ids, [*warnings, *self._doubts_about(variables), *[_SPELT_TOKEN] * spelt])
 
@@ -62,7 +62,7 @@ class ChatTemplate:
         self, label: str, messages: Messages, variables: dict[str, Any], generation_prompt: bool = True
     ) -> list[int]:
         """Encode only what follows a label that stands in the chat."""
-        _, found, rest = self._marked_text(messages, variables, generation_prompt, False)[0].partition(label)
+        _, found, rest = self.marked_text(messages, variables, generation_prompt, False)[0].partition(label)
         if not found:
             raise Refused(400, "The chat template leaves a part of the assistant's turn out", code="chat_refused")
         return self._guard.encode(rest)[0]
@@ -71,7 +71,7 @@ class ChatTemplate:
         """The text of ids, with their special tokens."""
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
-    def _marked_text(
+    def marked_text(
         self, messages: Messages, variables: dict[str, Any], generation_prompt: bool, continued: bool
     ) -> tuple[str, list[str]]:
         """The rendered chat with the guard's marks, and any warnings."""
@@ -100,6 +100,19 @@ class ChatTemplate:
     def encode_text(self, text: str) -> list[int]:
         """Encode a text that must open or close no turn."""
         return self._guard.encode(self._guard.marked(text, is_result=True))[0]
+
+    def marked(self, text: str) -> str:
+        """A message's text with the guard's marks."""
+        return self._guard.marked(text)
+
+    def ids_following(self, before: str, text: str) -> list[int]:
+        """Encode a marked text that follows another, whose ids are fixed already."""
+        # A token may span the seam. The text is then encoded apart, but not as a beginning, which may gain a space.
+        for anchor in (before, "\n"):
+            head, whole = (self._guard.encode(each)[0] for each in (anchor, anchor + text))
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._guard.encode(text)[0]
 
     def _doubts_about(self, variables: dict[str, Any]) -> Iterator[str]:
         for name, value in variables.items():

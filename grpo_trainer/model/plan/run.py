@@ -71,6 +71,8 @@ class Plan:
 def plan_run(config: RunConfig, shape: ModelShape, placement: Placement) -> Plan:
     """A smaller batch slows every rollout, so it is the last thing that is tried."""
     shape = shape.loaded(config.load_in_4bit)
+    if not config.has_servers:
+        return _Planner(config, shape, placement).plan_without_servers()
     plan = _together_or_in_turns(config, shape, placement)
     if not plan.fits and placement.engine == "vllm" and not _given_sequences(config):
         narrow = _together_or_in_turns(_with_sequences(config, FEW_SEQUENCES), shape, placement)
@@ -104,6 +106,8 @@ def _together_or_in_turns(config: RunConfig, shape: ModelShape, placement: Place
 
 def will_share(config: RunConfig, shape: ModelShape, placement: Placement) -> bool:
     """Whether the trainer will find that it can use the server's tensors."""
+    if not config.has_servers:
+        return False
     if config.bridge.single_copy:
         return True
     if shape.quantised_bits or (shape.in_four_bits and config.serving.tensor_parallel_size > 1):
@@ -132,6 +136,13 @@ class _Planner:
 
     def plan(self) -> Plan:
         return self._on_gpu(self._placement.gpu) if self._placement.gpu else self._on_cpu()
+
+    def plan_without_servers(self) -> Plan:
+        gpu = self._placement.gpu
+        trainer = fit_trainer(self._trainer, gpu.free if gpu else math.inf, on_gpu=gpu is not None)
+        host = (self._trainer.offloaded() if gpu else trainer.needed) * self._placement.ranks
+        plan = self._finished(not gpu or trainer.needed <= gpu.free, None, None, 0, 0, trainer, host)
+        return replace(plan, colocate=False)
 
     def _on_cpu(self) -> Plan:
         """The trainer fits itself to the host's memory once the server is up."""
@@ -201,7 +212,7 @@ class _Planner:
 
     @property
     def _workers(self) -> int:
-        return self._config.num_servers * self._config.serving.tensor_parallel_size
+        return self._config.has_servers * self._config.num_servers * self._config.serving.tensor_parallel_size
 
     def _finished(
         self,

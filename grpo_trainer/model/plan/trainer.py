@@ -100,7 +100,8 @@ def disk_bytes(trainer: Trainer, steps: float) -> int:
         if options.records.checkpoint_interval
         else 4
     )
-    served = 2 * trainer.shape.weight_bytes(trainer.width) if options.bridge.weight_bridge_mode == "none" else 0
+    restarts = options.bridge.weight_bridge_mode == "none" and options.has_servers
+    served = 2 * trainer.shape.weight_bytes(trainer.width) if restarts else 0
     return int(min(saves, most)) * trainer.checkpoint() + served
 
 
