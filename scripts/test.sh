@@ -15,6 +15,8 @@ install() {
     if "$@" show --quiet triton 2>/dev/null; then "$@" uninstall --quiet --yes triton; fi
 }
 ensure_venv .venv install requirements.txt tests/requirements/*.txt pyproject.toml
+# The tests start many processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source anew.
+.venv/bin/python -m compileall -q grpo_trainer vllm_patching
 
 # The whole suite, or one folder of it, runs two tests at a time.
 if [ $# -eq 0 ] || { [ $# -eq 1 ] && [ -d "$1" ]; }; then set -- --numprocesses 2 "$@"; fi
