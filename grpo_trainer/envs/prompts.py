@@ -111,6 +111,12 @@ class Prompts:
         is_templated = isinstance(problem.prompt, str) and problem.prompt.lstrip().startswith(
             self._openings[is_held_out]
         )
+        if is_templated and self._options.environment == "gsm8k":
+            raise UserError(
+                "The prompts are already templated, so gsm8k's instruction would stand in the assistant's turn",
+                "give --env dataset --reward gsm8k, which leaves them as they are",
+                code="flags_conflict",
+            )
         if (system := self._options.system_prompt) is not None:
             if is_templated:
                 raise UserError(

@@ -60,6 +60,11 @@ async def test_a_file_is_raw_only_if_every_prompt_is_templated(server, posed, ca
     assert [each for each in forging if each >= BOS] == [BOS, EOS, BOS]
 
 
+async def test_gsm8k_writes_no_instruction_into_the_assistants_turn(embedded_server, posed):
+    with raising("flags_conflict"):
+        await posed(embedded_server, {"prompt": "<s>Hi.</s><s> "}, env="gsm8k")
+
+
 async def test_graders_get_no_start_of_a_sequence_and_no_end_of_turn(server):
     for token in (BOS, EOS, SECOND_EOS):
         _, reply = server.generate([BOS], max_tokens=2, logit_bias={token: 100}, stop=["x"], **_TEXT_SETTINGS)
