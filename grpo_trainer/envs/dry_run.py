@@ -1,6 +1,8 @@
 """Prints a few prompts as the model sees them, with completions and rewards, so that a task can be debugged."""
 
 import asyncio
+import os
+import sys
 import textwrap
 
 from grpo_trainer.config.tasks import GroupOptions
@@ -20,8 +22,11 @@ PROMPTS = 3
 
 
 def dry_run(options: GroupOptions, task: Task, server_url: str) -> None:
-    with first_error():
-        asyncio.run(_show_groups(options, task, server_url))
+    try:
+        with first_error():
+            asyncio.run(_show_groups(options, task, server_url))
+    except BrokenPipeError:  # A reader such as head has seen enough. Python would fail again as it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> None:

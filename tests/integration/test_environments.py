@@ -4,13 +4,14 @@ import json
 import os
 import re
 import shlex
+import subprocess
 from statistics import mean
 
 import pytest
 
 from grpo_trainer.trainer.loop import train_steps
 from tests.support.models import save_reward_model
-from tests.support.roles import read_metrics
+from tests.support.roles import BIN, read_metrics, words
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, start_env, training
 
 
@@ -125,6 +126,12 @@ def test_a_dry_run_prints_prompts_answers_and_rewards_and_writes_nothing(command
     assert len(re.findall(r"--- reward \S+ \(last_number [01], length \S+\)", dry.output)) == 12
     assert all(each.isprintable() for each in dry.output.replace("\n", ""))
     assert [each.suffix for each in tmp_path.iterdir()] == [".log"]
+
+
+def test_a_dry_run_ends_quietly_when_its_reader_leaves(embedded_server, tmp_path):
+    command = shlex.join([str(BIN / "grpo-env"), "--dry-run", *words(vllm_port=embedded_server.port, **SAMPLING)])
+    ended = subprocess.run(["bash", "-eo", "pipefail", "-c", f"{command} | true"], cwd=tmp_path, capture_output=True)
+    assert ended.returncode == 0 and b"BrokenPipe" not in ended.stderr
 
 
 @pytest.mark.slow
