@@ -53,10 +53,26 @@ class Scorer:
         The log-prob is that of the distribution as the sample's `truncation` cuts it. The entropy is the whole one's.
         """
         with self._packer_of(pack).applied(pack), gathering(self.model) as call:
-            yield call(lambda: self._score_in_chunks(pack, entropy_gradient))
+            yield call(lambda: self._score_in_chunks(pack, self._states(pack), entropy_gradient))
 
-    def _score_in_chunks(self, pack: Pack, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
-        states = self._states(pack)
+    @contextmanager
+    def scoring_with_hidden(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, ...]]:
+        """As `scoring`, and then the hidden state that predicts each trained token, without its gradient."""
+
+        def score() -> tuple[Tensor, ...]:
+            states, hidden = self._states_and_hidden(pack)
+            return *self._score_in_chunks(pack, states, entropy_gradient), hidden.detach()
+
+        with self._packer_of(pack).applied(pack), gathering(self.model) as call:
+            yield call(score)
+
+    @torch.no_grad()
+    def hidden(self, pack: Pack) -> Tensor:
+        """The hidden state that predicts each trained token: the input of the output head."""
+        with self._packer_of(pack).applied(pack), gathering(self.model) as call:
+            return call(lambda: self._states_and_hidden(pack)[1])
+
+    def _score_in_chunks(self, pack: Pack, states: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
         targets = np.concatenate([sample.tokens[sample.positions] for sample in pack.samples])
         temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
         by_token = [targets, temperatures]
@@ -82,6 +98,15 @@ class Scorer:
         inputs = {name: tensor(array) for name, array in arrays.items()} | {"use_cache": False}
         states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
         return states.flatten(0, 1).index_select(0, tensor(predictors))
+
+    def _states_and_hidden(self, pack: Pack) -> tuple[Tensor, Tensor]:
+        if self.chunks:
+            return (states := self._states(pack)), states
+        given: list[Tensor] = []  # The model's own forward pass returns only the logits.
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: given.append(inputs[0])):
+            states = self._states(pack)
+        _, predictors = self._packer_of(pack).lay_out(pack)
+        return states, given[-1].flatten(0, 1)[torch.tensor(predictors, device=states.device)]
 
     def _score(
         self,

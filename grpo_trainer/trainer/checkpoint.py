@@ -112,6 +112,8 @@ def restore(learner: Learner, checkpoint: Checkpoint) -> None:
     else:
         load_into(model, str(folder), learner.model.spec.trust_remote_code)
     load_optimizer(learner.optimizer, folder / STATE_FOLDER, weights, partial(present_name, model))
+    if learner.critic:
+        learner.critic.load(folder / STATE_FOLDER)
     if model.dtype == torch.float16 and checkpoint.progress.loss_scale > 1:
         learner.loss_scale = checkpoint.progress.loss_scale
 
@@ -139,6 +141,8 @@ def _write(learner: Learner, progress: Progress, folder: Path) -> None:
     learner.save(folder)
     (folder / STATE_FOLDER).mkdir()
     learner.model.ranks.run(_save_state, learner, folder / STATE_FOLDER)
+    if learner.critic:
+        learner.critic.save(folder / STATE_FOLDER)
     save_prompting(progress.prompting, folder)
     about = msgspec.structs.replace(progress, format_version=FORMAT_VERSION, loss_scale=learner.loss_scale)
     (folder / ABOUT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(about)) + b"\n")

@@ -22,6 +22,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import Pack, share_of
+from grpo_trainer.trainer.critic import Critic
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, not_finite
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
@@ -54,6 +55,7 @@ class Learner:
         self._policy = Scorer(module)
         needs_copy = options.learning.kl_coef and not model.spec.lora
         self._frozen = Scorer(load_base(model.spec, model.ranks).requires_grad_(False)) if needs_copy else None
+        self.critic = Critic(module, options, model.ranks) if options.learning.has_critic else None
         self._token_budget = options.token_budget
         self._step: int | None = None
         self._pending: PassStats | None = None
@@ -79,6 +81,16 @@ class Learner:
         self._annotating_seconds += time.monotonic() - began
         return [found[index] for index in range(len(samples))]
 
+    def values(self, samples: list[Sample]) -> list[Floats]:
+        """For each sample, the critic's value before each trained token."""
+        if not self.critic:
+            raise UserError("This learner has no critic", "give it --algorithm ppo", code="flag_missing")
+        began = time.monotonic()
+        by_rank = self._ranks.run_and_gather(self._score_values, samples)
+        found = {index: values for own in by_rank for index, values in own.items()}
+        self._annotating_seconds += time.monotonic() - began
+        return [found[index] for index in range(len(samples))]
+
     def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
         """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
 
@@ -87,7 +99,7 @@ class Learner:
         began, samples = time.monotonic(), list(samples)
         if not isinstance(loss, Loss):
             raise UserError(f"{loss!r:.60} is no Loss", "subclass grpo_trainer.loop.Loss", code="loss_invalid")
-        lr = learning_rate(self._options.optimization, step, self._options.training_steps)
+        lr = self._learning_rate(step)
         for sample in samples:
             sample.require_trainable()
         stats, logprobs = self._ranks.run(self._gradient, samples, self._ranks.share(loss), step, self.model.version)
@@ -120,13 +132,21 @@ class Learner:
             yield from module.parameters()
         for _, state in self.optimizer.state():
             yield from (value for value in state.values() if isinstance(value, Tensor))
+        yield from self.critic.tensors().values() if self.critic else ()
+
+    def _learning_rate(self, step: int) -> float:
+        """The policy's schedule begins after the critic's warm-up."""
+        waits = self._options.learning.critic_warmup_steps
+        if 0 < step <= waits:
+            return 0.0
+        return learning_rate(self._options.optimization, step - waits, self._options.training_steps - waits)
 
     # On every rank
 
     def _apply(self, lr: float) -> str | None:
         self._pending = None
         self.optimizer.step(lr)
-        return self.optimizer.fault_in_weights()
+        return (self.critic and self.critic.step()) or self.optimizer.fault_in_weights()
 
     def _gradient(
         self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None
@@ -150,13 +170,15 @@ class Learner:
 
         stats.idle = loss.why_idle(samples)
         stats.loss_scale = self.loss_scale if self._scales_loss else None
-        if stats.grad_norm == 0 and stats.idle:
+        critic_norm, stats.critic_metrics = self.critic.clip_gradient(samples) if self.critic else (0.0, {})
+        policy_rests = stats.grad_norm == 0 and stats.idle
+        if policy_rests and critic_norm == 0:
             stats.skipped = stats.idle
-        elif not math.isfinite(stats.grad_norm + stats.loss):
+        elif not math.isfinite(stats.grad_norm + stats.loss + critic_norm):
             stats.skipped = "not_finite"
-        if stats.skipped:
+        if stats.skipped or policy_rests:  # Momentum would move the weights, even at a gradient of zero.
             self.optimizer.zero_grad()
-        else:
+        if not stats.skipped:
             self._pending = stats
         return stats, logprobs
 
@@ -165,19 +187,22 @@ class Learner:
     ) -> tuple[PassStats, dict[int, Floats]]:
         """One pass for each micro-batch. Returns all ranks' sums, and each scored sample's log-probs by its index."""
         self.optimizer.zero_grad()
+        if critic := self.critic:
+            critic.zero_grad()
         indices = {sample: index for index, sample in enumerate(samples)}
-        learned = [sample for sample in samples if loss.needs_gradient(sample)]
-        # An on-policy sample that needs no gradient still gets a forward pass, to measure the log-prob gap.
-        measured = [
-            sample for sample in samples if not loss.needs_gradient(sample) and version and sample.version == version
-        ]
+        waits = (self._step or 0) <= self._options.learning.critic_warmup_steps
+        learned = [] if waits else [sample for sample in samples if loss.needs_gradient(sample)]
+        # A sample that needs no gradient still gets a forward pass for a critic, or if on-policy, to measure the gap.
+        spared = set(samples).difference(learned)
+        measured = [each for each in samples if each in spared and (critic or (version and each.version == version))]
+        scoring = self._policy.scoring_with_hidden if critic else self._policy.scoring
         names = _common_arrays(samples)
         own = PassStats()
         scored: dict[int, Floats] = {}
         for some, needs_gradient in ((learned, True), (measured, False)):
             for pack in self._own_packs(some):
-                scoring = self._policy.scoring(pack, loss.needs_entropy_gradient)
-                with torch.set_grad_enabled(needs_gradient), scoring as (logprobs, entropy):
+                passing = scoring(pack, loss.needs_entropy_gradient)
+                with torch.set_grad_enabled(needs_gradient), passing as (logprobs, entropy, *hidden):
                     if pack.samples == [_FILLER]:
                         if needs_gradient:
                             (logprobs.sum() * 0).backward()
@@ -185,6 +210,8 @@ class Learner:
                     by_sample = _by_sample(pack, logprobs)
                     tokens = _tokens_of(pack, logprobs, entropy, by_sample, names)
                     own.add(_measure(pack, tokens, version))
+                    if critic:
+                        critic.backward(hidden[0], tokens)
                     if needs_gradient:
                         value, sums = _apply_loss(loss, tokens)
                         (value * scale).backward()
@@ -210,6 +237,18 @@ class Learner:
             raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
         with nullcontext() if self._frozen else self.model.as_it_began():
             found = self._within_memory(score, samples)
+        return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
+
+    @torch.no_grad()
+    def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
+        def score() -> dict[Sample, Floats]:
+            assert self.critic
+            found: dict[Sample, Floats] = {}
+            for pack in self._own_packs(samples):
+                found |= _by_sample(pack, self.critic.head(self._policy.hidden(pack)))
+            return found
+
+        found = self._within_memory(score, samples)
         return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
 
     def _own_packs(self, samples: list[Sample]) -> list[Pack]:

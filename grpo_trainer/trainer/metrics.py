@@ -62,6 +62,7 @@ def pass_metrics(passes: Sequence[PassStats]) -> Metrics:
     first, last = passes[0], passes[-1]
     seconds = sum(stats.seconds + stats.optimizer_seconds for stats in passes)
     own = {name: fmean(stats.loss_metrics.get(name, 0.0) for stats in passes) for name in first.loss_metrics}
+    critic = {name: [stats.critic_metrics[name] for stats in passes] for name in first.critic_metrics}
     return {
         "train/tokens": first.tokens,
         "train/tokens_per_second": sum(stats.scored_tokens for stats in passes) / seconds,
@@ -78,6 +79,7 @@ def pass_metrics(passes: Sequence[PassStats]) -> Metrics:
         "policy/entropy": first.entropy_sum / first.scored_tokens if first.scored_tokens else None,
         "policy/logprob_gap_mean": first.gap_sum / first.gap_tokens if first.gap_tokens else None,
         "policy/logprob_gap_max": first.gap_max if first.gap_tokens else None,
+        **{name: _mean([each for each in values if each is not None]) for name, values in critic.items()},
     }
 
 
