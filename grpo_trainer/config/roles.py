@@ -323,9 +323,9 @@ def _require_use_for_groups_of_one(config: RunConfig) -> None:
     if config.group_size > 1:
         return
     require(
-        config.learning.algorithm != "grpo" or config.learning.advantage not in ("group", "leave_one_out"),
+        not config.learning.compares_within_groups,
         "With --group-size 1 an episode has no other to be compared with, so nothing would be learned",
-        "raise it, or pass --algorithm ppo",
+        "raise it, or pass --algorithm ppo or --advantage batch",
         code="flag_invalid",
     )
     require(

@@ -195,6 +195,11 @@ class AlgorithmOptions(Options):
     def has_critic(self) -> bool:
         return self.algorithm == "ppo"
 
+    @property
+    def compares_within_groups(self) -> bool:
+        """True if a group of one can have no advantage."""
+        return self.algorithm == "grpo" and self.advantage in ("group", "leave_one_out")
+
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Options):

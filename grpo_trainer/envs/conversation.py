@@ -36,7 +36,8 @@ class Conversation:
             await policy.begin(_as_messages("reset", opening))
             for turn in range(1, self.max_turns + 1):
                 step = await calls.call("step", partial(game.step, await policy.respond(stop)))
-                policy.earned = _with_reward_of(step, policy.earned)
+                policy.earned += (reward := _reward_of(step, policy.earned))
+                policy.recorder.credit(reward)
                 if step.observation is None or policy.finish_reason == "length":
                     break
                 observation = _as_messages("step", step.observation)
@@ -58,12 +59,12 @@ async def _in_order(group: GroupRequests, reset: Callable[[], Awaitable[Any]]) -
     return await reset()
 
 
-def _with_reward_of(step: Any, earlier: float) -> float:
+def _reward_of(step: Any, earlier: float) -> float:
     if not isinstance(step, Step):
         raise EpisodeFailed(Failure(f"step() returned no Step: {in_brief(step)}"))
     if (reward := as_reward(step.reward)) is None or as_reward(earlier + reward) is None:
         raise EpisodeFailed(no_reward("step() gave as its reward", step.reward))
-    return earlier + reward
+    return reward
 
 
 def _as_messages(method: str, given: Any) -> Messages:

@@ -44,7 +44,8 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
             print(_visible(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}"))
             _show(group, runner.rubric)
             tied += group.tied
-    print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
+    if options.group_size > 1:
+        print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
 
 
 def _show_columns(task: Task, rubric: Rubric, has_agent: bool) -> None:

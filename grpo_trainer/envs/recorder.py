@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from grpo_trainer.wire.episodes import Sample
+from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
 
 
@@ -29,6 +29,14 @@ class _Sequence:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    rewards: dict[int, float] = field(default_factory=dict)
+    """What single turns have earned, by the position of each one's last token."""
+
+    def arrays(self) -> dict[str, Floats]:
+        arrays: dict[str, Floats] = {"sampler_logprobs": np.array(self.logprobs)}
+        if self.rewards:
+            arrays["turn_rewards"] = np.array([self.rewards.get(position, 0.0) for position in self.positions])
+        return arrays
 
     def is_prefix_of(self, prompt: list[int]) -> bool:
         # An episode's samples mostly begin alike, so their ends rule them out sooner.
@@ -61,16 +69,16 @@ class Recorder:
         self._sequences.append(sequence)
         return sequence.number
 
+    def credit(self, reward: float) -> None:
+        """Note that the latest turn has earned this part of the episode's reward. Only a critic tells when it came."""
+        sequence = self._sequences[-1]
+        if reward and sequence.positions:
+            sequence.rewards[sequence.positions[-1]] = sequence.rewards.get(sequence.positions[-1], 0.0) + reward
+
     def samples(self) -> list[Sample]:
         """The samples so far. The last one ends with the latest turn."""
         return [
-            Sample(
-                np.array(each.tokens),
-                np.array(each.positions),
-                {"sampler_logprobs": np.array(each.logprobs)},
-                self._temperature,
-                each.version,
-            )
+            Sample(np.array(each.tokens), np.array(each.positions), each.arrays(), self._temperature, each.version)
             for each in self._sequences
             if each.positions
         ]

@@ -1,11 +1,14 @@
 """Prioritised replay: a bounded store of groups that have been trained on."""
 
+import logging
 import random
 from statistics import fmean
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.atropos import mean_absolute_advantage, read_post
+
+log = logging.getLogger(__name__)
 
 PRIORITY_FLOOR = 1e-6
 
@@ -18,12 +21,16 @@ class Replay:
         self._options = options
         self._rng = rng
         self._plan: dict[int, int] | None = None
+        self._has_warned = False
 
     def keep(self, body: bytes, step: int) -> None:
         post = read_post(body)
         group = post.group
         advantage = mean_absolute_advantage(group)
         if advantage == 0:
+            if group.size == 1 and not self._has_warned:
+                log.warning("replay keeps groups whose rewards differ, so --replay-fraction passes over groups of one")
+                self._has_warned = True
             return
         group.replayed = True
         values = (step, group.size, fmean(group.rewards), advantage, post.encode())

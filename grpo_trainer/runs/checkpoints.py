@@ -121,6 +121,9 @@ def read_checkpoint(folder: Path, config: TrainConfig | RunConfig) -> Checkpoint
                 raise refusal(f"it was trained {'with' if stored else 'without'} LoRA", "change --weight-bridge-mode")
             if name == "load_in_4bit":
                 raise refusal(f"it was trained {'with' if stored else 'without'} --load-in-4bit", "do the same")
+            if name == "algorithm":
+                cause = f"its --algorithm was {stored or 'grpo'}, not {value or 'grpo'}"
+                raise refusal(cause, "give the same, or begin a new run with the checkpoint as its --model")
             raise refusal(f"its {flag(name)} was {stored}, not {value}", "give the same")
     if progress.step + branches > config.training_steps:
         raise refusal(f"it is at step {progress.step}", "raise --training-steps")
@@ -176,4 +179,5 @@ def _settings(config: TrainConfig | RunConfig) -> dict[str, Any]:
     names = ("optimizer", "train_layer_indices", *(_LORA_SETTINGS if config.uses_lora else ()))
     values = {"lora": config.uses_lora} | {name: config.flag_values()[name] for name in names}
     values["load_in_4bit"] = config.load_in_4bit or None  # As a checkpoint without the entry reads.
+    values["algorithm"] = None if config.learning.algorithm == "grpo" else config.learning.algorithm
     return msgspec.json.decode(msgspec.json.encode(values))

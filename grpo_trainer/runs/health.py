@@ -106,5 +106,14 @@ class HealthMonitor:
             yield "some tokens came without the sampler's log-probs, so their ratio starts at 1, however stale they are"
         if self._config.learning.mask_truncated and not all(group.episodes[0].finish_reason for group in groups):
             yield "--mask-truncated cannot apply to groups that come without finish_reasons"
+        if self._config.learning.compares_within_groups and any(map(_is_lone, groups)):
+            yield "a group of one has no baseline, and teaches nothing; raise --group-size, or pass --algorithm ppo"
+        if self._config.learning.critic_warmup_steps >= self._config.training_steps:
+            yield "--critic-warmup-steps takes up the whole run, so only the critic will learn"
         if self._config.optimization.lr == 0:
             yield "--lr is 0, so the weights will not change"
+
+
+def _is_lone(group: Group) -> bool:
+    """True for a group of one that brings no advantages of its own, as a demonstration does."""
+    return len(group.episodes) == 1 and not any("advantages" in each.arrays for each in group.episodes[0].samples)

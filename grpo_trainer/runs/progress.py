@@ -35,6 +35,7 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     parts = [
         step,
         f"reward {shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",
+        _critic(metrics) if "value/loss" in metrics else "",
         f"gap {shown(metrics['policy/logprob_gap_max'], '.1e'):<7}",
         f"version {metrics['weight_version']}",
         f"staleness {shown(metrics['staleness/max'], 'd')}",
@@ -51,6 +52,11 @@ def duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {seconds:02} s" if minutes else f"{seconds} s"
+
+
+def _critic(metrics: dict[str, Any]) -> str:
+    loss, explained = shown(metrics["value/loss"], ".3f"), shown(metrics["value/explained_variance"], ".2f")
+    return f"value loss {loss} (explains {explained}{'; the policy waits' * (metrics['train/lr'] == 0)})"
 
 
 def _parts(metrics: dict[str, Any], kind: str) -> str:

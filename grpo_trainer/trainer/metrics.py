@@ -32,7 +32,7 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
     return {
         "reward/mean": _mean([episode.reward for episode in episodes if episode.scored]),
         **{key: fmean(values) for key, values in by_source.items() if values},
-        "reward/tied_share": _mean([group.tied for group in sampled]),
+        "reward/tied_share": _tied_share(sampled),
         "reward/error_share": _mean([episode.grader_error is not None for episode in episodes]) or 0.0,
         **({"data/demonstrations": len(fresh)} if fresh and not sampled else {}),
         "data/too_long": sum(each.too_long for each in used),
@@ -50,6 +50,12 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         "batch/sequences_by_env": Counter(str(group.env_id) for group in fresh for _ in group.episodes),
         "replay/share": _mean([group.replayed for group in groups for _ in group.episodes]),
     }
+
+
+def _tied_share(groups: list[Group]) -> float | None:
+    """Alone, an episode would always be tied, so a step's groups of one count as one group."""
+    lone = Group([group.episodes[0] for group in groups if len(group.episodes) == 1])
+    return _mean([group.tied for group in (lone, *groups) if len(group.episodes) > 1])
 
 
 def _duplicate_share(group: Group) -> float:

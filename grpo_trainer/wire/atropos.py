@@ -50,6 +50,8 @@ class PostedGroup(Struct):
     """The API fills it in for a registered environment."""
     episode_ids: list[int | str] | None = None
     """Rows with the same id are one episode. Without ids, each row is an episode."""
+    turn_rewards: list[dict[int, float]] | None = None
+    """For each sequence, the parts of its episode's score that came early, by the position of a trained token."""
     finish_reasons: list[str] | None = None
     reward_parts: dict[str, list[float | None]] | None = None
     """Each grader's scores, before its weight. None where it did not apply."""
@@ -243,6 +245,7 @@ def to_posted(group: Group) -> PostedGroup:
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
+        turn_rewards=turn_rewards if any(turn_rewards := list(map(_turn_rewards_of, samples))) else None,
         finish_reasons=[episode.finish_reason or "stop" for episode in episodes],
         overrides=overrides if any(overrides) else None,
         reward_parts={name: [episode.reward_parts.get(name) for episode in episodes] for name in graders},
@@ -255,6 +258,11 @@ def to_posted(group: Group) -> PostedGroup:
         draws=group.data_indices,
         weight_version=group.version,
     )
+
+
+def _turn_rewards_of(sample: Sample) -> dict[int, float]:
+    rewards = sample.arrays.get("turn_rewards", np.zeros(0))
+    return {int(sample.positions[at]): float(rewards[at]) for at in np.flatnonzero(rewards)}
 
 
 def _for_each_sample(episode: Episode, items: list[Any], missing: Any) -> list[Any]:
@@ -277,6 +285,8 @@ def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
         if logprobs is None
         else np.where(logprobs > 0, np.nan, logprobs)
     }
+    if rewards := _item_at(posted.turn_rewards, row):
+        arrays["turn_rewards"] = np.array([rewards.get(position, 0.0) for position in positions.tolist()])
     if posted.override(row, "set_advantage_to_zero"):
         arrays["advantages"] = np.zeros(len(positions))
     elif advantages is not None or supervised:
@@ -341,8 +351,10 @@ def malformed(group: PostedGroup) -> str | None:
     for row, messages in enumerate(group.messages or []):
         if not all("role" in message and "content" in message for message in messages):
             return f"messages[{row}] has a message without a role or without content."
-    return _misaligned(group, "masks", group.masks) or _misaligned(
-        group, "inference_logprobs", group.inference_logprobs
+    return (
+        _misaligned(group, "masks", group.masks)
+        or _misaligned(group, "inference_logprobs", group.inference_logprobs)
+        or _misplaced_reward(group)
     )
 
 
@@ -397,6 +409,17 @@ def _misaligned(group: PostedGroup, field: str, rows: Sequence[Sequence[float]] 
             return f"{field}[{row}] has {len(values)} values for {len(tokens)} tokens; include the prompt's positions."
         if field != "masks" and not _in_range(values):
             return f"{field}[{row}] holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
+    return None
+
+
+def _misplaced_reward(group: PostedGroup) -> str | None:
+    if len(group.turn_rewards or []) > len(group.tokens):
+        return "turn_rewards has more rows than tokens has."
+    for row, (rewards, mask) in enumerate(zip(group.turn_rewards or [], group.masks, strict=False)):
+        if not all(0 < position < len(mask) and mask[position] != MASKED for position in rewards):
+            return f"turn_rewards[{row}] has a key that is no trained token's position; count from the prompt's start."
+        if not _in_range(list(rewards.values())):
+            return f"turn_rewards[{row}] holds a value that is not finite, or is beyond {LARGEST_NUMBER:g}."
     return None
 
 

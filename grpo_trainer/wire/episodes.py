@@ -39,7 +39,8 @@ class Sample:
     """One sequence of token ids to train on, with named per-token arrays.
 
     An array has a float32 for each trained token, as the loss sees it. The sampler gives `sampler_logprobs`, NaN where
-    unknown. The algorithm adds `advantages`, `weights` and perhaps `reference_logprobs`; the learner, `old_logprobs`.
+    unknown, and `turn_rewards` if single turns have earned any. The algorithm adds `advantages`, `weights` and perhaps
+    `reference_logprobs`; the learner, `old_logprobs`.
     """
 
     tokens: Ints

@@ -87,6 +87,12 @@ _PLOTS = (
     ),
     Plot("Failed episodes", "The share that a tool, an agent or a grader broke off.", "episode/failed_share", dull=0),
     Plot("Gradient norm", "Before clipping.", "train/grad_norm"),
+    Plot("Value loss", "Half the critic's squared error, for each token.", "value/loss"),
+    Plot(
+        "Explained variance",
+        "The share of the returns' variance that the critic predicts. At 0 it is no better than a constant.",
+        "value/explained_variance",
+    ),
     Plot("KL", "In nats a token, to the model that the run began with.", "policy/kl"),
 )
 

@@ -45,7 +45,7 @@ class ShownGroup:
 
     @property
     def tied(self) -> bool:
-        return self.answers[0].reward == self.answers[-1].reward
+        return self.size > 1 and self.answers[0].reward == self.answers[-1].reward
 
 
 def read_groups(run: Run) -> list[ShownGroup]:
