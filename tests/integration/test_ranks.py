@@ -29,6 +29,8 @@ from tests.e2e.test_conformance import assert_serves, train_and_check
 from tests.support.errors import raising
 from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups
 from tests.support.models import FAMILIES, RECENT_FAMILIES, load
+from tests.support.ppo import FLAGS as PPO_FLAGS
+from tests.support.ppo import assert_as_by_hand, head_of, ppo_groups
 from tests.support.ranks import addresses_of, fill_adapter, gradient_of, take_no_shortcuts, weights_of
 from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
@@ -114,6 +116,23 @@ class TestTwoRanks:
         group.overrides = [{"set_advantage_to_zero": True}]
         single = learner_for(Ranks(), folder)
         assert_same_gradient(learner_for(ranks, folder), single, [group])
+
+    @pytest.mark.parametrize("groups", [slice(None), slice(1)], ids=["packed", "a rank without samples"])
+    def test_ppos_gradients_are_those_by_hand(self, ranks, model_folder, groups):
+        model = load(folder := model_folder("llama"))
+        assert_as_by_hand(learner_for(ranks, folder, **PPO_FLAGS), model, ppo_groups(model)[groups])
+
+    def test_every_rank_has_the_same_critic_through_a_warm_up_and_a_resume(self, ranks, model_folder, tmp_path):
+        folder, flags = model_folder("llama"), PPO_FLAGS | {"critic_warmup_steps": 1}
+        config, groups = config_of(model_name=folder, save_path=tmp_path, **flags), ppo_groups(load(folder))
+        first, resumed, single = (learner_for(each, folder, **flags) for each in (ranks, ranks, Ranks()))
+        learn(first, 1, groups)
+        save_checkpoint(first, Progress.at_start(config), tmp_path / "step_1")
+        ranks.run(restore, resumed, read_checkpoint(tmp_path / "step_1", config))
+        for learner, step in ((resumed, 2), (single, 1), (single, 2)):
+            learn(learner, step, groups)
+        heads = ranks.run_and_gather(head_of, resumed)
+        assert torch.equal(*heads) and distance(heads[0], head_of(single)) < 1e-3
 
     @pytest.mark.parametrize("saved_by", [1, 2])
     @pytest.mark.parametrize(

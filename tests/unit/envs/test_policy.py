@@ -1,12 +1,16 @@
 """What a policy records. The engine's real routes answer, without HTTP between."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.envs.base import Step
+from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.rollout import GroupRequests, OneQuestion, Policy, Sampler
 from grpo_trainer.wire.problems import Problem
+from tests.support.environments import Countdown
 from tests.support.in_process import InProcess
 from tests.support.models import load, plain_logprobs
 
@@ -40,3 +44,19 @@ async def test_a_rewritten_history_begins_a_new_sample_with_the_logprobs_of_its_
     for sample in episode.samples:
         expected = plain_logprobs(model, sample.tokens[:1].tolist(), sample.tokens[1:].tolist())[sample.positions - 1]
         assert sample.arrays["sampler_logprobs"].tolist() == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.anyio
+async def test_a_steps_reward_is_recorded_at_the_last_token_of_its_turn(model_folder):
+    class Uneven(Countdown):
+        stop = ()
+
+        async def step(self, completion):
+            self.left -= 1
+            return Step("More." if self.left else None, reward=[-2, 0, 0.5][self.left])
+
+    [policy] = policies(InProcess(model_folder("llama")), 1)
+    policy.record = lambda turn, message: Policy.record(policy, replace(turn, finish_reason="stop"), message)
+    episode = await Conversation(Uneven(), TaskOptions())(Problem("Say."), policy)
+    assert episode.reward == -1.5
+    assert episode.samples[0].arrays["turn_rewards"].tolist() == [0] * 5 + [0.5] + [0] * 11 + [-2]
