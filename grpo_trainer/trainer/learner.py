@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpo_trainer.algorithms.algorithm import Loss, Tokens
+from grpo_trainer.algorithms.algorithm import Loss
 from grpo_trainer.base.devices import release_cached_gpu_memory
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.distributed.out_of_memory import is_out_of_memory, out_of_memory
@@ -23,6 +23,7 @@ from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import Pack, share_of
 from grpo_trainer.trainer.critic import Critic
+from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, measure, split_by_sample, tokens_of
 from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, not_finite
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
@@ -196,7 +197,7 @@ class Learner:
         spared = set(samples).difference(learned)
         measured = [each for each in samples if each in spared and (critic or (version and each.version == version))]
         scoring = self._policy.scoring_with_hidden if critic else self._policy.scoring
-        names = _common_arrays(samples)
+        names = common_arrays(samples)
         own = PassStats()
         scored: dict[int, Floats] = {}
         for some, needs_gradient in ((learned, True), (measured, False)):
@@ -207,13 +208,13 @@ class Learner:
                         if needs_gradient:
                             (logprobs.sum() * 0).backward()
                         continue
-                    by_sample = _by_sample(pack, logprobs)
-                    tokens = _tokens_of(pack, logprobs, entropy, by_sample, names)
-                    own.add(_measure(pack, tokens, version))
+                    by_sample = split_by_sample(pack, logprobs)
+                    tokens = tokens_of(pack, logprobs, entropy, by_sample, names)
+                    own.add(measure(pack, tokens, version))
                     if critic:
                         critic.backward(hidden[0], tokens)
                     if needs_gradient:
-                        value, sums = _apply_loss(loss, tokens)
+                        value, sums = apply_loss(loss, tokens)
                         (value * scale).backward()
                         own.add(PassStats(loss=value.item(), loss_tokens=len(logprobs), metric_sums=sums))
                 scored |= {indices[sample]: values for sample, values in by_sample.items()}
@@ -230,7 +231,7 @@ class Learner:
             found: dict[Sample, Floats] = {}
             for pack in self._own_packs(samples):
                 with (self._frozen or self._policy).scoring(pack) as (logprobs, _):
-                    found |= _by_sample(pack, logprobs)
+                    found |= split_by_sample(pack, logprobs)
             return found
 
         if not (self._frozen or self.model.spec.lora):
@@ -245,7 +246,7 @@ class Learner:
             assert self.critic
             found: dict[Sample, Floats] = {}
             for pack in self._own_packs(samples):
-                found |= _by_sample(pack, self.critic.head(self._policy.hidden(pack)))
+                found |= split_by_sample(pack, self.critic.head(self._policy.hidden(pack)))
             return found
 
         found = self._within_memory(score, samples)
@@ -277,57 +278,3 @@ class Learner:
             self._token_budget = max(map(self._policy.packer.size, packs), default=0) // 2
             size = f"up to {self._token_budget} tokens" if self._token_budget else "one sequence"
             log.warning("out of memory; computing the step again, and going on with micro-batches of %s", size)
-
-
-def _by_sample(pack: Pack, values: Tensor) -> dict[Sample, Floats]:
-    ends = np.cumsum([len(sample.positions) for sample in pack.samples])
-    return dict(zip(pack.samples, np.split(np.array(values.tolist()), ends[:-1]), strict=True))
-
-
-def _apply_loss(loss: Loss, tokens: Tokens) -> tuple[Tensor, dict[str, float]]:
-    """A micro-batch's loss, and the sum of each metric over its tokens. A lone number stands for every token."""
-    match loss(tokens):
-        case Tensor(ndim=0) as value, dict(metrics):
-            tensors = {name: torch.as_tensor(values).detach() for name, values in metrics.items()}
-            if all(values.shape in ((), tokens.logprobs.shape) for values in tensors.values()):
-                return value, {name: float(values.expand_as(tokens.logprobs).sum()) for name, values in tensors.items()}
-    raise UserError(
-        f"{type(loss).__name__} returned the wrong shapes",
-        "return the loss as one number in a tensor, and a dict of metrics with a value for each token",
-        code="loss_invalid",
-    )
-
-
-def _common_arrays(samples: list[Sample]) -> set[str]:
-    """The arrays that the loss may use. They are the whole step's, so they do not depend on the micro-batches."""
-    everywhere = set.intersection(*(set(sample.arrays) for sample in samples)) if samples else set()
-    return everywhere | {"old_logprobs", "sampler_logprobs"}
-
-
-def _tokens_of(pack: Pack, logprobs: Tensor, entropy: Tensor, own: dict[Sample, Floats], names: set[str]) -> Tokens:
-    """What the loss sees: the pass's results, and the samples' arrays of these names."""
-    by_sample = [
-        {"old_logprobs": own[sample], "sampler_logprobs": np.full(len(sample.positions), np.nan)} | sample.arrays
-        for sample in pack.samples
-    ]
-    arrays = {
-        name: logprobs.detach().new_tensor(np.concatenate([arrays[name] for arrays in by_sample])) for name in names
-    }
-    return Tokens([len(sample.positions) for sample in pack.samples], logprobs, entropy, arrays)
-
-
-def _measure(pack: Pack, tokens: Tokens, version: WeightVersion | None) -> PassStats:
-    sampled = tokens.arrays["sampler_logprobs"]
-    unknown = sampled.isnan()
-    on_policy = unknown.new_tensor(
-        pack.repeated([version is not None and each.version == version for each in pack.samples])
-    )
-    gaps = (tokens.logprobs.detach() - sampled)[on_policy & ~unknown].abs()
-    return PassStats(
-        scored_tokens=len(sampled),
-        entropy_sum=float(tokens.entropy.detach().sum()),
-        tokens_without_logprob=int(unknown.sum()),
-        gap_tokens=len(gaps),
-        gap_sum=float(gaps.sum()),
-        gap_max=float(gaps.max()) if len(gaps) else 0.0,
-    )
