@@ -76,21 +76,13 @@ class Learner:
 
     def reference_logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model that the run began with. Under LoRA it takes no copy."""
-        began = time.monotonic()
-        by_rank = self._ranks.run_and_gather(self._score_reference, samples)
-        found = {index: logprobs for own in by_rank for index, logprobs in own.items()}
-        self._annotating_seconds += time.monotonic() - began
-        return [found[index] for index in range(len(samples))]
+        return self._annotate(self._score_reference, samples)
 
     def values(self, samples: list[Sample]) -> list[Floats]:
         """For each sample, the critic's value before each trained token."""
         if not self.critic:
             raise UserError("This learner has no critic", "give it --algorithm ppo", code="flag_missing")
-        began = time.monotonic()
-        by_rank = self._ranks.run_and_gather(self._score_values, samples)
-        found = {index: values for own in by_rank for index, values in own.items()}
-        self._annotating_seconds += time.monotonic() - began
-        return [found[index] for index in range(len(samples))]
+        return self._annotate(self._score_values, samples)
 
     def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
         """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
@@ -134,6 +126,12 @@ class Learner:
         for _, state in self.optimizer.state():
             yield from (value for value in state.values() if isinstance(value, Tensor))
         yield from self.critic.tensors().values() if self.critic else ()
+
+    def _annotate(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
+        began = time.monotonic()
+        found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
+        self._annotating_seconds += time.monotonic() - began
+        return [found[index] for index in range(len(samples))]
 
     def _learning_rate(self, step: int) -> float:
         """The policy's schedule begins after the critic's warm-up."""
@@ -225,31 +223,26 @@ class Learner:
             scored = scored | their_logprobs
         return stats, scored
 
-    @torch.no_grad()
     def _score_reference(self, samples: list[Sample]) -> dict[int, Floats]:
-        def score() -> dict[Sample, Floats]:
-            found: dict[Sample, Floats] = {}
-            for pack in self._own_packs(samples):
-                with (self._frozen or self._policy).scoring(pack) as (logprobs, _):
-                    found |= split_by_sample(pack, logprobs)
-            return found
+        def score(pack: Pack) -> Tensor:
+            with (self._frozen or self._policy).scoring(pack) as (logprobs, _):
+                return logprobs
 
         if not (self._frozen or self.model.spec.lora):
             raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
         with nullcontext() if self._frozen else self.model.as_it_began():
-            found = self._within_memory(score, samples)
-        return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
+            return self._score_packs(score, samples)
+
+    def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
+        critic = self.critic
+        assert critic
+        return self._score_packs(lambda pack: critic.head(self._policy.hidden(pack)), samples)
 
     @torch.no_grad()
-    def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
-        def score() -> dict[Sample, Floats]:
-            assert self.critic
-            found: dict[Sample, Floats] = {}
-            for pack in self._own_packs(samples):
-                found |= split_by_sample(pack, self.critic.head(self._policy.hidden(pack)))
-            return found
-
-        found = self._within_memory(score, samples)
+    def _score_packs(self, score: Callable[[Pack], Tensor], samples: list[Sample]) -> dict[int, Floats]:
+        """This rank's share of the samples, by their indices."""
+        parts = self._within_memory(lambda: [split_by_sample(p, score(p)) for p in self._own_packs(samples)], samples)
+        found = {sample: array for part in parts for sample, array in part.items()}
         return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
 
     def _own_packs(self, samples: list[Sample]) -> list[Pack]:
