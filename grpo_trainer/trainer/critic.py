@@ -60,12 +60,8 @@ class Critic:
     def backward(self, hidden: Tensor, tokens: Tokens) -> None:
         """Add a micro-batch's part of the gradient. Samples that PPO has not prepared add nothing."""
         if (weights := tokens.arrays.get("value_weights")) is not None:
-            old, returns, clip = (
-                tokens.arrays["old_values"],
-                tokens.arrays["returns"],
-                self._options.learning.value_clip,
-            )
-            losses, clipped = clipped_value_loss(self.head(hidden), old, returns, clip)
+            old, returns = tokens.arrays["old_values"], tokens.arrays["returns"]
+            losses, clipped = clipped_value_loss(self.head(hidden), old, returns, self._options.learning.value_clip)
             (loss := (losses * weights).sum()).backward()
             self._loss += loss.item()
             self._clipped_share += float((clipped * weights).sum())

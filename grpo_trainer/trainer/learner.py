@@ -24,7 +24,7 @@ from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import Pack, share_of
 from grpo_trainer.trainer.critic import Critic
 from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, measure, split_by_sample, tokens_of
-from grpo_trainer.trainer.optimizer import Optimizer, learning_rate, not_finite
+from grpo_trainer.trainer.optimizer import Optimizer, not_finite, policy_learning_rate
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
@@ -92,7 +92,7 @@ class Learner:
         began, samples = time.monotonic(), list(samples)
         if not isinstance(loss, Loss):
             raise UserError(f"{loss!r:.60} is no Loss", "subclass grpo_trainer.loop.Loss", code="loss_invalid")
-        lr = self._learning_rate(step)
+        lr = policy_learning_rate(self._options, step)
         for sample in samples:
             sample.require_trainable()
         stats, logprobs = self._ranks.run(self._gradient, samples, self._ranks.share(loss), step, self.model.version)
@@ -132,13 +132,6 @@ class Learner:
         found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
         self._annotating_seconds += time.monotonic() - began
         return [found[index] for index in range(len(samples))]
-
-    def _learning_rate(self, step: int) -> float:
-        """The policy's schedule begins after the critic's warm-up."""
-        waits = self._options.learning.critic_warmup_steps
-        if 0 < step <= waits:
-            return 0.0
-        return learning_rate(self._options.optimization, step - waits, self._options.training_steps - waits)
 
     # On every rank
 

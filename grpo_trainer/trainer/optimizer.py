@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from grpo_trainer.config.training import OptimizerOptions
+from grpo_trainer.config.training import OptimizerOptions, TrainingOptions
 from grpo_trainer.distributed.fsdp import is_sharded, local
 from grpo_trainer.distributed.offload import Staging
 from grpo_trainer.distributed.ranks import Ranks
@@ -238,3 +238,11 @@ def learning_rate(options: OptimizerOptions, step: int, total_steps: int) -> flo
     done = (step - 1 - options.warmup_steps) / (total_steps - options.warmup_steps)
     shares = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
     return options.peak_lr * shares[options.lr_schedule]
+
+
+def policy_learning_rate(options: TrainingOptions, step: int) -> float:
+    """The model's rate at a step of the run. Its schedule begins after a critic's warm-up."""
+    waits = options.learning.critic_warmup_steps
+    if 0 < step <= waits:
+        return 0.0
+    return learning_rate(options.optimization, step - waits, options.training_steps - waits)
