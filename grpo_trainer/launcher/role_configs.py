@@ -103,6 +103,8 @@ def role_variables(config: RunConfig, layout: Layout) -> dict[str, dict[str, str
 def env_configs(config: RunConfig, **peers: Any) -> dict[str, EnvConfig]:
     """The run's own environment, and the extra ones."""
     envs = {"env": part(EnvConfig, config, **peers)}
+    if config.is_supervised and os.path.isfile(held_out := config.dataset.eval_data or ""):
+        envs["env"] = envs["env"].with_flags(data=held_out)  # It only evaluates, and demonstrations need no reference.
     earlier = resumed_config("grpo-run", config.records.resume, config.records.save_path)
     for role, env in _extra_envs(config).items():
         envs[role] = (with_own_files(env, earlier, role=role) if earlier else env).with_flags(**peers)
