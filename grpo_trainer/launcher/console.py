@@ -13,7 +13,7 @@ from grpo_trainer.launcher.health import RoleState as RoleState
 from grpo_trainer.launcher.live_view import LiveView
 from grpo_trainer.launcher.screen import Screen, has_terminal
 from grpo_trainer.runs.directory import Metrics, RunDirectory
-from grpo_trainer.runs.progress import progress_line
+from grpo_trainer.runs.progress import is_evaluation, progress_line
 from grpo_trainer.runs.report.records import decode_record
 
 
@@ -44,7 +44,7 @@ class Console:
             if line.kind == "warning" or (line.is_news and not (self._live and line.kind == "waiting")):
                 print(printable(line.whole), file=sys.stderr)
         for record in records:
-            if not self._live or "eval/accuracy" in record:
+            if not self._live or is_evaluation(record):
                 print(progress_line(record, self._config.training_steps), flush=True)
         return bool(records)
 

@@ -103,6 +103,7 @@ class LiveView:
     def _figures(self, graph_width: int) -> dict[str, Text]:
         return {
             "reward": self._reward(graph_width),
+            "loss": Text(self._loss()),
             "time": Text(self._time()),
             "accuracy": Text(self._accuracy()),
             "queue": Text(_line(self._queue())),
@@ -152,6 +153,15 @@ class LiveView:
         records = [] if not first else [first] if first is last else [first, last]
         return " → ".join(f"{each['eval/accuracy']:.3f} at step {each['step']}" for each in records)
 
+    def _loss(self) -> str:
+        """Only under SFT is it a measure of progress."""
+        losses = {
+            "": self._newest("policy/loss").get("policy/loss"),
+            " held out": self._newest("eval/loss").get("eval/loss"),
+        }
+        parts = [f"{value:.4f}{label}" for label, value in losses.items() if value is not None]
+        return _joined(*parts) if self._config.is_supervised else ""
+
     def _queue(self) -> str:
         if self._has_ended or not (queue := self._health.queue):
             return ""
@@ -161,7 +171,7 @@ class LiveView:
         )
 
     def _weights(self) -> str:
-        if not (step := self._newest("time/step")):
+        if self._config.is_supervised or not (step := self._newest("time/step")):
             return ""
         measured = self._newest("policy/logprob_gap_max")
         gap = f"gap {shown(measured.get('policy/logprob_gap_max'), '.1e')}"

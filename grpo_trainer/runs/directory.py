@@ -20,7 +20,7 @@ from grpo_trainer.errors import UserError, listed
 from grpo_trainer.runs import evaluations
 from grpo_trainer.runs.checkpoints import Checkpoint, Damaged, read_checkpoint
 from grpo_trainer.runs.lines import lines_from_end
-from grpo_trainer.runs.progress import progress_line
+from grpo_trainer.runs.progress import is_evaluation, progress_line
 from grpo_trainer.wire.episodes import Group
 from grpo_trainer.wire.rollouts import EvaluationResult
 
@@ -89,7 +89,7 @@ class RunDirectory:
         """True if the last record is this step's evaluation."""
         last = islice(lines_from_end(self.metrics_path), 1) if self.metrics_path.exists() else ()
         records = (msgspec.json.decode(line) for line, _ in last)
-        return any(each["step"] == step and "eval/accuracy" in each for each in records)
+        return any(each["step"] == step and is_evaluation(each) for each in records)
 
     def record_metrics(self, metrics: Metrics) -> None:
         _append(self.metrics_path, metrics)

@@ -11,6 +11,11 @@ SKIPPED = {
 }
 
 
+def is_evaluation(metrics: dict[str, Any]) -> bool:
+    """True for the record of an evaluation, and False for that of a step."""
+    return "eval/accuracy" in metrics or "eval/loss" in metrics
+
+
 def is_supervised(metrics: dict[str, Any]) -> bool:
     """True for the record of a step of SFT."""
     return "data/demonstrations" in metrics
@@ -21,6 +26,9 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     if "eval/accuracy" in metrics:
         accuracy = f"{metrics['eval/accuracy']:.3f}{_parts(metrics, 'eval')}"
         return f"{step}  accuracy {accuracy} on {metrics['eval/prompts']} held-out prompts"
+    if "eval/loss" in metrics:
+        loss = shown(metrics["eval/loss"], ".4f")
+        return f"{step}  loss {loss} on {metrics['eval/prompts']} held-out demonstrations"
     if is_supervised(metrics):
         parts = [
             step,

@@ -23,6 +23,7 @@ from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.errors import UserError, decode_error
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.evaluations import run_verdict
+from grpo_trainer.runs.progress import is_evaluation
 from grpo_trainer.runs.report.records import decode_record
 from grpo_trainer.scripting.inputs import Inputs
 
@@ -75,8 +76,8 @@ def train(
         inputs.write(run_dir.path.absolute() / INPUTS)
     _run_launcher(words)
     records = [decode_record(line, run_dir.metrics_path) for line in run_dir.metrics_path.read_bytes().splitlines()]
-    steps = [each for each in records if each and "eval/accuracy" not in each]
-    evaluations = [each for each in records if each and "eval/accuracy" in each]
+    steps = [each for each in records if each and not is_evaluation(each)]
+    evaluations = [each for each in records if each and is_evaluation(each)]
     verdict = run_verdict(run_dir.path).as_dict()
     return Result(run_dir.path, run_dir.checkpoint(steps[-1]["step"]), steps, evaluations, verdict)
 

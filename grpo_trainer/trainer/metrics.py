@@ -1,13 +1,15 @@
 """The figures of metrics.jsonl. docs/run-directory.md says what each means."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
+
+import numpy as np
 
 from grpo_trainer.bridge.trainer.bridge import SyncReport
 from grpo_trainer.runs.directory import Metrics
 from grpo_trainer.trainer.stats import PassStats
-from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample
 from grpo_trainer.wire.rollouts import EvaluationResult
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -112,6 +114,14 @@ def evaluation_metrics(results: list[EvaluationResult]) -> Metrics:
         "eval/grader_errors": sum(result.grader_errors for result in results),
         "eval/failed": sum(result.failed for result in results),
     }
+
+
+def held_out_loss(episodes: list[Episode], logprobs: Callable[[list[Sample]], list[Floats]]) -> Metrics:
+    """The mean loss of the trained tokens of SFT's held-out demonstrations. It is empty if there are none."""
+    if not episodes:
+        return {}
+    found = np.concatenate(logprobs([sample for episode in episodes for sample in episode.samples]))
+    return {"eval/loss": -float(found.mean()), "eval/prompts": len(episodes)}
 
 
 def _mean(values: Sequence[float]) -> float | None:

@@ -18,7 +18,7 @@ from grpo_trainer.runs.health import HealthMonitor
 from grpo_trainer.runs.sinks import open_sinks
 from grpo_trainer.trainer.checkpoint import save_checkpoint
 from grpo_trainer.trainer.learner import Learner
-from grpo_trainer.trainer.metrics import evaluation_metrics, pass_metrics, rollout_metrics, sync_metrics
+from grpo_trainer.trainer.metrics import evaluation_metrics, held_out_loss, pass_metrics, rollout_metrics, sync_metrics
 from grpo_trainer.trainer.sources import Source
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Group
@@ -78,10 +78,13 @@ class Run:
         # A resumed run may have stopped between a step and its evaluation.
         if (passed or step in (0, self._config.training_steps)) and not self._directory.has_evaluation(step):
             began, results = time.monotonic(), self._source.evaluate()
+            loss = held_out_loss(self._source.held_out, self._learner.logprobs)
             self._step_began += time.monotonic() - began  # Its time counts towards no step.
             if results:
                 self._directory.record_problems(step, results)
                 self._write(evaluation_metrics(results), [])
+            elif loss:
+                self._write(loss, [])
 
     def save_if_due(self) -> None:
         """Write a checkpoint at each --checkpoint-interval, or else every half hour, and after the last step."""

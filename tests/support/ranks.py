@@ -14,6 +14,12 @@ def gradient_of(learner, groups, version):
     return learner.model.ranks.run(_take_gradient, learner), stats.grad_norm, stats
 
 
+def gradient_of_samples(learner, samples, loss):
+    """The whole gradient, and the pass's figures."""
+    stats = learner.forward_backward(samples, loss, 1)
+    return learner.model.ranks.run(_take_gradient, learner), stats
+
+
 def _take_gradient(learner):
     slots = learner.optimizer._slots.values()
     flat = torch.cat([full_tensor(placed_like(each.whole_parameter, each.gradient)).flatten() for each in slots])

@@ -56,6 +56,10 @@ class Plot:
     """A value that is not worth a chart, if every step has it."""
 
 
+_LOSS = Plot(
+    "Loss", "In nats a trained token, before each update.", "policy/loss", {"eval/loss": "held out"}, label="trained"
+)
+"""Only under SFT is the loss a measure of progress."""
 _PLOTS = (
     Plot("Reward", "The mean over each step's answers.", "reward/mean", parts=("reward/part/", "reward/env/")),
     Plot(
@@ -116,13 +120,15 @@ def draw_charts(runs: list[Run]) -> list[Chart]:
     if not any(run.steps or run.evaluations for run in runs):
         return []
     with matplotlib.style.context(["default", _STYLE]):  # Not the user's own, which may ask for LaTeX.
-        curves = [_curves(plot, runs) for plot in _PLOTS if _is_drawn(plot, runs)]
+        curves = [_curves(_LOSS, runs)] if all(run.is_supervised for run in runs) else []
+        curves += [_curves(plot, runs) for plot in _PLOTS if _is_drawn(plot, runs)]
         times = [_times(run, named=len(runs) > 1) for run in runs if run.series("time/step")]
     return curves + times
 
 
 def _is_drawn(plot: Plot, runs: list[Run]) -> bool:
-    return plot.always or any(value != plot.dull for run in runs for value in run.values(plot.key))
+    is_expected = plot.always and not all(run.is_supervised for run in runs)
+    return is_expected or any(value != plot.dull for run in runs for value in run.values(plot.key))
 
 
 def _curves(plot: Plot, runs: list[Run]) -> Chart:

@@ -21,6 +21,8 @@ def findings(run: Run) -> list[str]:
         for rule in RULES
         if (values := [each[rule.metric] for each in recent if rule.metric in each])
     }
+    if run.is_supervised:  # The rules are about sampling.
+        means = {}
     lately = [f"{rule.finding.format(mean)}." for rule, mean in means.items() if rule.is_broken_by(mean)]
     when = f"In the last {len(recent)} steps" if len(recent) > 1 else "In the only step"
     return [*run.damage, *(f"{when}, {each}" for each in lately), *_declines(run), *_waste(run)]
@@ -51,6 +53,13 @@ def _declines(run: Run) -> Iterator[str]:
                 f"The mean reward fell from {fmean(best):.3g} to {fmean(last):.3g}; an earlier checkpoint may be "
                 "better, and a lower --lr or a --kl-coef may hold it."
             )
+    if (losses := run.series("eval/loss")) and losses[-1][1] > 1.05 * (least := min(losses, key=lambda each: each[1]))[
+        1
+    ]:
+        yield (
+            f"The held-out loss rose from {least[1]:.3g} at step {least[0]} to {losses[-1][1]:.3g}, a sign of "
+            "overfitting; train for fewer steps, or lower --lr."
+        )
     if len(evaluations := [each for each in run.evaluations if "eval/accuracy" in each]) > 1:
         first, final = evaluations[0]["eval/accuracy"], evaluations[-1]["eval/accuracy"]
         fell = first - final > math.sqrt(2 / max(evaluations[-1].get("eval/prompts", 1), 1))  # Two standard errors.
@@ -69,6 +78,11 @@ def _waste(run: Run) -> Iterator[str]:
     if count := sum(each.get("train/skipped") == "empty" for each in run.steps):
         yield f"There was no token to train on in {count} of {len(run.steps)} steps; see --mask-truncated."
     if dropped := max(run.values("queue/dropped"), default=0):
-        yield f"The queue dropped {dropped:,.0f} group(s). A few are usual after a resume; see logs/api.log."
+        yield (
+            f"{dropped:,.0f} row(s) were passed over, as they make no prompt; the trainer's log names some."
+            if run.is_supervised
+            else f"The queue dropped {dropped:,.0f} group(s). A few are usual after a resume; see logs/api.log."
+        )
     if too_long := sum(run.values("data/too_long")):
-        yield f"{too_long:,.0f} prompt(s) were passed over as too long; see --max-prompt-tokens and --seq-len."
+        flags = "--seq-len" if run.is_supervised else "--max-prompt-tokens and --seq-len"
+        yield f"{too_long:,.0f} prompt(s) were passed over as too long; see {flags}."

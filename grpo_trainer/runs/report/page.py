@@ -35,8 +35,9 @@ def render(runs: list[Run]) -> str:
         for name in names
         if name not in _UNSHOWN_SETTINGS
     }
+    shows_losses = any(run.is_supervised for run in runs)
     return environment.get_template("page.html").render(
-        runs=[_about(run) | {"colour": colour(number)} for number, run in enumerate(runs)],
+        runs=[_about(run, shows_losses) | {"colour": colour(number)} for number, run in enumerate(runs)],
         charts=draw_charts(runs),
         binned=any(len(run.steps) > MOST_POINTS for run in runs),
         settings=settings,
@@ -47,13 +48,14 @@ def render(runs: list[Run]) -> str:
     )
 
 
-def _about(run: Run) -> dict[str, Any]:
+def _about(run: Run, shows_losses: bool) -> dict[str, Any]:
     rewards, seconds, gaps = (run.values(key) for key in ("reward/mean", "time/step", "policy/logprob_gap_max"))
     span = max(len(rewards) // 10, 1)
     accuracies, groups = run.values("eval/accuracy"), read_groups(run)
     figures = {
         "Steps": f"{run.last_step:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else ""),
         "Reward": _change([fmean(each) for each in (rewards[:span], rewards[span:][-span:]) if each]),
+        **(_losses(run) if shows_losses else {}),
         "Held-out accuracy": _change(accuracies[:1] + accuracies[1:][-1:]),
         "Held-out prompts": f"{counts[-1]:,.0f}" if (counts := run.values("eval/prompts")) else _NONE,
         "Largest gap": f"{max(gaps):.1e}" if gaps else _NONE,
@@ -69,7 +71,13 @@ def _about(run: Run) -> dict[str, Any]:
         "findings": findings(run),
         "logged": log_findings(run),
         "groups": groups,
+        "supervised": run.is_supervised,
     }
+
+
+def _losses(run: Run) -> dict[str, str]:
+    losses = {"Loss": run.values("policy/loss") if run.is_supervised else [], "Held-out loss": run.values("eval/loss")}
+    return {name: _change(values[:1] + values[1:][-1:]) for name, values in losses.items()}
 
 
 def _state(run: Run) -> str:

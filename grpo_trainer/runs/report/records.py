@@ -16,6 +16,7 @@ from grpo_trainer.config.yaml_text import read_yaml
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.runs import directory
 from grpo_trainer.runs.evaluations import run_verdict
+from grpo_trainer.runs.progress import is_evaluation, is_supervised
 from grpo_trainer.runs.verdict import Verdict
 
 Record = dict[str, Any]
@@ -49,6 +50,10 @@ class Run:
     def planned_steps(self) -> int | None:
         planned = self.settings.get("training_steps")
         return planned if isinstance(planned, int) else None
+
+    @property
+    def is_supervised(self) -> bool:
+        return any(map(is_supervised, self.steps[:1]))
 
     def series(self, key: str) -> list[tuple[int, float]]:
         records = self.evaluations if key.startswith("eval/") else self.steps
@@ -105,7 +110,7 @@ def _read_metrics(run: Run) -> None:
             kept = {sys.intern(key): value for key, value in record.items() if is_figure(value)}
             if isinstance(skipped := record.get("train/skipped"), str):
                 kept["train/skipped"] = skipped
-            (evaluations if "eval/accuracy" in record else steps)[record["step"]] = kept
+            (evaluations if is_evaluation(record) else steps)[record["step"]] = kept
         elif line.endswith(b"\n"):  # Else it is being written, or was when the run ended.
             damaged.append(str(number))
     run.steps, run.evaluations = ([found[step] for step in sorted(found)] for found in (steps, evaluations))
