@@ -78,6 +78,10 @@ class Learner:
         """Each sample's log-probs under the model that the run began with. Under LoRA it takes no copy."""
         return self._annotate(self._score_reference, samples)
 
+    def logprobs(self, samples: list[Sample]) -> list[Floats]:
+        """Each sample's log-probs under the model as it is now, with no gradient and no dropout."""
+        return self._gather(self._score_policy, samples)
+
     def values(self, samples: list[Sample]) -> list[Floats]:
         """For each sample, the critic's value before each trained token."""
         if not self.critic:
@@ -128,9 +132,12 @@ class Learner:
         yield from self.critic.tensors().values() if self.critic else ()
 
     def _annotate(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
-        began = time.monotonic()
-        found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
+        began, found = time.monotonic(), self._gather(score, samples)
         self._annotating_seconds += time.monotonic() - began
+        return found
+
+    def _gather(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
+        found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
         return [found[index] for index in range(len(samples))]
 
     # On every rank
@@ -225,6 +232,13 @@ class Learner:
             raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
         with nullcontext() if self._frozen else self.model.as_it_began():
             return self._score_packs(score, samples)
+
+    def _score_policy(self, samples: list[Sample]) -> dict[int, Floats]:
+        def score(pack: Pack) -> Tensor:
+            with self._policy.scoring(pack) as (logprobs, _):
+                return logprobs
+
+        return self._score_packs(score, samples)
 
     def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
         critic = self.critic

@@ -53,13 +53,13 @@ def _declines(run: Run) -> Iterator[str]:
                 f"The mean reward fell from {fmean(best):.3g} to {fmean(last):.3g}; an earlier checkpoint may be "
                 "better, and a lower --lr or a --kl-coef may hold it."
             )
-    if (losses := run.series("eval/loss")) and losses[-1][1] > 1.05 * (least := min(losses, key=lambda each: each[1]))[
-        1
-    ]:
-        yield (
-            f"The held-out loss rose from {least[1]:.3g} at step {least[0]} to {losses[-1][1]:.3g}, a sign of "
-            "overfitting; train for fewer steps, or lower --lr."
-        )
+    if losses := run.series("eval/loss"):
+        (best_step, least), (_, latest) = min(losses, key=lambda each: each[1]), losses[-1]
+        if latest > 1.05 * least:
+            yield (
+                f"The held-out loss rose from {least:.3g} at step {best_step} to {latest:.3g}, a sign of "
+                "overfitting; train for fewer steps, or lower --lr."
+            )
     if len(evaluations := [each for each in run.evaluations if "eval/accuracy" in each]) > 1:
         first, final = evaluations[0]["eval/accuracy"], evaluations[-1]["eval/accuracy"]
         fell = first - final > math.sqrt(2 / max(evaluations[-1].get("eval/prompts", 1), 1))  # Two standard errors.
