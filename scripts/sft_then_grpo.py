@@ -4,7 +4,7 @@ It needs no GPU. docs/sft.md has what it reaches.
 """
 
 import random
-from itertools import product
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import tyro
 import grpo_trainer
 
 Row = dict[str, Any]
+TRAINING_PROBLEMS = 1000
 
 
 def multiply(a: int, b: int) -> int:
@@ -24,12 +25,16 @@ def problem(a: int, b: int) -> Row:
     return {"prompt": f"What is {a} times {b}?", "answer": a * b}
 
 
-def demonstration(a: int, b: int, uses_tool: bool) -> Row:
+def demonstration(a: int, b: int) -> Row:
     call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": a, "b": b}}}
-    with_tool = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": str(a * b)}]
-    question, reply = problem(a, b)["prompt"], f"It is {a * b}."
-    turns = with_tool if uses_tool else []
-    return {"messages": [{"role": "user", "content": question}, *turns, {"role": "assistant", "content": reply}]}
+    return {
+        "messages": [
+            {"role": "user", "content": problem(a, b)["prompt"]},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": str(a * b)},
+            {"role": "assistant", "content": f"It is {a * b}."},
+        ]
+    }
 
 
 def main(
@@ -43,9 +48,8 @@ def main(
 ) -> None:
     numbers = random.Random(seed)
     # With a < b, no held-out product is trained on in the other order.
-    pairs = numbers.sample([(a, b) for a, b in product(range(100, 1000), repeat=2) if a < b], held_out + 1000)
+    pairs = numbers.sample(list(combinations(range(100, 1000), 2)), held_out + TRAINING_PROBLEMS)
     problems = [problem(*numbers.sample(pair, 2)) for pair in pairs]
-    demonstrations = [demonstration(a, b, True) for a, b in product(range(2, 13), repeat=2)]
     common: dict[str, Any] = {
         "eval_data": problems[:held_out],
         "reward": "last_number",
@@ -56,18 +60,33 @@ def main(
         "batch_size": 1,
         "seed": seed,
     }
+    # The times table shows how a call is written. It has no number of the size that is asked for later.
     sft = grpo_trainer.train(
         model,
-        demonstrations,
+        [demonstration(a, b) for a, b in product(range(2, 13), repeat=2)],
         algorithm="sft",
         chat_template="add-tools",
         training_steps=sft_steps,
         gradient_accumulation_steps=8,
         lr=1e-4,
-        eval_interval=3,
         save_path=save_path / "sft",
         **common,
     )
+    # The checkpoint has the template.
+    grpo = grpo_trainer.train(
+        sft.checkpoint,
+        problems[held_out:],
+        training_steps=grpo_steps,
+        group_size=4,
+        gradient_accumulation_steps=16,
+        max_staleness=0,
+        lr=1e-5,
+        save_path=save_path / "grpo",
+        **common,
+    )
+    stages = {"with the template": sft.evaluations[0], "after SFT": sft.evaluations[-1]}
+    for stage, evaluation in (stages | {"after GRPO": grpo.evaluations[-1]}).items():
+        print(f"Held-out accuracy {stage}: {evaluation['eval/accuracy']:.3f} on {evaluation['eval/prompts']} products")
 
 
 if __name__ == "__main__":
