@@ -42,7 +42,7 @@ def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     engine: str = "transformers",
     sft_steps: int = 12,
-    grpo_steps: int = 10,
+    grpo_steps: int = 6,
     held_out: int = 100,
     seed: int = 0,
 ) -> None:

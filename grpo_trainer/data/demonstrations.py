@@ -87,13 +87,14 @@ class _Reader:
             return next((name for name in names if Column.find(table, head, name)), None)
 
         # Many data sets repeat a chat's first question in a column of its own.
-        chat = first_of(CHAT_COLUMNS) if not (options.answer_column or first_of(["completion"])) else None
+        names_completion = bool(options.answer_column or first_of(["completion"]))
         columns = {
-            "prompt_column": options.prompt_column or (chat if first_of(["prompt", "question", "problem"]) else None),
+            "prompt_column": options.prompt_column or (None if names_completion else first_of(CHAT_COLUMNS)),
             "answer_column": options.answer_column or first_of(COMPLETION_COLUMNS),
         }
         self._layout = Layout(table, head, options.with_flags(**columns), continues=True)
-        self._names_completion = bool(options.answer_column or first_of(["completion"]))
+        is_chat = self._layout.prompt and self._layout.prompt.name in CHAT_COLUMNS
+        self._needs_completion = names_completion and (continues or not is_chat)
 
     def check(self, count: int) -> None:
         """Refuse the first of `count` rows that is no demonstration, and warn once of each kind of doubt."""
@@ -125,10 +126,9 @@ class _Reader:
 
     def _is_whole(self, prompt: str | Messages, row: Row) -> bool:
         """True for a chat that holds what is to be learned. A column of answers beside it is then only a reference."""
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) or self._needs_completion:
             return False
-        has_answer = bool(self._layout.answer and text_of(self._layout.answer.of(row)))
-        return not has_answer or (prompt[-1]["role"] == "assistant" and not self._names_completion)
+        return prompt[-1]["role"] == "assistant" or not (self._layout.answer and text_of(self._layout.answer.of(row)))
 
     def _parted(self, prompt: str | Messages, row: Row, note: Note) -> tuple[str | Messages, Messages]:
         """The prompt, and the turns after it."""
@@ -140,7 +140,7 @@ class _Reader:
                 note("its assistant speaks before the user does, and that message is not trained on")
         else:
             turns = self._completion(row)
-            if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not self._continues:
+            if turns and isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and not self._continues:
                 raise UserError(
                     "its prompt closes with an assistant's message, and it has a completion too",
                     "if the completion goes on with that message, pass --prompt-format continue",

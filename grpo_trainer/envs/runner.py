@@ -198,6 +198,8 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
     """Start the task's graders, try them, and yield a runner."""
     named = (label(spec) if weight == 1 else f"{weight:g} x {label(spec)}" for spec, weight in task.graders.items())
     sizes = f"{task.train_count} problems to train on, {len(task.held_out)} held out"
+    if options.dataset.data and options.dataset.data == options.dataset.eval_data:  # As grpo-run has it under SFT.
+        sizes = f"{len(task.held_out)} problems to evaluate on"
     graders = " + ".join(named)
     if options.agents.has_agent:
         graders = (" + " if options.graders.reward else ", or else ").join(

@@ -8,11 +8,11 @@ import grpo_trainer
 from grpo_trainer.trainer.demonstrations import Demonstrations
 from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.trainer.training import open_training
-from tests.support.demonstrations import CHATS, chat, loss_by_hand, sft_config, write_rows
+from tests.support.demonstrations import CHATS, chat, loss_by_hand, records_of, sft_config, write_rows
 from tests.support.learning import distance, gradient
 from tests.support.models import load
 from tests.support.ranks import gradient_of_samples
-from tests.support.roles import ROOT, Role, read_metrics
+from tests.support.roles import ROOT, Role
 
 ROWS = [{"messages": each} for each in CHATS]
 ECHOES = [{"messages": chat(f"Say {number}.", "ok")} for number in range(40)]
@@ -33,8 +33,7 @@ def test_the_losses_of_three_steps_equal_those_of_trls_trainer(model_folder, tmp
     arguments = SFTConfig(str(tmp_path / "trl"), use_cpu=True, bf16=False, report_to="none", **settings)
     (trainer := SFTTrainer(config.model_name, arguments, train_dataset=Dataset.from_list(rows))).train()
     theirs = [each["loss"] for each in trainer.state.log_history if "loss" in each]
-    ours = [each["policy/loss"] for each in read_metrics(tmp_path / "run")]
-    print(ours, theirs)
+    ours = [each["policy/loss"] for each in records_of(tmp_path / "run")]
     assert ours == pytest.approx(theirs, rel=1e-5) and ours[2] < 0.99 * ours[0]
 
 
@@ -50,7 +49,7 @@ def test_two_ranks_give_the_gradient_and_the_held_out_loss_by_hand(model_folder,
     loss_by_hand(plain := load(config.model_name), CHATS).backward()
     print(f"off by {(off := distance(ours, gradient(plain))):.1e}")
     assert off < 1e-5
-    assert read_metrics(tmp_path / "run")[0]["eval/loss"] == pytest.approx(loss_by_hand(plain, CHATS[:1]).item())
+    assert records_of(tmp_path / "run")[0]["eval/loss"] == pytest.approx(loss_by_hand(plain, CHATS[:1]).item())
 
 
 @pytest.mark.slow
@@ -86,7 +85,7 @@ def test_the_commands_train_and_resume_with_no_other_role(model_folder, tmp_path
     flags |= {"model": model_folder("llama"), "batch_size": 1, "gradient_accumulation_steps": 12, "epochs": 1}
     Role(tmp_path, command, save_path="run", **flags).succeeds()
     Role(tmp_path, command, save_path="run", resume=True, epochs=2).succeeds()
-    records = read_metrics(tmp_path / "run")
+    records = records_of(tmp_path / "run")
     assert [each["step"] for each in records if "policy/loss" in each] == [1, 2, 3, 4, 5, 6]
     losses = [each["eval/loss"] for each in records if "eval/loss" in each]
     assert losses == sorted(losses, reverse=True) and len(set(losses)) == 3
@@ -98,7 +97,7 @@ def test_the_recipe_teaches_a_small_model_to_multiply_with_a_tool(tmp_path):
     recipe = Role(tmp_path, "python", ROOT / "scripts/sft_then_grpo.py", save_path="run")
     recipe.succeeds(3600)
     sft, grpo = (
-        [each["eval/accuracy"] for each in read_metrics(tmp_path / "run" / stage) if "eval/accuracy" in each]
+        [each["eval/accuracy"] for each in records_of(tmp_path / "run" / stage) if "eval/accuracy" in each]
         for stage in ("sft", "grpo")
     )
     assert sft[0] < 0.05 and grpo[-1] > 0.7

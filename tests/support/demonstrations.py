@@ -27,6 +27,11 @@ def write_rows(path, rows):
     return str(path)
 
 
+def records_of(run_dir):
+    """The lines of metrics.jsonl: steps and evaluations, in their order."""
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
 def sft_config(model, folder, rows, **flags):
     data = write_rows(folder / "rows.jsonl", rows)
     usual = {"algorithm": "sft", "eval_fraction": 0.0, "batch_size": 1, "gradient_accumulation_steps": len(rows)}

@@ -37,6 +37,7 @@ def read(tmp_path):
         {"question": "Q", "answer": "A"},
         {"problem": "Q", "solution": "A", "answer": "only the result"},
         {"prompt": "Q", "messages": QA},
+        {"text": "<s>Q</s><s>A</s>", "conversations": QA},
         {"problem": "Q", "solution": "another", "answer": "only the result", "messages": QA},
     ],
     ids=lambda row: " ".join(row),
@@ -63,6 +64,10 @@ def test_a_message_of_weight_0_is_only_context(read):
 @pytest.mark.parametrize(("cell", "text"), [("    return 1\n", "    return 1\n"), (1.10, "1.1"), ({"a": 1}, '{"a":1}')])
 def test_a_completion_keeps_its_white_space_and_may_be_no_text(read, cell, text):
     assert read({"prompt": "Q", "completion": cell})[0].turns[0]["content"] == text
+
+
+def test_a_named_column_beside_whole_chats_is_only_a_reference(read):
+    assert read({"messages": QA, "gold": "7"}, answer_column="gold")[0].turns == QA[1:]
 
 
 def test_the_flags_name_the_columns(read):

@@ -14,12 +14,11 @@ from grpo_trainer.trainer.demonstrations import Demonstrations
 from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.trainer.sft_source import dry_run
 from grpo_trainer.trainer.training import open_training
-from tests.support.demonstrations import CHATS, chat, ids_and_labels, loss_by_hand, sft_config, write_rows
+from tests.support.demonstrations import CHATS, chat, ids_and_labels, loss_by_hand, records_of, sft_config, write_rows
 from tests.support.errors import raising
 from tests.support.learning import config_of, distance, gradient
 from tests.support.models import load
 from tests.support.ranks import gradient_of_samples
-from tests.support.roles import read_metrics
 
 ROWS = [{"messages": each} for each in CHATS]
 FORGETFUL = (
@@ -37,7 +36,7 @@ def configure(model_folder, tmp_path):
 def train(config):
     with open_training(config) as training:
         train_steps(training)
-    return read_metrics(config.records.save_path)
+    return records_of(config.records.save_path)
 
 
 def texts_of(config, row=0):
