@@ -23,7 +23,7 @@ from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.model import Model, load_base
 from grpo_trainer.model.packing import Pack, share_of
 from grpo_trainer.trainer.critic import Critic
-from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, measure, split_by_sample, tokens_of
+from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, logprobs_of, measure, split_by_sample, tokens_of
 from grpo_trainer.trainer.optimizer import Optimizer, not_finite, policy_learning_rate
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
@@ -224,21 +224,13 @@ class Learner:
         return stats, scored
 
     def _score_reference(self, samples: list[Sample]) -> dict[int, Floats]:
-        def score(pack: Pack) -> Tensor:
-            with (self._frozen or self._policy).scoring(pack) as (logprobs, _):
-                return logprobs
-
         if not (self._frozen or self.model.spec.lora):
             raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
         with nullcontext() if self._frozen else self.model.as_it_began():
-            return self._score_packs(score, samples)
+            return self._score_packs(partial(logprobs_of, self._frozen or self._policy), samples)
 
     def _score_policy(self, samples: list[Sample]) -> dict[int, Floats]:
-        def score(pack: Pack) -> Tensor:
-            with self._policy.scoring(pack) as (logprobs, _):
-                return logprobs
-
-        return self._score_packs(score, samples)
+        return self._score_packs(partial(logprobs_of, self._policy), samples)
 
     def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
         critic = self.critic

@@ -6,10 +6,17 @@ from torch import Tensor
 
 from grpo_trainer.algorithms.algorithm import Loss, Tokens
 from grpo_trainer.errors import UserError
+from grpo_trainer.model.logprobs import Scorer
 from grpo_trainer.model.packing import Pack
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
+
+
+def logprobs_of(scorer: Scorer, pack: Pack) -> Tensor:
+    """The log-probs of the pack's trained tokens, where no backward pass follows."""
+    with scorer.scoring(pack) as (logprobs, _):
+        return logprobs
 
 
 def split_by_sample(pack: Pack, values: Tensor) -> dict[Sample, Floats]:
