@@ -13,7 +13,7 @@ from grpo_trainer.data.layout import HEAD_ROWS, Layout, Note
 from grpo_trainer.data.problems import Split, warn_of
 from grpo_trainer.data.sources import load_splits
 from grpo_trainer.data.tables import Column, LazyList, Row, Table, placed
-from grpo_trainer.data.values import text_of
+from grpo_trainer.data.values import json_value, object_in, text_of
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.problems import Messages, Problem
 
@@ -159,7 +159,7 @@ class _Reader:
             note("its last messages come after all that is trained on, so they teach nothing")
         if any(not (chats.content_text(turns[at]).strip() or turns[at].get("tool_calls")) for at in taught):
             note("one of its assistant's messages is empty, which teaches the model to say nothing")
-        return prompt, turns[: taught[-1] + 1]
+        return prompt, list(map(_with_checked_calls, turns[: taught[-1] + 1]))
 
     def _completion(self, row: Row) -> Messages:
         """A cell's messages, as TRL has them, or its text as one. White space counts, as in code."""
@@ -176,6 +176,25 @@ class _Reader:
                 code="chat_malformed",
             )
         return turns
+
+
+def _with_checked_calls(message: dict[str, Any]) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return message
+    return message | {"tool_calls": list(map(_checked_call, calls if isinstance(calls, list) else [calls]))}
+
+
+def _checked_call(call: Any) -> dict[str, Any]:
+    """With its arguments as an object. OpenAI's files have them as text, which many templates would put in quotes."""
+    if isinstance(call, dict) and "function" in call:
+        return call | {"function": _checked_call(call["function"])}
+    if not (isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"].strip()):
+        raise UserError(f"the tool call {call!r:.40} has no name", "give it one", code="chat_malformed")
+    arguments = object_in(call.get("arguments") or {})
+    if not isinstance(arguments, dict):
+        cause = f"the arguments of its call of {call['name']!r:.40} are {arguments!r:.40}"
+        raise UserError(cause, "give a JSON object", code="chat_malformed")
+    return call | {"arguments": json_value(arguments)}
 
 
 def _is_message(value: Any) -> bool:

@@ -54,6 +54,16 @@ def test_a_chat_teaches_every_turn_and_a_completion_only_its_own(read):
     assert (parted.problem.prompt, parted.turns) == (longer[:3], longer[3:])
 
 
+def calling(**function):
+    return {"messages": [QA[0], CALL | {"tool_calls": [{"type": "function", "function": function}]}]}
+
+
+@pytest.mark.parametrize(("given", "arguments"), [('{"x": 1.5}', {"x": 1.5}), ("", {}), (None, {})])
+def test_arguments_that_are_text_as_in_openais_files_are_not_taught_in_quotes(read, given, arguments):
+    [found] = read(calling(name="f", arguments=given))
+    assert found.turns == calling(name="f", arguments=arguments)["messages"][1:]
+
+
 def test_a_message_of_weight_0_is_only_context(read):
     messages = chat("Q", "bad", "R", "good", "S", "bad", "T", "good")
     [found] = read({"messages": [each | {"weight": 0} if each["content"] == "bad" else each for each in messages]})
@@ -84,6 +94,9 @@ def test_the_flags_name_the_columns(read):
         ({"prompt": QA[:1], "completion": QA[1:]}, {"prompt": QA[:1], "completion": QA}, "chat_malformed"),
         ({"prompt": QA[:1], "completion": "A"}, {"prompt": QA, "completion": "B"}, "chat_malformed"),
         ({"prompt": QA[:1], "completion": "A"}, {"prompt": QA, "completion": None}, "no_completion"),
+        (calling(name="f"), calling(name="", arguments={}), "chat_malformed"),
+        (calling(name="f"), calling(name="f", arguments='{"x": 1'), "chat_malformed"),
+        (calling(name="f"), {"messages": [QA[0], CALL | {"tool_calls": "f(1)"}]}, "chat_malformed"),
     ],
 )
 def test_a_row_that_is_no_demonstration_is_refused_by_its_line(read, good, bad, code):
