@@ -80,7 +80,9 @@ class Learner:
 
     def logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model as it is now, with no gradient and no dropout."""
-        return self._gather(self._score_policy, samples)
+        earlier, found = self._annotating_seconds, self._annotate(self._score_policy, samples)
+        self._annotating_seconds = earlier  # An evaluation's time counts towards no step.
+        return found
 
     def values(self, samples: list[Sample]) -> list[Floats]:
         """For each sample, the critic's value before each trained token."""
@@ -132,12 +134,9 @@ class Learner:
         yield from self.critic.tensors().values() if self.critic else ()
 
     def _annotate(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
-        began, found = time.monotonic(), self._gather(score, samples)
-        self._annotating_seconds += time.monotonic() - began
-        return found
-
-    def _gather(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
+        began = time.monotonic()
         found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
+        self._annotating_seconds += time.monotonic() - began
         return [found[index] for index in range(len(samples))]
 
     # On every rank
