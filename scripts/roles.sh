@@ -34,7 +34,7 @@ roles_taking() {
     --trust-remote-code) echo env serve train ;;
     --model | --model-name | --load-in-4bit) echo serve train ;;
     --chat-template*) echo env serve ;;
-    --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
+    --algorithm | --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
         --max-new-tokens | --max-prompt-tokens | --max-turns | --tools | --top-[kp] | --tool-timeout | --request-timeout | \

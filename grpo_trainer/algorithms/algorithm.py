@@ -128,6 +128,9 @@ class Annotator(Protocol):
     def reference_logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model that the run began with."""
 
+    def teacher_logprobs(self, samples: list[Sample]) -> list[Floats]:
+        """Each sample's log-probs under --teacher."""
+
 
 class Algorithm:
     """Turns a step's groups into samples that are ready for its `loss`."""

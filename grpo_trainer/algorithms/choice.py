@@ -3,12 +3,14 @@
 from grpo_trainer.algorithms.algorithm import Algorithm
 from grpo_trainer.algorithms.ppo import PPO
 from grpo_trainer.algorithms.sft import Supervised
+from grpo_trainer.algorithms.distill import Distillation
 from grpo_trainer.config.training import AlgorithmOptions
 
 ALGORITHMS: dict[str, type[Algorithm]] = {
     "grpo": Algorithm,
     "sft": Supervised,
     "ppo": PPO,
+    "distill": Distillation,
 }
 
 

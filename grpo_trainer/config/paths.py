@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=Options)
 
 FORMAT_VERSION = 1
-PATH_FIELDS = ("model_name", "data", "eval_data", "chat_template")
+PATH_FIELDS = ("model_name", "teacher", "data", "eval_data", "chat_template")
 """Texts that may be a path. A field of the type Path needs no mention."""
 CODE_FIELDS = ("reward", "env", "objective", "advantage", "agent", "tools")
 """Texts that may be FILE.py:NAME, model:FOLDER or judge:FILE."""
@@ -203,7 +203,7 @@ def _source(field: str, value: str | Path, working_folder: Path) -> Source:
 
 def _fingerprint(field: str, source: Source, path: Path) -> str:
     try:
-        if field == "model_name" or source.prefix == _MODEL:
+        if field in ("model_name", "teacher") or source.prefix == _MODEL:
             return model_files.fingerprint(str(path))
         return fingerprints.fingerprint(path) if path.is_file() or path.is_dir() else _NO_FILE
     except (OSError, ValueError, UserError):  # The role that reads it says why.

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from tyro.conf import Suppress, arg
 
-from grpo_trainer.config.checks import in_range, is_port, is_url, require
+from grpo_trainer.config.checks import flag, in_range, is_port, is_url, require
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.network import (
     API_PORT,
@@ -24,7 +24,7 @@ from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.sft import DemonstrationOptions, given_flags, refuse_flags_of_sampling
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
-from grpo_trainer.config.training import BridgeOptions, OpenSwitch, TrainingOptions
+from grpo_trainer.config.training import AlgorithmName, BridgeOptions, OpenSwitch, TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.ports import LOOPBACK
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
@@ -62,8 +62,18 @@ class ApiConfig(ListenOptions):
 class EnvConfig(RoutingOptions, PeerOptions, GroupOptions):
     """Sample groups of answers, grade them, and post them to the rollout API."""
 
+    algorithm: AlgorithmName = "grpo"
+    """The trainer's. Under distill, the task needs no grader."""
     instance: Suppress[str | None] = None
     """The name under which grpo-run has started this role."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _refuse_choice_by_reward(self)
+
+    @property
+    def needs_reward(self) -> bool:
+        return self.algorithm != "distill"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +156,7 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
             cause = f"grpo-train takes {given[0]} only with --algorithm sft"
             raise UserError(cause, "give it to grpo-env, or use grpo-run", code="flag_unknown")
         in_range(self, "temperature", low=MIN_TEMPERATURE)
+        _require_teacher_for(self, self.temperature)
         in_range(self, "min_envs", low=int(not self.is_supervised))
         in_range(self, "seed", low=-(2**62), high=2**62)
         _require_bridge_for(self, len(self.server_urls))
@@ -238,6 +249,8 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
             code="group_size_unfit",
         )
         _require_use_for_groups_of_one(self)
+        _require_teacher_for(self, self.sampling.temperature)
+        _refuse_choice_by_reward(self)
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
         require(
@@ -251,6 +264,10 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
     def has_servers(self) -> bool:
         is_graded = bool(self.graders.reward or self.agents.has_agent) and self.eval_limit != 0
         return is_graded or not self.is_supervised
+
+    @property
+    def needs_reward(self) -> bool:
+        return self.learning.algorithm != "distill"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -334,6 +351,23 @@ def _require_use_for_groups_of_one(config: RunConfig) -> None:
         "leave it out",
         code="flags_conflict",
     )
+
+
+def _require_teacher_for(config: TrainConfig | RunConfig, temperature: float) -> None:
+    require(
+        temperature == 1 or config.learning.teacher == config.learning.teacher_model,
+        f"A teacher at a URL scores only at the temperature 1, and the student would sample at {temperature:g}",
+        "leave out --temperature, or give --teacher the model itself",
+        code="flags_conflict",
+    )
+
+
+def _refuse_choice_by_reward(config: EnvConfig | RunConfig) -> None:
+    """Such flags pass over tied groups, from which a teacher teaches as much as from any."""
+    values = config.flag_values()
+    for name, usual in () if config.needs_reward else {"dynamic_sampling": False, "replay_fraction": 0}.items():
+        cause = f"{flag(name)} chooses groups by their rewards, which --algorithm distill does not learn from"
+        require(values.get(name, usual) == usual, cause, "leave it out", code="flags_conflict")
 
 
 def _require_engine_for_4_bits(config: ServeConfig | TrainConfig | RunConfig) -> None:

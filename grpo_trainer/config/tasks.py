@@ -193,6 +193,11 @@ class TaskOptions(CodeOptions):
         return json_object("env_args", self.env_args, '{"max_digits": 2}')
 
     @property
+    def needs_reward(self) -> bool:
+        """False if the trainer learns without one."""
+        return True
+
+    @property
     def environment(self) -> str:
         return self.env or ("dataset" if self.dataset.data else "arithmetic")
 

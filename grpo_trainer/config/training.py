@@ -7,13 +7,14 @@ from typing import Literal
 
 from tyro.conf import DisallowNone
 
-from grpo_trainer.config.checks import flag, in_range, layer_indices, require
+from grpo_trainer.config.checks import flag, in_range, is_url, layer_indices, require
 from grpo_trainer.config.options import Options
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire import limits
 
 NEWEST = "newest"
 """What --resume means alone."""
+AlgorithmName = Literal["grpo", "sft", "distill", "ppo"]
 BridgeMode = Literal["shared_vllm", "lora_only", "lora_restart", "none"]
 OpenSwitch = DisallowNone[bool | None]
 """--FLAG turns it on and --no-FLAG off. With neither it is None, and is chosen for the hardware."""
@@ -133,9 +134,12 @@ class LoraOptions(Options):
 class AlgorithmOptions(Options):
     """What a step learns from its groups."""
 
-    algorithm: Literal["grpo", "sft", "distill", "ppo"] = "grpo"
+    algorithm: AlgorithmName = "grpo"
     """What a step learns from: rewards within a group (grpo), demonstrations (sft), a teacher's log-probs (distill),
     or rewards and a critic (ppo)."""
+    teacher: str | None = None
+    """With --algorithm distill: a model, an adapter's folder, or the URL of a grpo-serve. It must have the student's
+    vocabulary."""
     advantage: str = "group"
     """How rewards become advantages: group (each reward against its group's mean), leave_one_out (against the mean
     of the others), batch (scaled by the whole step's deviation), or FILE.py:FUNCTION."""
@@ -180,6 +184,7 @@ class AlgorithmOptions(Options):
         in_range(self, "dual_clip", low=1, above=True)
         in_range(self, "importance_cap", "updates_per_batch", low=1)
         in_range(self, "kl_coef", "entropy_coef", low=0)
+        self._check_teacher()
         in_range(self, "critic_lr", "value_clip", low=0, above=True)
         in_range(self, "critic_warmup_steps", low=0)
         in_range(self, "gae_lambda", "gae_gamma", low=0, high=1)
@@ -199,6 +204,25 @@ class AlgorithmOptions(Options):
     def compares_within_groups(self) -> bool:
         """True if a group of one can have no advantage."""
         return self.algorithm == "grpo" and self.advantage in ("group", "leave_one_out")
+
+    @property
+    def teacher_model(self) -> str | None:
+        """--teacher, unless that is a URL."""
+        return None if "://" in (self.teacher or "") else self.teacher
+
+    def _check_teacher(self) -> None:
+        if self.algorithm != "distill":
+            remedy = "pass that, or leave it out"
+            return require(self.teacher is None, "--teacher is for --algorithm distill", remedy, code="flags_conflict")
+        if not self.teacher:
+            raise UserError("--algorithm distill needs --teacher", "give a model or a URL", code="flag_missing")
+        if not self.teacher_model:
+            is_url("teacher", self.teacher)
+        for name in ("advantage", "advantage_scale"):
+            cause = f"{flag(name)} would have no effect, as --algorithm distill takes its advantages from the teacher"
+            require(
+                getattr(self, name) == getattr(AlgorithmOptions, name), cause, "leave it out", code="flags_conflict"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,6 +29,7 @@ def out_of_memory(where: str, options: TrainingOptions | None) -> OutOfMemory:
             "--offload-optimizer": full and not options.optimization.offload_optimizer,
             "--update-precision stochastic": full and options.optimization.update_precision != "stochastic",
             "--kl-coef 0": full and options.learning.kl_coef > 0,
+            "a --teacher that is served elsewhere": bool(options.learning.teacher_model),
             "a lower --gpu-memory-utilization for a server on the same GPU": True,
         }
         remedies = [remedy for remedy, applies in untried.items() if applies]

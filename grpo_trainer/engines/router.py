@@ -22,7 +22,7 @@ from grpo_trainer.net.replies import read_reply, request_headers
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, listening
 from grpo_trainer.net.waiting import cause_of
-from grpo_trainer.wire.prompts import CHECK_PATH, PROMPT_PATH, REPLY_PATH, TEMPLATE_PATH
+from grpo_trainer.wire.prompts import CHECK_PATH, PROMPT_PATH, REPLY_PATH, TEMPLATE_PATH, VOCABULARY_PATH
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 log = logging.getLogger(__name__)
@@ -206,7 +206,10 @@ def routes(backends: Backends) -> list[Route]:
     return [
         Route("GET", "/health", health),
         Route("GET", "/servers", servers),
-        *(Route("GET", path, partial(ask_any, "GET", path), cancellable=True) for path in ("/v1/models", WEIGHTS_PATH)),
+        *(
+            Route("GET", path, partial(ask_any, "GET", path), cancellable=True)
+            for path in ("/v1/models", WEIGHTS_PATH, VOCABULARY_PATH)
+        ),
         *(
             Route("POST", path, partial(ask_any, "POST", path), Json, cancellable=True)
             for path in ("/tokenize", PROMPT_PATH, TEMPLATE_PATH, CHECK_PATH, REPLY_PATH)

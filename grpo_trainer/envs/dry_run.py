@@ -44,7 +44,7 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
             print(_visible(f"=== {task.name}, prompt {number}; the reference answer is {problem.answer!r:.200}"))
             _show(group, runner.rubric)
             tied += group.tied
-    if options.group_size > 1:
+    if options.group_size > 1 and options.needs_reward:
         print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
 
 
@@ -92,7 +92,9 @@ def _verdict(episode: Episode, rubric: Rubric) -> str:
     scores = {} if episode.failure else dict.fromkeys(rubric.parts, "does not apply")
     scores |= {name: f"{score:g}" for name, score in episode.reward_parts.items()}
     parts = f" ({', '.join(f'{name} {score}' for name, score in scores.items())})" if scores else ""
-    return f"reward {episode.reward:g}{parts}" if episode.scored else f"no reward, and no advantage{parts}"
+    if episode.scored:
+        return f"reward {episode.reward:g}{parts}"
+    return f"no reward, and no advantage{parts}" if parts else "no reward"
 
 
 def _shape(episode: Episode) -> str:

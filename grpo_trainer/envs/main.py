@@ -28,7 +28,7 @@ def main(config: EnvConfig) -> None:
 
 def _warn_of_long_evaluation(config: EnvConfig, task: Task) -> None:
     """A data set's own test split can be far larger than what we would hold out, and the user may not know of it."""
-    if config.eval_limit is None and len(task.held_out) > USUAL_MOST:
+    if task.has_rewards and config.eval_limit is None and len(task.held_out) > USUAL_MOST:
         log.warning(
             "the trainer will wait for answers to all %d held-out problems, before step 1 and at every evaluation; "
             "--eval-limit 200 takes the first 200, and 0 none",

@@ -239,7 +239,7 @@ class QueueFiller:
         self._last_result: wire.EvaluationResult | None = None
 
     async def run(self, api: AsyncClient) -> None:
-        config, name, evaluates = self._config, self._task.name, bool(self._task.held_out)
+        config, name, evaluates = self._config, self._task.name, self._task.has_rewards and bool(self._task.held_out)
         settings = wire.EnvRegistration(
             config.group_size, config.sampling.max_new_tokens, name, config.weight, None, evaluates
         )

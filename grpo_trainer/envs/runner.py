@@ -150,7 +150,9 @@ class EpisodeRunner:
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)
         for at, (episode, grade) in enumerate(zip(episodes, scores.total.grades, strict=True)):
-            steps = {STEPS: episode.reward} if has_steps and episode.completion is None else {}
+            steps = (
+                {STEPS: episode.reward} if has_steps and self._task.has_rewards and episode.completion is None else {}
+            )
             episode.reward_parts = scores.parts[at] | steps | episode.reward_parts
             episode.logged, episode.scored = scores.total.logged.get(at, {}), bool(episode.reward_parts)
             if isinstance(grade, float):
@@ -205,7 +207,8 @@ async def open_runner(options: TaskOptions, task: Task, server: AsyncClient) -> 
         graders = (" + " if options.graders.reward else ", or else ").join(
             filter(None, ["the agent's reward", graders])
         )
-    log.info("%s: %s; graded by %s", task.name, sizes, graders or "its steps", extra=NEWS)
+    graders = graders or ("its steps" if task.has_rewards else "nothing, so there is no evaluation")
+    log.info("%s: %s; graded by %s", task.name, sizes, graders, extra=NEWS)
     async with open_rubric(task.graders, options.graders) as rubric, _open_rollout(options, task) as rollout:
         runner = EpisodeRunner(options, task, rubric, server, rollout)
         await try_graders(rubric, task.first_problems())

@@ -58,6 +58,8 @@ class Task:
     """What grpo-data says of the problems that it holds."""
     column_uses: dict[str, str] = field(default_factory=dict)
     """What each of a file's columns is used as, or "" if it is only offered to graders."""
+    has_rewards: bool = True
+    """False if no grader, step or agent can give one. Such a task is only for a teacher, and is not evaluated."""
 
     @property
     def train_count(self) -> int:
@@ -85,7 +87,8 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     """Unless `graded`, it may be left without a grader."""
     if options.dataset.data_url:
         return _served_task(options, options.dataset.data_url)
-    given, graded = options.environment, graded and not options.agents.has_agent  # It may return its own reward.
+    given, has_agent = options.environment, options.agents.has_agent
+    graded = graded and options.needs_reward and not has_agent  # An agent may return its own reward.
     environment = _environment(given, options, graded)
     train, held_out = (_checked(each) for each in (environment.train_problems(), environment.eval_problems()))
     if not train:
@@ -95,7 +98,8 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
     graders = options.graders.weighted_rewards or dict.fromkeys(environment.graders, 1.0)
     if not graders and type(environment).reward is not Environment.reward:
         graders = {ENVIRONMENT + given: 1.0}
-    if graded and not graders and not isinstance(environment, MultiTurnEnvironment | Adapter):
+    has_rewards = bool(graders) or has_agent or isinstance(environment, MultiTurnEnvironment | Adapter)
+    if graded and not has_rewards:
         raise UserError(f"{given} has no grader", "define reward in it, or pass --reward", code="no_grader")
     graders |= {spec: 0.0 for spec in getattr(environment, "watched", ()) if spec not in graders}
     name = (
@@ -106,7 +110,7 @@ def load_task(options: TaskOptions, graded: bool = True) -> Task:
         else given.rpartition(":")[2]
     )
     uses = environment.column_uses() if isinstance(environment, Dataset) else {}
-    return Task(name, environment, train, list(held_out[: options.eval_limit]), graders, column_uses=uses)
+    return Task(name, environment, train, list(held_out[: options.eval_limit]), graders, None, uses, has_rewards)
 
 
 def _served_task(options: TaskOptions, url: str) -> Task:
@@ -126,7 +130,8 @@ def _served_task(options: TaskOptions, url: str) -> Task:
     graders = options.graders.weighted_rewards or {
         name: weight for name, weight in found.graders.items() if name in GRADERS
     }
-    if not graders and not options.agents.has_agent:
+    has_rewards = bool(graders) or options.agents.has_agent
+    if options.needs_reward and not has_rewards:
         raise UserError(
             f"No built-in grader suits the answers of grpo-data at {url}", "pass --reward", code="no_grader"
         )
@@ -135,7 +140,7 @@ def _served_task(options: TaskOptions, url: str) -> Task:
     if not any(answers) and graders.keys() & set(COMPARING):
         raise no_answer_column(f"a problem of {url}")
     require_answers(References(answers, lambda _: f"a problem of {url}"), set(graders))
-    return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found)
+    return Task(found.name, _Served(), [example], held_out[: options.eval_limit], graders, found, {}, has_rewards)
 
 
 class _Served(Environment):

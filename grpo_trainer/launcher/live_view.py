@@ -104,6 +104,7 @@ class LiveView:
         return {
             "reward": self._reward(graph_width),
             "loss": Text(self._loss()),
+            "teacher": Text(self._teacher()),
             "time": Text(self._time()),
             "accuracy": Text(self._accuracy()),
             "queue": Text(_line(self._queue())),
@@ -152,6 +153,10 @@ class LiveView:
         first, last = self._history.first_accuracy, self._newest("eval/accuracy")
         records = [] if not first else [first] if first is last else [first, last]
         return " → ".join(f"{each['eval/accuracy']:.3f} at step {each['step']}" for each in records)
+
+    def _teacher(self) -> str:
+        divergence = self._newest("distill/kl").get("distill/kl")
+        return "" if divergence is None else f"KL {divergence:z.4f}"
 
     def _loss(self) -> str:
         """Only under SFT is it a measure of progress."""

@@ -45,7 +45,8 @@ log = logging.getLogger(__name__)
 
 
 def main(config: RunConfig) -> None:
-    require_model_or_adapter(config.model_name)
+    for model in filter(None, (config.model_name, config.learning.teacher_model)):
+        require_model_or_adapter(model)
     if not (config.uses_lora or config.dry_run):
         require_unquantised(config.model_name)
     if config.plan:

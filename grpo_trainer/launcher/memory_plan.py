@@ -100,8 +100,11 @@ def plan_for(config: RunConfig, layout: Layout) -> Planned:
         gpu = Gpu(size := int(config.gpu_memory_gb * GB), size)
     elif found.gpus:
         gpu = min(found.gpus, key=lambda each: each.free)
-    plan = plan_run(config, found.shape, placement_of(config, layout, gpu))
-    return Planned(config, found.shape, plan, len(layout.gpus))
+    shape = found.shape.taught_by(
+        config.learning.teacher_model, config.model_name, lambda name: survey(name, [], config.trust_remote_code).shape
+    )
+    plan = plan_run(config, shape, placement_of(config, layout, gpu))
+    return Planned(config, shape, plan, len(layout.gpus))
 
 
 def placement_of(config: RunConfig, layout: Layout, gpu: Gpu | None) -> Placement:

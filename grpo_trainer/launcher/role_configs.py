@@ -121,7 +121,7 @@ def _extra_envs(config: RunConfig) -> dict[str, EnvConfig]:
     """An extra environment samples as the run does, unless its file says otherwise. Its task is all its own."""
     inherited = [field.name for field in dataclasses.fields(SamplingOptions)] + ["group_size"]
     usual = [f"{flag(name)}={value}" for name in inherited if (value := config.flag_values()[name]) is not None]
-    usual += ["--trust-remote-code"] * config.trust_remote_code
+    usual += [f"--algorithm={config.learning.algorithm}"] + ["--trust-remote-code"] * config.trust_remote_code
     return {
         f"env-{number}": parse_words(EnvConfig, "grpo-env", usual + flags_from_file(path, EnvConfig))
         for number, path in enumerate(config.extra_envs, 2)

@@ -7,6 +7,7 @@ from grpo_trainer.base.logs import printable
 SKIPPED = {
     "empty": "skipped: no token to train on",
     "tied": "skipped: every group is tied",
+    "agrees": "skipped: the student agrees with the teacher",
     "not_finite": "skipped: the gradient is not finite",
 }
 
@@ -44,6 +45,7 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
         step,
         f"reward {shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",
         _critic(metrics) if "value/loss" in metrics else "",
+        f"teacher KL {metrics['distill/kl']:z.4f}" if metrics.get("distill/kl") is not None else "",
         f"gap {shown(metrics['policy/logprob_gap_max'], '.1e'):<7}",
         f"version {metrics['weight_version']}",
         f"staleness {shown(metrics['staleness/max'], 'd')}",

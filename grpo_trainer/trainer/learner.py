@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -20,12 +20,14 @@ from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.distributed.out_of_memory import is_out_of_memory, out_of_memory
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.logprobs import Scorer, recompute_layers
-from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.packing import Pack, share_of
 from grpo_trainer.trainer.critic import Critic
+from grpo_trainer.trainer.frozen import frozen_models
 from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, logprobs_of, measure, split_by_sample, tokens_of
 from grpo_trainer.trainer.optimizer import Optimizer, not_finite, policy_learning_rate
 from grpo_trainer.trainer.stats import PassStats
+from grpo_trainer.trainer.teacher import Teacher, open_teacher
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -54,8 +56,8 @@ class Learner:
         self._scales_loss = module.dtype == torch.float16
         self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
         self._policy = Scorer(module)
-        needs_copy = options.learning.kl_coef and not model.spec.lora
-        self._frozen = Scorer(load_base(model.spec, model.ranks).requires_grad_(False)) if needs_copy else None
+        self._frozen = frozen_models(model, self._policy, options.learning)
+        self._teacher: Teacher | None = None
         self.critic = Critic(module, options, model.ranks) if options.learning.has_critic else None
         self._token_budget = options.token_budget
         self._step: int | None = None
@@ -72,23 +74,36 @@ class Learner:
     @staticmethod
     def create(model: Model, options: TrainingOptions, seed: int = 0, sums_on_device: bool = False) -> "Learner":
         """Make a learner on every rank. `sums_on_device` lets an offloaded optimizer move the gradient once a step."""
-        return model.ranks.create(Learner, model, options, seed, sums_on_device)
+        # A teacher is checked before the ranks load it, since a refusal there would end them.
+        teacher = open_teacher(options, model.spec, lambda each: learner._frozen_logprobs("teacher", each))
+        learner = model.ranks.create(Learner, model, options, seed, sums_on_device)
+        learner._teacher = teacher
+        return learner
 
     def reference_logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model that the run began with. Under LoRA it takes no copy."""
-        return self._annotate(self._score_reference, samples)
+        if "reference" not in self._frozen:
+            raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
+        with self._annotating():
+            return self._frozen_logprobs("reference", samples)
+
+    def teacher_logprobs(self, samples: list[Sample]) -> list[Floats]:
+        """Each sample's log-probs under --teacher, at the sample's temperature. NaN where the teacher has none."""
+        if self._teacher is None:
+            raise UserError("This learner has no teacher", "give it a --teacher", code="flag_missing")
+        with self._annotating():
+            return self._teacher.logprobs(samples)
 
     def logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model as it is now, with no gradient and no dropout."""
-        earlier, found = self._annotating_seconds, self._annotate(self._score_policy, samples)
-        self._annotating_seconds = earlier  # An evaluation's time counts towards no step.
-        return found
+        return _in_order(self._ranks.run_and_gather(self._score_policy, samples))  # Its time counts towards no step.
 
     def values(self, samples: list[Sample]) -> list[Floats]:
         """For each sample, the critic's value before each trained token."""
         if not self.critic:
             raise UserError("This learner has no critic", "give it --algorithm ppo", code="flag_missing")
-        return self._annotate(self._score_values, samples)
+        with self._annotating():
+            return _in_order(self._ranks.run_and_gather(self._score_values, samples))
 
     def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
         """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
@@ -127,17 +142,22 @@ class Learner:
 
     def tensors(self) -> Iterator[Tensor]:
         """All that this rank holds between steps."""
-        for module in (self.model.module, *([self._frozen.model] if self._frozen else [])):
+        copies = [each.scorer.model for each in self._frozen.values() if each.scorer is not self._policy]
+        for module in (self.model.module, *copies):
             yield from module.parameters()
         for _, state in self.optimizer.state():
             yield from (value for value in state.values() if isinstance(value, Tensor))
         yield from self.critic.tensors().values() if self.critic else ()
 
-    def _annotate(self, score: Callable[[list[Sample]], dict[int, Floats]], samples: list[Sample]) -> list[Floats]:
+    @contextmanager
+    def _annotating(self) -> Iterator[None]:
+        """Count the block's time towards the next pass."""
         began = time.monotonic()
-        found = {index: array for own in self._ranks.run_and_gather(score, samples) for index, array in own.items()}
+        yield
         self._annotating_seconds += time.monotonic() - began
-        return [found[index] for index in range(len(samples))]
+
+    def _frozen_logprobs(self, name: str, samples: list[Sample]) -> list[Floats]:
+        return _in_order(self._ranks.run_and_gather(self._score_frozen, name, samples))
 
     # On every rank
 
@@ -198,7 +218,7 @@ class Learner:
         own = PassStats()
         scored: dict[int, Floats] = {}
         for some, needs_gradient in ((learned, True), (measured, False)):
-            for pack in self._own_packs(some):
+            for pack in self._own_packs(some, self._policy):
                 passing = scoring(pack, loss.needs_entropy_gradient)
                 with torch.set_grad_enabled(needs_gradient), passing as (logprobs, entropy, *hidden):
                     if pack.samples == [_FILLER]:
@@ -222,31 +242,32 @@ class Learner:
             scored = scored | their_logprobs
         return stats, scored
 
-    def _score_reference(self, samples: list[Sample]) -> dict[int, Floats]:
-        if not (self._frozen or self.model.spec.lora):
-            raise UserError("This learner keeps no reference model", "give it a --kl-coef", code="flag_missing")
-        with nullcontext() if self._frozen else self.model.as_it_began():
-            return self._score_packs(partial(logprobs_of, self._frozen or self._policy), samples)
+    def _score_frozen(self, name: str, samples: list[Sample]) -> dict[int, Floats]:
+        scorer, applied = self._frozen[name]
+        with applied():
+            return self._score_packs(partial(logprobs_of, scorer), samples, scorer)
 
     def _score_policy(self, samples: list[Sample]) -> dict[int, Floats]:
-        return self._score_packs(partial(logprobs_of, self._policy), samples)
+        return self._score_packs(partial(logprobs_of, self._policy), samples, self._policy)
 
     def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
         critic = self.critic
         assert critic
-        return self._score_packs(lambda pack: critic.head(self._policy.hidden(pack)), samples)
+        return self._score_packs(lambda pack: critic.head(self._policy.hidden(pack)), samples, self._policy)
 
     @torch.no_grad()
-    def _score_packs(self, score: Callable[[Pack], Tensor], samples: list[Sample]) -> dict[int, Floats]:
+    def _score_packs(self, score: Callable[[Pack], Tensor], samples: list[Sample], scorer: Scorer) -> dict[int, Floats]:
         """This rank's share of the samples, by their indices."""
-        parts = self._within_memory(lambda: [split_by_sample(p, score(p)) for p in self._own_packs(samples)], samples)
+        parts = self._within_memory(
+            lambda: [split_by_sample(pack, score(pack)) for pack in self._own_packs(samples, scorer)], samples
+        )
         found = {sample: array for part in parts for sample, array in part.items()}
         return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
 
-    def _own_packs(self, samples: list[Sample]) -> list[Pack]:
-        packs = self._policy.split(share_of(samples, self._ranks.rank, self._ranks.size), self._token_budget)
+    def _own_packs(self, samples: list[Sample], scorer: Scorer) -> list[Pack]:
+        packs = scorer.split(share_of(samples, self._ranks.rank, self._ranks.size), self._token_budget)
         most = max(self._ranks.all_gather(len(packs)))
-        return packs + self._policy.split([_FILLER], self._token_budget) * (most - len(packs))
+        return packs + scorer.split([_FILLER], self._token_budget) * (most - len(packs))
 
     def _within_memory(self, passes: Callable[[], Result], samples: list[Sample]) -> Result:
         """Run the passes. Out of memory, start again with micro-batches of half the size, which changes no result."""
@@ -269,3 +290,9 @@ class Learner:
             self._token_budget = max(map(self._policy.packer.size, packs), default=0) // 2
             size = f"up to {self._token_budget} tokens" if self._token_budget else "one sequence"
             log.warning("out of memory; computing the step again, and going on with micro-batches of %s", size)
+
+
+def _in_order(by_rank: list[dict[int, Floats]]) -> list[Floats]:
+    """Each sample's array, from the ranks' shares by index."""
+    found = {index: array for own in by_rank for index, array in own.items()}
+    return [found[index] for index in range(len(found))]

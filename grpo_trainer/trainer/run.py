@@ -63,6 +63,8 @@ class Run:
             "queue/dropped": self._source.dropped_groups,
             **{name: each.tolist() if hasattr(each, "tolist") else each for name, each in (metrics or {}).items()},
         }
+        if self._config.learning.teacher:  # A tied group teaches as much as any.
+            record["reward/tied_share"] = None
         self._health.examine(record, groups, passes[0].idle == "tied", passes[0].tokens_without_logprob > 0)
         record = self._write(record, groups)
         self._note_what_is_on_record()

@@ -27,7 +27,7 @@ class PassStats:
     idle: str | None = None
     """The loss's reason why these samples teach nothing, if it has one."""
     skipped: str | None = None
-    """Why the optimizer will make no step: `tied`, `empty` or `not_finite`."""
+    """Why the optimizer will make no step: `tied`, `agrees`, `empty` or `not_finite`."""
     critic_metrics: dict[str, float | None] = field(default_factory=dict)
     lr: float = 0.0
     loss_scale: float | None = None

@@ -116,6 +116,7 @@ def _check_quickly(config: TrainConfig) -> None:
         flag(name) for name, usual in vars(EngineOptions()).items() if getattr(config.serving, name) != usual
     ]:
         log.warning("the trainer starts no server in this mode, so give %s to grpo-serve", " and ".join(unused))
-    require_model_or_adapter(config.model_name)
+    for model in filter(None, (config.model_name, config.learning.teacher_model)):
+        require_model_or_adapter(model)
     if not config.uses_lora:
         require_unquantised(config.model_name)

@@ -11,6 +11,7 @@ PROMPT_PATH = "/v1/prompt"
 TEMPLATE_PATH = "/v1/prompt/template"
 CHECK_PATH = "/v1/prompt/check"
 REPLY_PATH = "/v1/prompt/reply"
+VOCABULARY_PATH = "/v1/prompt/vocabulary"
 
 ADD_TOOLS = "add-tools"
 """In place of a template's text: the model's own template, with tools added."""

@@ -122,6 +122,17 @@ class TestTwoRanks:
         model = load(folder := model_folder("llama"))
         assert_as_by_hand(learner_for(ranks, folder, **PPO_FLAGS), model, ppo_groups(model)[groups])
 
+    @pytest.mark.parametrize("is_adapter", [False, pytest.param(True, marks=pytest.mark.slow)])
+    def test_distillations_gradient_is_that_by_hand(self, ranks, model_folder, tmp_path, is_adapter):
+        student, teacher = model_folder("qwen2"), model_folder("llama")
+        if is_adapter:
+            save_adapter(tmp_path, teacher, tokenizer=False)
+            teacher = tmp_path
+        learner = teaching.student_of(student, teacher, ranks, micro_batch_tokens=90)
+        teaching.assert_as_by_hand(learner, load(student), load(teacher))
+        teachers_bytes = bytes_held(learner) - bytes_held(learner_for(ranks, student))
+        assert is_adapter or teachers_bytes == pytest.approx(weights(load(teacher)).nbytes / 2, rel=0.02)
+
     def test_every_rank_has_the_same_critic_through_a_warm_up_and_a_resume(self, ranks, model_folder, tmp_path):
         folder, flags = model_folder("llama"), PPO_FLAGS | {"critic_warmup_steps": 1}
         config, groups = config_of(model_name=folder, save_path=tmp_path, **flags), ppo_groups(load(folder))

@@ -22,7 +22,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import meta_model
 from grpo_trainer.model.plan import needs
 from grpo_trainer.model.plan.advice import smallest_change
-from grpo_trainer.model.plan.facts import GB, Gpu
+from grpo_trainer.model.plan.facts import GB, Gpu, ModelShape
 from grpo_trainer.model.plan.needs import CONTEXT_BYTES, Trainer, with_allowances
 from grpo_trainer.model.plan.survey import shape_of
 from grpo_trainer.model.plan.trainer import TrainerPlan, disk_bytes, disk_warning, fit_trainer, host_warning, room_of
@@ -97,10 +97,12 @@ class Seat:
 def fit_to_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: ExitStack, shares_weights: bool) -> Fit:
     """Plan the trainer's side, before it loads anything."""
     dtype = getattr(torch, servers.dtype)
-    shape, seats = (
-        shape_of(meta_model(config.model_name, dtype, config.trust_remote_code)).loaded(config.load_in_4bit),
-        ranks.run_and_gather(_seat, ranks),
-    )
+
+    def measure(name: str) -> ModelShape:
+        return shape_of(meta_model(name, dtype, config.trust_remote_code))
+
+    shape = measure(config.model_name).taught_by(config.learning.teacher_model, config.model_name, measure)
+    shape, seats = shape.loaded(config.load_in_4bit), ranks.run_and_gather(_seat, ranks)
     trainer = Trainer(shape, config, dtype.itemsize, len(seats), shares_weights)
     ranks_on, on_gpu = Counter(each.host for each in seats), seats[0].gpu is not None
     host_free = min(each.host_free // ranks_on[each.host] for each in seats)

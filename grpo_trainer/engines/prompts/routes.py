@@ -51,7 +51,12 @@ class PromptRoutes:
             Route("POST", wire.TEMPLATE_PATH, self.about, Prompting),
             Route("POST", wire.CHECK_PATH, self.check, Prompting),
             Route("POST", wire.REPLY_PATH, self.reply, wire.ReplyRequest),
+            Route("GET", wire.VOCABULARY_PATH, self.vocabulary),
         ]
+
+    async def vocabulary(self) -> dict[str, int]:
+        """Each token's id, by which a student tells whether this model can be its teacher."""
+        return self._engine.tokenizer.get_vocab()
 
     async def about(self, given: Prompting) -> TemplateInfo:
         """Complete an environment's settings with the server's, and describe the template."""

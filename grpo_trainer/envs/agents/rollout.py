@@ -55,9 +55,10 @@ class AgentRollout:
             result = _result_of(await self._processes.run(Job(arguments, openai_variables(*connection))))
             if not (episode := policy.episode(result.reward or 0.0)).trained_tokens:
                 raise EpisodeFailed(Failure("the agent ended without a reply from the endpoint"))
-        if result.reward is None and not self._has_graders:
+        if result.reward is None and not self._has_graders and self._options.needs_reward:
             raise EpisodeFailed(Failure("the agent returned a text, and there is no grader: pass --reward"))
         episode.reward_parts = {} if result.reward is None else {AGENT: episode.reward}
+        episode.scored = result.reward is not None or self._has_graders
         # An agent's own reward takes the place of the graders that the problems bring, but not of those of --reward.
         episode.needs_grading = self._has_graders and (
             result.completion is not None or bool(self._options.graders.reward)

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
 
+from grpo_trainer.base.adapter_files import trained_in_4bit
+from grpo_trainer.base.model_files import base_of, canonical_name
 from grpo_trainer.errors import Unsupported, UserError, decode_error
 from grpo_trainer.model.quantisation import FOUR_BIT_BYTES
 
@@ -53,6 +55,10 @@ class ModelShape:
     """Of the linear layers that have 4 bits, or that --load-in-4bit would give them."""
     in_four_bits: bool = False
     dequantised_by_trainer: bool = False
+    teacher: "ModelShape | None" = None
+    """Of the model that the trainer consults under --algorithm distill."""
+    teacher_is_own: bool = False
+    """True if the teacher is this model, or the base of this adapter. Under LoRA it then takes no copy."""
 
     @property
     def layers(self) -> int:
@@ -67,6 +73,14 @@ class ModelShape:
                 code="four_bit_unsupported",
             )
         return replace(self, in_four_bits=True) if load_in_4bit else self
+
+    def taught_by(self, teacher: str | None, own_name: str, measure: Callable[[str], "ModelShape"]) -> "ModelShape":
+        """This shape with that of a local teacher, if there is one. `measure` reads a model's shape."""
+        if teacher is None:
+            return self
+        is_own = canonical_name(teacher) in map(canonical_name, (own_name, base_of(own_name)))
+        shape = self if is_own else measure(teacher).loaded(trained_in_4bit(teacher))
+        return replace(self, teacher=shape, teacher_is_own=is_own)
 
     def expanded_layer_bytes(self, width: int) -> int:
         """A 4-bit layer is expanded for each product, one layer at a time."""

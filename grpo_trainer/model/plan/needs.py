@@ -5,7 +5,7 @@ working memory and the CUDA context are allowances, which have not been measured
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.training import TrainingOptions
@@ -55,6 +55,7 @@ class Trainer:
             "weights": 0 if self.shares_weights else weights,
             "adapter": self.width * self.trained_values if options.uses_lora else 0,
             "reference model": weights if options.learning.kl_coef and not options.uses_lora else 0,
+            "teacher": self._teacher._base_bytes() if self._teacher else 0,
         }
         return own if options.optimization.offload_optimizer else own | self._optimizer()
 
@@ -64,6 +65,8 @@ class Trainer:
         passing = max(
             self._pass(tokens, recomputes), 0 if self.options.optimization.offload_optimizer else self._update()
         )
+        if self._teacher:  # Its pass comes before the student's, when no gradient is held.
+            passing = max(passing, self._teacher._pass_without_gradient(tokens) - gradients)
         return self.resting() | {"gradients": gradients, "activations and buffers": passing}
 
     def offloaded(self) -> int:
@@ -82,6 +85,13 @@ class Trainer:
         shape = self.shape
         whole = shape.parameters * self.width if shape.dequantised_by_trainer else shape.weight_bytes(self.width)
         return whole if shape.in_four_bits else whole // self.ranks
+
+    @property
+    def _teacher(self) -> "Trainer | None":
+        """A teacher that takes memory of its own. The ranks hold it as they do a base."""
+        if self.shape.teacher is None or (self.shape.teacher_is_own and self.options.uses_lora):
+            return None
+        return replace(self, shape=self.shape.teacher)
 
     @property
     def _adapted(self) -> list[Linear]:
@@ -155,6 +165,14 @@ class Trainer:
         reduced = max(root * width, root * (4 + width) // self.ranks + head_gradient)
         at_end = (4 * root + reduced) * self._trains_embedding
         return max(at_start, gathered + in_head, gathered + reducing, at_end)
+
+    def _pass_without_gradient(self, tokens: int) -> int:
+        """It holds one layer's activations, or one chunk of logits, and under FSDP the gathered weights."""
+        shape, width, tokens = self.shape, self.width, max(tokens, self.options.seq_len)
+        in_layer = tokens * self._kept_by_layer() + shape.expanded_layer_bytes(width)
+        in_head = 2 * tokens * shape.hidden * width + 14 * min(LOGITS_PER_CHUNK, tokens * shape.vocab)
+        root, one = shape.parameters - sum(shape.layer_parameters), max(shape.layer_parameters)
+        return max(in_layer, in_head) + 2 * (root + one) * width * (self.ranks > 1 and not shape.in_four_bits)
 
     def _kept_by_layer(self) -> int:
         """The bytes that one layer keeps of one token for the backward pass."""

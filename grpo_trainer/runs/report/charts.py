@@ -69,6 +69,7 @@ _PLOTS = (
         parts=("eval/env/",),
         label="all",
     ),
+    Plot("KL to the teacher", "In nats a token, estimated from the student's samples.", "distill/kl"),
     Plot("Answer length", "In tokens.", "completion/length_mean", {"completion/length_max": "longest"}),
     Plot("Entropy", "In nats a token. Near 0, the policy has stopped exploring.", "policy/entropy"),
     Plot(
