@@ -1,9 +1,9 @@
 """The algorithms that --algorithm names."""
 
 from grpo_trainer.algorithms.algorithm import Algorithm
+from grpo_trainer.algorithms.distill import Distillation
 from grpo_trainer.algorithms.ppo import PPO
 from grpo_trainer.algorithms.sft import Supervised
-from grpo_trainer.algorithms.distill import Distillation
 from grpo_trainer.config.training import AlgorithmOptions
 
 ALGORITHMS: dict[str, type[Algorithm]] = {

@@ -49,13 +49,8 @@ class Distillation(Algorithm):
 
     def prepare(self, groups: list[Group], learner: Annotator) -> list[Sample]:
         """Return the samples to train on. An advantage that is NaN waits for the loss to fill it."""
-        sampled = [
-            sample for group in groups for each in group.episodes if not each.supervised for sample in each.samples
-        ]
-        given = [sample.arrays.pop("advantages") for sample in sampled if "advantages" in sample.arrays]
-        if given and not self._has_warned:
-            log.warning("an environment has sent advantages, which --algorithm distill replaces with the teacher's")
-            self._has_warned = True
+        for episode in (each for group in groups for each in group.episodes if not each.supervised):
+            self._drop_given_advantages(episode)
         samples = super().prepare(groups, learner)
         # Adam scales any gradient to the size of its rate, and so would make a whole step out of rounding errors.
         if all((abs(sample.arrays["advantages"]) < ROUNDING).all() for sample in samples):
@@ -77,7 +72,15 @@ class Distillation(Algorithm):
             for episode in filter(self._is_trained, group.episodes)
         }
 
+    def _drop_given_advantages(self, episode: Episode) -> None:
+        """They would override the teacher's. An episode without a reward always comes with zeros, which is no news."""
+        given = [sample.arrays.pop("advantages") for sample in episode.samples if "advantages" in sample.arrays]
+        if given and episode.scored and not self._has_warned:
+            log.warning("an environment has sent advantages, which --algorithm distill replaces with the teacher's")
+            self._has_warned = True
+
 
 def _log_ratio(sample: Sample) -> Floats:
+    """0 where the teacher has no log-prob, and NaN where the sampler has none."""
     teacher = sample.arrays["teacher_logprobs"]
     return np.where(np.isnan(teacher), 0.0, teacher - sample.arrays.get("sampler_logprobs", np.nan))

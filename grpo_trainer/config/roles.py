@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from tyro.conf import Suppress, arg
 
-from grpo_trainer.config.checks import flag, in_range, is_port, is_url, require
+from grpo_trainer.config.checks import in_range, is_port, is_url, require
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.network import (
     API_PORT,
@@ -156,7 +156,7 @@ class TrainConfig(PeerOptions, TrainingOptions, ModelOptions):
             cause = f"grpo-train takes {given[0]} only with --algorithm sft"
             raise UserError(cause, "give it to grpo-env, or use grpo-run", code="flag_unknown")
         in_range(self, "temperature", low=MIN_TEMPERATURE)
-        _require_teacher_for(self, self.temperature)
+        _require_temperature_for_teacher(self, self.temperature)
         in_range(self, "min_envs", low=int(not self.is_supervised))
         in_range(self, "seed", low=-(2**62), high=2**62)
         _require_bridge_for(self, len(self.server_urls))
@@ -249,7 +249,7 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
             code="group_size_unfit",
         )
         _require_use_for_groups_of_one(self)
-        _require_teacher_for(self, self.sampling.temperature)
+        _require_temperature_for_teacher(self, self.sampling.temperature)
         _refuse_choice_by_reward(self)
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
@@ -353,9 +353,10 @@ def _require_use_for_groups_of_one(config: RunConfig) -> None:
     )
 
 
-def _require_teacher_for(config: TrainConfig | RunConfig, temperature: float) -> None:
+def _require_temperature_for_teacher(config: TrainConfig | RunConfig, temperature: float) -> None:
+    is_served = config.learning.teacher and not config.learning.teacher_model
     require(
-        temperature == 1 or config.learning.teacher == config.learning.teacher_model,
+        temperature == 1 or not is_served,
         f"A teacher at a URL scores only at the temperature 1, and the student would sample at {temperature:g}",
         "leave out --temperature, or give --teacher the model itself",
         code="flags_conflict",
@@ -364,10 +365,10 @@ def _require_teacher_for(config: TrainConfig | RunConfig, temperature: float) ->
 
 def _refuse_choice_by_reward(config: EnvConfig | RunConfig) -> None:
     """Such flags pass over tied groups, from which a teacher teaches as much as from any."""
-    values = config.flag_values()
-    for name, usual in () if config.needs_reward else {"dynamic_sampling": False, "replay_fraction": 0}.items():
-        cause = f"{flag(name)} chooses groups by their rewards, which --algorithm distill does not learn from"
-        require(values.get(name, usual) == usual, cause, "leave it out", code="flags_conflict")
+    given = given_flags(config, ("dynamic_sampling", "prompt_selection", "replay_fraction"))
+    if given and not config.needs_reward:
+        cause = f"{given[0]} chooses groups by their rewards, which --algorithm distill does not learn from"
+        raise UserError(cause, "leave it out", code="flags_conflict")
 
 
 def _require_engine_for_4_bits(config: ServeConfig | TrainConfig | RunConfig) -> None:

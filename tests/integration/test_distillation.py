@@ -10,16 +10,12 @@ import torch
 from transformers import AutoTokenizer
 
 from grpo_trainer.base.threads import in_background
-from grpo_trainer.distributed.ranks import Ranks
-from grpo_trainer.distributed.startup import start_ranks
 from grpo_trainer.errors import PeerFailure, Refused
 from grpo_trainer.trainer.served_teacher import ServedTeacher
-from tests.support.adapters import save_adapter
 from tests.support.errors import raising
-from tests.support.learning import VERSION, config_of, distance, step_groups, weights
+from tests.support.learning import step_groups
 from tests.support.models import load, save_random_model
-from tests.support.ranks import bytes_held, gradient_of
-from tests.support.roles import ROOT, read_metrics
+from tests.support.roles import read_metrics
 from tests.support.teaching import advantages_of, awkward_groups, student_of
 from tests.support.training import BRIDGES, ENVIRONMENTS, SMALL_STEPS, bridge_to
 
@@ -120,6 +116,7 @@ def test_a_run_learns_from_prompts_that_have_no_answers(start, student, model_fo
     assert all(each["distill/kl"] > 0 for each in steps) and not evaluations and "teacher KL" in run.output
     report = (tmp_path / "run/report.html").read_text()
     assert "KL to the teacher" in report and "equal rewards" not in report + run.output
+    assert "has sent advantages" not in run.output
 
 
 @pytest.mark.slow

@@ -26,12 +26,14 @@ from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.wire.episodes import Sample
 from tests.e2e.test_conformance import assert_serves, train_and_check
+from tests.support import teaching
+from tests.support.adapters import save_adapter
 from tests.support.errors import raising
-from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups
+from tests.support.learning import VERSION, config_of, distance, learn, sampled_group, step_groups, weights
 from tests.support.models import FAMILIES, RECENT_FAMILIES, load
 from tests.support.ppo import FLAGS as PPO_FLAGS
 from tests.support.ppo import assert_as_by_hand, head_of, ppo_groups
-from tests.support.ranks import addresses_of, fill_adapter, gradient_of, take_no_shortcuts, weights_of
+from tests.support.ranks import addresses_of, bytes_held, fill_adapter, gradient_of, take_no_shortcuts, weights_of
 from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training

@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 from grpo_trainer.distributed.ranks import Ranks
@@ -9,8 +10,9 @@ from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.wire.atropos import MASKED
-from tests.support.learning import config_of, gradient, sampled_group, samples_of, step_groups
+from tests.support.learning import VERSION, config_of, distance, gradient, sampled_group, samples_of, step_groups
 from tests.support.models import plain_logprobs
+from tests.support.ranks import gradient_of
 
 UNKNOWN = 1.0
 
@@ -64,10 +66,15 @@ def sampler_logprobs(groups):
     )
 
 
-def by_hand(student, teacher, groups):
-    """The gradient, and the KL estimate."""
+def assert_as_by_hand(learner, student, teacher):
+    """The gradient and the KL estimate, in which the groups' rewards have no part."""
+    groups = awkward_groups(student)
+    ours, _, stats = gradient_of(learner, groups, VERSION)
     own, sampled = token_logprobs(student, groups), sampler_logprobs(groups)
     sampled = torch.where(sampled == UNKNOWN, own.detach(), sampled)
     advantages, ratio = token_logprobs(teacher, groups).detach() - sampled, (own - sampled).exp()
     (-torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages).mean()).backward()
-    return gradient(student), -float(advantages.mean())
+    error = distance(ours, gradient(student))
+    print(f"off by {error:.1e}")
+    assert error < 1e-5 and stats.loss_metrics["distill/kl"] == pytest.approx(-float(advantages.mean()), abs=1e-5)
+    assert stats.loss_metrics["policy/clipped_share"] > 0

@@ -12,10 +12,11 @@ from transformers import AutoTokenizer
 from grpo_trainer.runs.progress import progress_line
 from tests.support.adapters import save_adapter
 from tests.support.errors import raising
-from tests.support.learning import VERSION, distance, learn, sampled_group, samples_of, step_groups, weights
+from tests.support.learning import VERSION, distance, gradient, learn, sampled_group, samples_of, step_groups, weights
 from tests.support.models import load, save_random_model
 from tests.support.ranks import bytes_held, fill_adapter, gradient_of
-from tests.support.teaching import advantages_of, awkward_groups, by_hand, sampler_logprobs, student_of, token_logprobs
+from tests.support.teaching import advantages_of, assert_as_by_hand, sampler_logprobs, student_of, token_logprobs
+from tests.unit.trainer.test_truncation import group_of, sampled
 
 LORA = {"weight_bridge_mode": "lora_only"}
 
@@ -43,20 +44,27 @@ def assert_taught_by(model, learner, groups):
 
 @pytest.mark.parametrize("micro_batch_tokens", [1, 90, 10_000], ids=["alone", "small_packs", "one_pack"])
 def test_the_gradient_and_the_kl_equal_those_by_hand(student, teacher, micro_batch_tokens):
-    learner, groups = student_of(student, teacher, micro_batch_tokens=micro_batch_tokens), awkward_groups(load(student))
-    ours, _, stats = gradient_of(learner, groups, VERSION)
-    expected, kl = by_hand(load(student), load(teacher), groups)
-    print(f"off by {distance(ours, expected):.1e}")
+    learner = student_of(student, teacher, micro_batch_tokens=micro_batch_tokens)
     assert learner._policy.packs and learner._frozen["teacher"].scorer.packs
-    assert distance(ours, expected) < 1e-5 and stats.loss_metrics["distill/kl"] == pytest.approx(kl, abs=1e-5)
-    assert stats.loss_metrics["policy/clipped_share"] > 0
+    assert_as_by_hand(learner, load(student), load(teacher))
 
 
-def test_the_teachers_logprobs_are_not_cut_as_the_samplers_were(student, teacher):
+@pytest.mark.parametrize("settings", [{"top_p": 0.8}, {"top_k": 7, "temperature": 0.7}])
+def test_under_a_cut_the_student_is_cut_and_the_teacher_is_not(student, model_folder, settings):
+    torch.manual_seed(0)
+    model, teacher = load(student), model_folder("qwen2")
+    answers = [sampled(model, settings, length) for length in (3, 5)]
+    groups, own = [group_of(answers, settings)], torch.cat([logprobs for _, logprobs in answers])
+    whole = token_logprobs(load(teacher), groups, settings.get("temperature", 1.0))
+    (-((whole - own).detach() * own).mean()).backward()
+    assert distance(gradient_of(student_of(student, teacher), groups, VERSION)[0], gradient(model)) < 1e-5
+
+
+def test_episodes_without_a_reward_are_taught_like_any_others(student, teacher, caplog):
     groups = step_groups(load(student))
-    for group in groups:
-        group.generation_params |= {"top_p": 0.5, "top_k": 5}
+    groups[0].overrides = [{"unscored": True, "set_advantage_to_zero": True}] * 4
     assert_taught_by(load(teacher), student_of(student, teacher), groups)
+    assert "has sent advantages" not in caplog.text
 
 
 def test_an_environments_advantages_are_replaced_with_a_warning(student, teacher, caplog):
