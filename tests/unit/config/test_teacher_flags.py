@@ -41,7 +41,8 @@ def test_every_environment_of_a_distilling_run_does_without_a_grader(tmp_path):
     (data := tmp_path / "prompts.csv").write_text("prompt\n" + "".join(f"Say {each}.\n" for each in range(20)))
     (extra := tmp_path / "extra.yaml").write_text(f"data: {data}\n")
     config = RunConfig.from_flags(**DISTILL, data=str(data), extra_envs=(extra,), group_size=1, temperature=0.7)
-    assert [load_task(each).has_rewards for each in env_configs(config, vllm_port=9001).values()] == [False, False]
+    envs = env_configs(config, vllm_port=9001, atropos_url="http://127.0.0.1:8000")
+    assert [load_task(each).has_rewards for each in envs.values()] == [False, False]
     assert load_task(EnvConfig.from_flags(algorithm="distill", env="arithmetic")).has_rewards
     with raising("column_missing"):
         load_task(EnvConfig.from_flags(data=str(data)))
