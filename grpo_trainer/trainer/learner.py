@@ -1,27 +1,21 @@
 """From samples to new weights: forward and backward passes, and the optimizer. It knows no server or queue."""
 
-import gc
-import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from grpo_trainer.algorithms.algorithm import Loss
-from grpo_trainer.base.devices import release_cached_gpu_memory
 from grpo_trainer.config.training import TrainingOptions
-from grpo_trainer.distributed.out_of_memory import is_out_of_memory, out_of_memory
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.model import Model
-from grpo_trainer.model.packing import Pack, share_of
+from grpo_trainer.trainer.batcher import FILLER, Batcher, in_order
 from grpo_trainer.trainer.critic import Critic
 from grpo_trainer.trainer.frozen import frozen_models
 from grpo_trainer.trainer.micro_batch import apply_loss, common_arrays, logprobs_of, measure, split_by_sample, tokens_of
@@ -31,14 +25,8 @@ from grpo_trainer.trainer.teacher import Teacher, open_teacher
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.weights import WeightVersion
 
-log = logging.getLogger(__name__)
-
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 100
-_FILLER = Sample(np.array([0, 0]), np.array([1]))
-"""Every pass all-gathers each layer, so a rank with fewer micro-batches makes up the number with this."""
-
-Result = TypeVar("Result")
 
 
 class Learner:
@@ -59,7 +47,7 @@ class Learner:
         self._frozen = frozen_models(model, self._policy, options.learning)
         self._teacher: Teacher | None = None
         self.critic = Critic(module, options, model.ranks) if options.learning.has_critic else None
-        self._token_budget = options.token_budget
+        self._batcher = Batcher(model.ranks, options, self.optimizer.zero_grad)
         self._step: int | None = None
         self._pending: PassStats | None = None
         """Of the gradient that waits for the optimizer."""
@@ -96,14 +84,14 @@ class Learner:
 
     def logprobs(self, samples: list[Sample]) -> list[Floats]:
         """Each sample's log-probs under the model as it is now, with no gradient and no dropout."""
-        return _in_order(self._ranks.run_and_gather(self._score_policy, samples))  # Its time counts towards no step.
+        return in_order(self._ranks.run_and_gather(self._score_policy, samples))  # Its time counts towards no step.
 
     def values(self, samples: list[Sample]) -> list[Floats]:
         """For each sample, the critic's value before each trained token."""
         if not self.critic:
             raise UserError("This learner has no critic", "give it --algorithm ppo", code="flag_missing")
         with self._annotating():
-            return _in_order(self._ranks.run_and_gather(self._score_values, samples))
+            return in_order(self._ranks.run_and_gather(self._score_values, samples))
 
     def forward_backward(self, samples: list[Sample], loss: Loss, step: int) -> PassStats:
         """Compute the gradient of the loss over all samples, and clip it. `step` sets the rate and the random numbers.
@@ -157,7 +145,7 @@ class Learner:
         self._annotating_seconds += time.monotonic() - began
 
     def _frozen_logprobs(self, name: str, samples: list[Sample]) -> list[Floats]:
-        return _in_order(self._ranks.run_and_gather(self._score_frozen, name, samples))
+        return in_order(self._ranks.run_and_gather(self._score_frozen, name, samples))
 
     # On every rank
 
@@ -178,7 +166,8 @@ class Learner:
         options, scale, self._pending = self._options.optimization, self.loss_scale, None
         while True:
             with self.model.dropping_out():
-                stats, logprobs = self._within_memory(partial(self._passes, samples, loss, version, scale), samples)
+                passes = partial(self._passes, samples, loss, version, scale)
+                stats, logprobs = self._batcher.within_memory(passes, samples, self._policy)
             stats.grad_norm = self.optimizer.clip_gradient(options.max_grad_norm, scale)
             if math.isfinite(stats.grad_norm):
                 self.loss_scale = scale
@@ -218,10 +207,10 @@ class Learner:
         own = PassStats()
         scored: dict[int, Floats] = {}
         for some, needs_gradient in ((learned, True), (measured, False)):
-            for pack in self._own_packs(some, self._policy):
+            for pack in self._batcher.own_packs(some, self._policy):
                 passing = scoring(pack, loss.needs_entropy_gradient)
                 with torch.set_grad_enabled(needs_gradient), passing as (logprobs, entropy, *hidden):
-                    if pack.samples == [_FILLER]:
+                    if pack.samples == [FILLER]:
                         if needs_gradient:
                             (logprobs.sum() * 0).backward()
                         continue
@@ -245,54 +234,12 @@ class Learner:
     def _score_frozen(self, name: str, samples: list[Sample]) -> dict[int, Floats]:
         scorer, applied = self._frozen[name]
         with applied():
-            return self._score_packs(partial(logprobs_of, scorer), samples, scorer)
+            return self._batcher.score(partial(logprobs_of, scorer), samples, scorer)
 
     def _score_policy(self, samples: list[Sample]) -> dict[int, Floats]:
-        return self._score_packs(partial(logprobs_of, self._policy), samples, self._policy)
+        return self._batcher.score(partial(logprobs_of, self._policy), samples, self._policy)
 
     def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
         critic = self.critic
         assert critic
-        return self._score_packs(lambda pack: critic.head(self._policy.hidden(pack)), samples, self._policy)
-
-    @torch.no_grad()
-    def _score_packs(self, score: Callable[[Pack], Tensor], samples: list[Sample], scorer: Scorer) -> dict[int, Floats]:
-        """This rank's share of the samples, by their indices."""
-        parts = self._within_memory(
-            lambda: [split_by_sample(pack, score(pack)) for pack in self._own_packs(samples, scorer)], samples
-        )
-        found = {sample: array for part in parts for sample, array in part.items()}
-        return {index: found[sample] for index, sample in enumerate(samples) if sample in found}
-
-    def _own_packs(self, samples: list[Sample], scorer: Scorer) -> list[Pack]:
-        packs = scorer.split(share_of(samples, self._ranks.rank, self._ranks.size), self._token_budget)
-        most = max(self._ranks.all_gather(len(packs)))
-        return packs + scorer.split([_FILLER], self._token_budget) * (most - len(packs))
-
-    def _within_memory(self, passes: Callable[[], Result], samples: list[Sample]) -> Result:
-        """Run the passes. Out of memory, start again with micro-batches of half the size, which changes no result."""
-        while True:
-            try:
-                return passes()
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-            # Only outside the handler are the failed pass's tensors free, as its traceback holds them.
-            self.optimizer.zero_grad()
-            gc.collect()
-            release_cached_gpu_memory()
-            if self._ranks.size > 1:  # The other ranks are inside a collective, and cannot start again.
-                where = f"on rank {self._ranks.rank}, with --micro-batch-tokens {self._token_budget}"
-                raise out_of_memory(where, self._options)
-            if self._token_budget == 0:
-                raise out_of_memory("on a single sequence", self._options)
-            packs = [pack for pack in self._policy.split(samples, self._token_budget) if len(pack.samples) > 1]
-            self._token_budget = max(map(self._policy.packer.size, packs), default=0) // 2
-            size = f"up to {self._token_budget} tokens" if self._token_budget else "one sequence"
-            log.warning("out of memory; computing the step again, and going on with micro-batches of %s", size)
-
-
-def _in_order(by_rank: list[dict[int, Floats]]) -> list[Floats]:
-    """Each sample's array, from the ranks' shares by index."""
-    found = {index: array for own in by_rank for index, array in own.items()}
-    return [found[index] for index in range(len(found))]
+        return self._batcher.score(lambda pack: critic.head(self._policy.hidden(pack)), samples, self._policy)

@@ -56,7 +56,7 @@ def test_a_step_that_runs_out_of_memory_counts_no_micro_batch_twice(monkeypatch)
 
     monkeypatch.setattr(learner.critic, "backward", failing_once)
     assert_as_by_hand(learner, model, ppo_groups(model))
-    assert learner._token_budget < 100
+    assert learner._batcher.token_budget < 100
 
 
 def test_the_loss_scale_of_float16_leaves_the_heads_gradient_alone():
