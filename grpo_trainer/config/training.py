@@ -167,8 +167,9 @@ class AlgorithmOptions(Options):
     """Do not train on answers that were cut off."""
     updates_per_batch: int = 1
     """How many optimizer steps to make on each batch."""
-    critic_lr: float = 0.01
-    """With ppo: the value head's learning rate. It is constant, whatever the --lr-schedule."""
+    critic_lr: float = 0.3
+    """With ppo: the value head's rate, as the share of the way to a batch's best fit that an update goes. It is
+    constant, whatever the --lr-schedule."""
     critic_warmup_steps: int = 0
     """With ppo: steps at the start in which only the critic learns. The policy's schedule begins after them."""
     gae_lambda: float = 1.0
@@ -185,7 +186,8 @@ class AlgorithmOptions(Options):
         in_range(self, "importance_cap", "updates_per_batch", low=1)
         in_range(self, "kl_coef", "entropy_coef", low=0)
         self._check_teacher()
-        in_range(self, "critic_lr", "value_clip", low=0, above=True)
+        in_range(self, "critic_lr", low=0, high=1, above=True)
+        in_range(self, "value_clip", low=0, above=True)
         in_range(self, "critic_warmup_steps", low=0)
         in_range(self, "gae_lambda", "gae_gamma", low=0, high=1)
         for name in ("advantage",) if self.has_critic else _CRITIC_FLAGS:

@@ -46,7 +46,7 @@ class Learner:
         self._policy = Scorer(module)
         self._frozen = frozen_models(model, self._policy, options.learning)
         self._teacher: Teacher | None = None
-        self.critic = Critic(module, options, model.ranks) if options.learning.has_critic else None
+        self.critic = Critic(module, options.learning, model.ranks) if options.learning.has_critic else None
         self._batcher = Batcher(model.ranks, options, self.optimizer.zero_grad)
         self._step: int | None = None
         self._pending: PassStats | None = None
@@ -135,7 +135,6 @@ class Learner:
             yield from module.parameters()
         for _, state in self.optimizer.state():
             yield from (value for value in state.values() if isinstance(value, Tensor))
-        yield from self.critic.tensors().values() if self.critic else ()
 
     @contextmanager
     def _annotating(self) -> Iterator[None]:
@@ -152,7 +151,9 @@ class Learner:
     def _apply(self, lr: float) -> str | None:
         self._pending = None
         self.optimizer.step(lr)
-        return (self.critic and self.critic.step()) or self.optimizer.fault_in_weights()
+        if self.critic:
+            self.critic.step()
+        return (self.critic and self.critic.fault()) or self.optimizer.fault_in_weights()
 
     def _gradient(
         self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None
@@ -177,7 +178,7 @@ class Learner:
 
         stats.idle = loss.why_idle(samples)
         stats.loss_scale = self.loss_scale if self._scales_loss else None
-        critic_norm, stats.critic_metrics = self.critic.clip_gradient(samples) if self.critic else (0.0, {})
+        critic_norm, stats.critic_metrics = self.critic.finish_gradient(samples) if self.critic else (0.0, {})
         policy_rests = stats.grad_norm == 0 and stats.idle
         if policy_rests and critic_norm == 0:
             stats.skipped = stats.idle
@@ -195,7 +196,7 @@ class Learner:
         """One pass for each micro-batch. Returns all ranks' sums, and each scored sample's log-probs by its index."""
         self.optimizer.zero_grad()
         if critic := self.critic:
-            critic.zero_grad()
+            critic.begin_gradient()
         indices = {sample: index for index, sample in enumerate(samples)}
         waits = (self._step or 0) <= self._options.learning.critic_warmup_steps
         learned = [] if waits else [sample for sample in samples if loss.needs_gradient(sample)]
@@ -242,4 +243,4 @@ class Learner:
     def _score_values(self, samples: list[Sample]) -> dict[int, Floats]:
         critic = self.critic
         assert critic
-        return self._batcher.score(lambda pack: critic.head(self._policy.hidden(pack)), samples, self._policy)
+        return self._batcher.score(lambda pack: critic.values(self._policy.hidden(pack)), samples, self._policy)

@@ -29,8 +29,8 @@ def find_fault(learner: Learner, runs_model: bool = True) -> str | None:
 
 
 def _fault_in_tensors(learner: Learner) -> str | None:
-    optimizers = [learner.optimizer, *([learner.critic.optimizer] if learner.critic else [])]
-    return next(filter(None, (each.fault_in_weights() or each.fault_in_state() for each in optimizers)), None)
+    in_critic = learner.critic.fault() if learner.critic else None
+    return learner.optimizer.fault_in_weights() or learner.optimizer.fault_in_state() or in_critic
 
 
 @torch.no_grad()

@@ -31,14 +31,12 @@ def random_head(width, seed):
     return torch.randn(width + 1, generator=generator) * 0.4
 
 
-@torch.no_grad()
 def set_head(learner, numbers):
-    learner.critic.head.weight.copy_(numbers[:-1])
-    learner.critic.head.bias.copy_(numbers[-1])
+    learner.critic.head.copy_(numbers)
 
 
 def head_of(learner):
-    return torch.cat([each.detach().flatten() for each in learner.critic.head.parameters()])
+    return learner.critic.head.clone()
 
 
 def our_gradients(learner, groups, old_head, head):
@@ -48,8 +46,7 @@ def our_gradients(learner, groups, old_head, head):
     samples, loss = samples_of(groups, learner._options, learner)
     ranks.run(set_head, learner, head)
     stats = learner.forward_backward(samples, loss, 1)
-    of_head = torch.cat([slot.gradient.flatten() for slot in learner.critic.optimizer._slots.values()])
-    return ranks.run(_take_gradient, learner), of_head, stats
+    return ranks.run(_take_gradient, learner), learner.critic.gradient, stats
 
 
 def by_hand(model, groups, old_head, head):
@@ -89,7 +86,7 @@ def by_hand(model, groups, old_head, head):
         "policy/loss": policy_loss.item(),
         "value/loss": value_loss.item(),
         "value/clipped_share": float((held > plain + 1e-5).float().mean()),
-        "value/grad_norm": float(head.grad.norm()),
+        "value/mean": float(old_values.mean()),
         "value/explained_variance": float(1 - (returns - old_values).var() / returns.var()),
     }
     return gradient(model), head.grad, figures

@@ -67,7 +67,10 @@ class Trainer:
         )
         if self._teacher:  # Its pass comes before the student's, when no gradient is held.
             passing = max(passing, self._teacher._pass_without_gradient(tokens) - gradients)
-        return self.resting() | {"gradients": gradients, "activations and buffers": passing}
+        # A critic holds its curvature, and two copies of the hidden states, all in float32.
+        critic = {"critic": 4 * self.shape.hidden * (self.shape.hidden + 2 * max(tokens, self.options.seq_len))}
+        own = {"gradients": gradients, "activations and buffers": passing}
+        return self.resting() | own | (critic if self.options.learning.has_critic else {})
 
     def offloaded(self) -> int:
         """What --offload-optimizer keeps on the host."""

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from grpo_trainer.runs.checkpoints import Damaged, read_checkpoint
 from grpo_trainer.runs.progress import progress_line
 from grpo_trainer.trainer.checkpoint import restore
+from grpo_trainer.trainer.critic import DAMPING
 from grpo_trainer.wire.atropos import PostedGroup
 from tests.support.checkpoints import flip_bit
 from tests.support.errors import raising
@@ -67,8 +68,26 @@ def test_the_loss_scale_of_float16_leaves_the_heads_gradient_alone():
     assert stats.loss_scale > 1 and distance(narrow, exact) < 0.01
 
 
+@pytest.mark.parametrize("unit", [1.0, 1000.0])
+def test_an_update_goes_its_rates_share_of_the_way_to_the_ridge_regression_at_any_scale_of_reward(unit):
+    model = random_model("llama")
+    learner = learner_of(copy.deepcopy(model), algorithm="ppo", critic_lr=0.4, micro_batch_tokens=10)
+    groups = lone_groups(1)
+    for group in groups:
+        group.scores[0] *= unit
+    learn(learner, 1, groups)
+
+    with torch.no_grad():
+        hidden = model.model(torch.tensor([each.tokens[0] for each in groups]))[0][:, 3:-1].flatten(0, 1).double()
+    states, returns = hidden / hidden.norm(dim=1, keepdim=True), torch.tensor([each.scores * 3 for each in groups])
+    left, spread, right = torch.linalg.svd(states - states.mean(0), full_matrices=False)
+    slopes = right.T @ (spread / (spread**2 + DAMPING * len(states)) * (left.T @ returns.flatten().double()))
+    fit = torch.cat([slopes, (returns.mean() - states.mean(0) @ slopes)[None]])
+    assert distance(head_of(learner), 0.4 * fit) < 1e-3
+
+
 def test_in_its_warm_up_the_critic_learns_alone_and_then_the_policys_schedule_begins():
-    flags = {"critic_warmup_steps": 12, "critic_lr": 0.03, "warmup_steps": 2, "lr": 1e-3, "training_steps": 14}
+    flags = {"critic_warmup_steps": 12, "warmup_steps": 2, "lr": 1e-3, "training_steps": 14}
     learner = learner_of(model := random_model("llama"), algorithm="ppo", weight_decay=0.1, **flags)
     before = weights(model)
     first, *_, last = (learn(learner, step, lone_groups(step)) for step in range(1, 13))
@@ -147,6 +166,6 @@ def test_a_checkpoint_guards_its_critic(model_folder, tmp_path):
     with pytest.raises(Damaged, match="value_head"):
         read_checkpoint(folder, config_of(**flags))
 
-    learner.critic.head.bias.data[0] = torch.nan
-    with raising("weights_not_finite", naming="value_head.bias"):
+    learner.critic.head[0] = torch.nan
+    with raising("weights_not_finite", naming="the value head"):
         save(learner, tmp_path / "step_2", 2, **flags)
