@@ -286,3 +286,8 @@ def test_one_lora_rate_stands_unless_another_is_given():
 def test_the_plans_flags_are_refused_where_they_would_do_nothing(flags):
     with pytest.raises(UserError, match="--gpu-memory-gb"):
         config_from(flags)
+
+
+def test_a_critic_adds_its_curvature_and_its_copies_of_the_hidden_states(shape):
+    plain, ppo = (needs.Trainer(shape("7B"), config_from(each), 2) for each in ("", "--algorithm ppo"))
+    assert ppo.stepping(4096, False) == plain.stepping(4096, False) | {"critic": 4 * (3584**2 + 2 * 4096 * 3584)}
