@@ -1,15 +1,21 @@
 """Faster float32 linear layers on a CPU, from the plain weights that a trainer and a server may share."""
 
 import os
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-FEW_ROWS = range(8, 49)
+Kernel = Callable[[Tensor, Tensor], Tensor]
+
+FEW_ROWS = range(1, 65)
+TURNS = 3
+FEWEST_FOR_ONEDNN = 8
 SMALL_WEIGHT = 2**16
 """Below it, making a kernel for each new number of rows costs oneDNN more than it gains."""
 KEPT_KERNELS = 64
@@ -24,22 +30,52 @@ def use_cpu_linear(model: nn.Module) -> None:
 
 
 def cpu_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    rows = inputs.numel() // weight.shape[1]
-    if weight.dtype != torch.float32 or rows < FEW_ROWS.start:
+    """`linear`, by the kernel that is fastest for this many rows."""
+    if weight.dtype != torch.float32 or weight.numel() < SMALL_WEIGHT:
         return linear(inputs, weight, bias)
-    flat = inputs.reshape(rows, -1)
-    if weight.numel() >= SMALL_WEIGHT and prefers_onednn():
-        outputs = _OneDnnProduct.apply(flat, weight)
-    elif rows in FEW_ROWS and not torch.is_grad_enabled():  # BLAS is then faster with the weights on the left.
-        outputs = torch.mm(weight, flat.T).T.contiguous()
+    rows = inputs.numel() // weight.shape[1]
+    if rows in FEW_ROWS and torch.is_inference_mode_enabled():  # Only a server: a trainer must repeat itself exactly.
+        outputs = _race_for(rows, weight.shape).multiply(inputs.reshape(rows, -1), weight)
+    elif rows >= FEWEST_FOR_ONEDNN and prefers_onednn():
+        outputs = _OneDnnProduct.apply(inputs.reshape(rows, -1), weight)
     else:
         return linear(inputs, weight, bias)
     return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
 
 
+class Race:
+    """Has some kernels take turns at the real work, and then keeps the fastest. So finding it costs no extra product.
+
+    For a few rows, which one wins depends on the processor and on the exact number, by a factor of two either way.
+    """
+
+    def __init__(self, kernels: list[Kernel]) -> None:
+        self._seconds: dict[Kernel, list[float]] = {each: [] for each in kernels}
+        self.winner: Kernel | None = None
+
+    def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        """The inputs times the transposed weight."""
+        if self.winner:
+            return self.winner(inputs, weight)
+        kernel = min(self._seconds, key=lambda each: len(self._seconds[each]))
+        began = perf_counter()
+        outputs = kernel(inputs, weight)
+        self._seconds[kernel].append(perf_counter() - began)
+        if all(len(each) >= TURNS for each in self._seconds.values()):
+            self.winner = min(self._seconds, key=lambda each: min(self._seconds[each]))  # Noise only ever adds time.
+        return outputs
+
+
+@cache
+def _race_for(rows: int, shape: torch.Size) -> Race:
+    return Race([linear, _weight_on_the_left, *[_times_transposed] * (rows >= FEWEST_FOR_ONEDNN and prefers_onednn())])
+
+
 @cache
 def prefers_onednn() -> bool:
     """torch's BLAS leaves AVX-512 unused on AMD's processors, and so runs at half of oneDNN's speed."""
+    if os.environ.get("GRPO_ONEDNN") == "0":  # torch's way to oneDNN is private, so a user can do without it.
+        return False
     wide = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     if not (wide and "AuthenticAMD" in Path("/proc/cpuinfo").read_text()):
         return False
@@ -50,6 +86,10 @@ def prefers_onednn() -> bool:
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return cpu_linear(inputs, layer.weight, layer.bias)
+
+
+def _weight_on_the_left(inputs: Tensor, weight: Tensor) -> Tensor:
+    return torch.mm(weight, inputs.T).T.contiguous()
 
 
 def _times_transposed(left: Tensor, right: Tensor) -> Tensor:

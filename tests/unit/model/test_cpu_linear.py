@@ -10,14 +10,14 @@ from grpo_trainer.model import cpu_linear as kernels
 @pytest.mark.parametrize("trained", [True, False])
 def test_each_kernel_gives_torchs_values_and_gradients_and_sees_a_write(onednn, shape, trained, monkeypatch):
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn)
-    torch.manual_seed(0)
+    kernels._race_for.cache_clear()
     inputs, bias = torch.randn(*shape, 400, requires_grad=True), torch.randn(384, requires_grad=True)
     weight = torch.randn(500, 200)[100:484].requires_grad_(trained)  # A view, as a fused tensor's parts are.
     wanted = [inputs, bias, *[weight] * trained]
 
     def results(function):
-        with torch.no_grad():
-            served = function(inputs[..., ::2], weight, bias)
+        with torch.inference_mode():  # Each kernel has its turn, and then the winner.
+            served = [function(inputs[..., ::2], weight, bias) for _ in range(3 * kernels.TURNS + 1)]
         outputs = function(inputs[..., ::2], weight, bias)
         losses = outputs.sum(), outputs.sin().mean()  # The first one's gradient has no memory of its own.
         return served, outputs, [torch.autograd.grad(each, wanted, retain_graph=True) for each in losses]
@@ -35,3 +35,29 @@ def test_onednn_is_never_given_a_right_factor_with_gaps(monkeypatch):
     inputs, weight = (torch.randn(rows, 512, requires_grad=True) for rows in (8, 256))
     kernels.cpu_linear(inputs[:, :256], weight[:, :256]).sum().backward()
     assert len(given) == 3 and all(each.is_contiguous() or each.T.is_contiguous() for each in given)
+
+
+def test_a_race_keeps_the_fastest_kernel_despite_one_slow_turn(monkeypatch):
+    clock, used = [0], []
+    monkeypatch.setattr(kernels, "perf_counter", lambda: clock[0])
+
+    def kernel(name, *seconds):
+        def multiply(*_):
+            clock[0] += seconds[min(used.count(name), len(seconds) - 1)]
+            used.append(name)
+
+        return multiply
+
+    race = kernels.Race([kernel("steady", 2), kernel("fast", 100, 1), kernel("slow", 3)])
+    for _ in range(12):
+        race.multiply(None, None)
+    assert used == ["steady", "fast", "slow"] * 3 + ["fast"] * 3
+
+
+def test_a_variable_turns_off_the_private_kernel(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    monkeypatch.setattr(kernels.Path, "read_text", lambda _: "vendor_id: AuthenticAMD")
+    monkeypatch.setattr(kernels.os, "environ", {})
+    assert kernels.prefers_onednn.__wrapped__()
+    kernels.os.environ["GRPO_ONEDNN"] = "0"
+    assert not kernels.prefers_onednn.__wrapped__()
