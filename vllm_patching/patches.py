@@ -15,6 +15,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner, unquantized_fused_mo
 from vllm.platforms import current_platform
 
 from grpo_trainer.model.cpu_linear import cpu_linear
+from vllm_patching.cpu_lora import use_plain_products
 from vllm_patching.four_bit import patch_plugin
 
 _adapted_layers: WeakSet[Any] = WeakSet()
@@ -29,6 +30,7 @@ def apply_patches() -> None:
             module.dispatch_cpu_unquantized_gemm = _keep_plain_weights
         _pack_convolutions_at_each_call()
         _choose_experts_kernel_without_lora()
+        use_plain_products()
         with suppress(ImportError):  # 0.35 has neither this runner nor its fault.
             _never_rewind_generators()
 

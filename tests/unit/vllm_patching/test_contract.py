@@ -62,6 +62,8 @@ USED = {
     "model_executor.models.interfaces": ["_tower_model_names"],
     "model_executor.models.registry": ["models", "load_model_cls()"],
     "model_executor.models.utils": ["get_rename_mapper()", "map_name(key)"],
+    "lora.punica_wrapper.punica_base": ["token_lora_indices"],
+    "lora.punica_wrapper.punica_cpu": ["PunicaWrapperCPU", "add_lora_linear(y, x, a, b, scale, slices)"],
     "config.lora": ["max_lora_rank", "max_loras"],
     "config.parallel": ["world_size", "worker_extension_cls", "data_parallel_size"],
     "config.vllm": ["set_current_vllm_config(config)", "lora_config", "parallel_config"],
