@@ -32,6 +32,15 @@ def eager_attention(layer: nn.Module) -> Callable[..., tuple[Tensor, Tensor]]:
     return sys.modules[type(layer).__module__].eager_attention_forward
 
 
+def wrap_rotary_function(model: PreTrainedModel, wrap: Callable[[Any], Any]) -> list[Any]:
+    """Replace the function by which the model's attention applies RoPE, for the whole process. Returns the new ones."""
+    files = {sys.modules[type(layer).__module__] for layer in model.modules()}
+    wrapped = {file: wrap(file.apply_rotary_pos_emb) for file in files if hasattr(file, "apply_rotary_pos_emb")}
+    for file, function in wrapped.items():
+        vars(file)["apply_rotary_pos_emb"] = function
+    return list(wrapped.values())
+
+
 def is_marked_stateful(model: PreTrainedModel) -> bool:
     """True if the model's class says that it has a recurrent state. By 5.27 only its config's layer types say so."""
     return getattr(model, "_is_stateful", False)

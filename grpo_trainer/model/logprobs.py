@@ -8,18 +8,19 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grpo_trainer.base.devices import avoid_cudnn_attention
 from grpo_trainer.distributed.fsdp import base_of, gathering
 from grpo_trainer.model.cpu_linear import use_cpu_linear
+from grpo_trainer.model.fusion import Fused, fuse_layers
+from grpo_trainer.model.head import Head, Scores, compilable_log_softmax, log_softmax, score_tokens
 from grpo_trainer.model.packers import Packer, PaddedPacker, TreePacker
 from grpo_trainer.model.packing import Pack
 from grpo_trainer.model.plan.needs import LOGITS_PER_CHUNK
-from grpo_trainer.model.truncation import cut_tokens
-from grpo_trainer.wire.episodes import Sample, Truncation
+from grpo_trainer.wire.episodes import Sample
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,15 @@ class Scorer:
         if not self.packs:
             self.packer = self._padded
             self.packs = self._agrees(self.packer.name, partial(self._packing_error, samples))
+        self._log_softmax: Callable[..., Scores] = log_softmax
+        self.fused: list[Fused] = []
+        if self.model.device.type == "cuda":  # On a CPU, compiling takes longer than most runs would gain.
+            self.fuse()
+
+    def fuse(self) -> None:
+        """Have torch.compile fuse the element-wise work of each part where a trial favours it."""
+        self._log_softmax = head = Fused("The head's log-softmax", log_softmax, compilable_log_softmax)
+        self.fused = [head, *fuse_layers(self.model)]
 
     def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
         """Cut samples into micro-batches: packs, or for a model that cannot be packed, one sample each."""
@@ -53,7 +63,7 @@ class Scorer:
         The log-prob is that of the distribution as the sample's `truncation` cuts it. The entropy is the whole one's.
         """
         with self._packer_of(pack).applied(pack), gathering(self.model) as call:
-            yield call(lambda: self._score_in_chunks(pack, self._states(pack), entropy_gradient))
+            yield call(lambda: self._score(pack, self._states(pack), entropy_gradient))
 
     @contextmanager
     def scoring_with_hidden(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, ...]]:
@@ -61,7 +71,7 @@ class Scorer:
 
         def score() -> tuple[Tensor, ...]:
             states, hidden = self._states_and_hidden(pack)
-            return *self._score_in_chunks(pack, states, entropy_gradient), hidden.detach()
+            return *self._score(pack, states, entropy_gradient), hidden.detach()
 
         with self._packer_of(pack).applied(pack), gathering(self.model) as call:
             yield call(score)
@@ -72,20 +82,15 @@ class Scorer:
         with self._packer_of(pack).applied(pack), gathering(self.model) as call:
             return call(lambda: self._states_and_hidden(pack)[1])
 
-    def _score_in_chunks(self, pack: Pack, states: Tensor, entropy_gradient: bool) -> tuple[Tensor, Tensor]:
-        targets = np.concatenate([sample.tokens[sample.positions] for sample in pack.samples])
-        temperatures = pack.repeated([sample.temperature for sample in pack.samples]).astype(np.float32)
-        by_token = [targets, temperatures]
-        if any(sample.truncation != Truncation() for sample in pack.samples):
-            by_token.append(pack.repeated([sample.truncation for sample in pack.samples]).astype(np.float32))
-        columns = states, *(torch.tensor(each, device=states.device) for each in by_token)
+    def _score(self, pack: Pack, states: Tensor, entropy_gradient: bool) -> Scores:
         rows = max(LOGITS_PER_CHUNK // self.model.config.get_text_config().vocab_size, 1)
-        *earlier, last = zip(*(each.split(rows) for each in columns), strict=True)
-        # Asked of the host's array, since asking a GPU's tensor would wait for the GPU in every chunk.
-        score = partial(self._score, tempered=bool((temperatures != 1).any()), entropy_gradient=entropy_gradient)
-        chunks = [checkpoint(score, *each, use_reentrant=False) for each in earlier]
-        chunks.append(score(*last))  # The backward pass begins with it, so keeping it is free.
-        return torch.cat([each[0] for each in chunks]), torch.cat([each[1] for each in chunks])
+        is_frozen = self.chunks and not any(
+            each.requires_grad for each in self.model.get_output_embeddings().parameters()
+        )
+        head = Head(
+            partial(final_logits, self.model) if self.chunks else nn.Identity(), rows, is_frozen, self._log_softmax
+        )
+        return score_tokens(head, pack, states, self._packer_of(pack).lay_out(pack)[1], entropy_gradient)
 
     def _packer_of(self, pack: Pack) -> Packer:
         """A batch of one sample is the model's own forward pass."""
@@ -107,29 +112,6 @@ class Scorer:
             states = self._states(pack)
         _, predictors = self._packer_of(pack).lay_out(pack)
         return states, given[-1].flatten(0, 1)[torch.tensor(predictors, device=states.device)]
-
-    def _score(
-        self,
-        states: Tensor,
-        targets: Tensor,
-        temperatures: Tensor,
-        limits: Tensor | None = None,
-        *,
-        tempered: bool,
-        entropy_gradient: bool,
-    ) -> tuple[Tensor, ...]:
-        logits = final_logits(self.model, states) if self.chunks else states
-        scaled = logits.float() / temperatures[:, None] if tempered else logits.float()
-        logprobs = scaled.log_softmax(-1)
-        # Some models ban tokens, and 0 x -inf is NaN.
-        if entropy_gradient:
-            entropy = -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=-1e4))
-        else:
-            entropy = -logprobs.detach().exp().mul_(logprobs.detach()).nansum(-1)
-        if limits is not None:
-            del logprobs  # So that a cut takes hardly more memory than the plan counts.
-            logprobs = scaled.masked_fill(cut_tokens(scaled, targets, limits), -torch.inf).log_softmax(-1)
-        return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
     @torch.no_grad()
     def _agrees(self, shortcut: str, relative_error: Callable[[], float], instead: str = _PLAIN) -> bool:

@@ -6,12 +6,13 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from grpo_trainer.model import flex
+from grpo_trainer.model import flex, fusion
 from grpo_trainer.model.logprobs import Scorer, recompute_layers
 from grpo_trainer.model.packing import packs_of
 from tests.support.learning import distance, gradient
 from tests.support.models import FAMILIES, plain_logprobs, random_model
 from tests.unit.engines.test_embedded import SYSTEM, group, largest_gap, passes_of, run, served, traffic
+from tests.unit.model.test_fusion import scored
 from tests.unit.model.test_packing import sample
 
 
@@ -68,3 +69,17 @@ def test_the_sparse_kernels_scores_and_gradients_are_the_plain_ones(device, fami
         expected.sum().backward()
         assert (logprobs.cpu() - expected).abs().mean() < tolerance
         assert distance(ours, gradient(model).float()) < tolerance
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_fused_layers_give_the_plain_gradient(dtype, tolerance, monkeypatch, caplog):
+    torch.compiler.reset()
+    scorer = Scorer(model := random_model("qwen3", use_cache=False).to("cuda", dtype))
+    recompute_layers(model)
+    expected = [scored(scorer, length)[1].float() for length in (50, 90)]  # These are too small to be fused.
+    monkeypatch.setattr(fusion, "FEWEST_VALUES", 0)
+    monkeypatch.setattr(fusion, "LEAST_SPEED_UP", 0)
+    for length, plain in zip((50, 90), expected, strict=True):
+        assert distance(scored(scorer, length)[1].float(), plain) < tolerance
+    assert "left unfused" not in caplog.text and all(each.verdicts for each in scorer.fused)
