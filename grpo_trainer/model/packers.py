@@ -1,5 +1,6 @@
 """The ways to compute several samples in one pass. The scorer takes the first that is exact for its model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,6 +12,9 @@ from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.packing import Pack, inputs_of, packed_attention, packs_of
 from grpo_trainer.model.recurrence import by_sample, padded, recurrent_layers, similar_lengths
 from grpo_trainer.wire.episodes import Ints, Sample
+
+ENOUGH_TOKENS_ON_A_CPU = 1024
+"""Its matrix products are at full speed by then, so a longer row only takes more memory."""
 
 
 class Packer(ABC):
@@ -56,7 +60,8 @@ class TreePacker(Packer):
         return super().objection() or (None if known else "its tokens meet in layers of an unknown kind")
 
     def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
-        return packs_of(samples, max_tokens, counts_shared=bool(self._recurrent))
+        enough = ENOUGH_TOKENS_ON_A_CPU if self._model.device.type == "cpu" else math.inf
+        return packs_of(samples, max_tokens, counts_shared=bool(self._recurrent), enough_tokens=enough)
 
     def size(self, pack: Pack) -> int:
         return len(pack.tokens) + (sum(pack.shared) if self._recurrent else 0)

@@ -5,6 +5,7 @@ Attention keeps the model's own mask, such as a sliding window, and does not cos
 block-sparse kernel if it can, and otherwise the model's kernel takes a block of queries at a time.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,6 +28,7 @@ from grpo_trainer.wire.episodes import Ints, Sample
 
 BLOCK_TOKENS = 256
 LONG_PAST_TOKENS = 4096
+REPEATED_SHARE = 1 / 16
 _NAME = "grpo_packed"
 
 
@@ -78,12 +80,18 @@ class Pack:
             yield path
 
 
-def packs_of(samples: list[Sample], max_tokens: int, counts_shared: bool = False) -> list[Pack]:
-    """Cut samples into packs, each within the budget or of one sample. `counts_shared` charges each for its prompt."""
+def packs_of(
+    samples: list[Sample], max_tokens: int, counts_shared: bool = False, enough_tokens: float = math.inf
+) -> list[Pack]:
+    """Cut samples into packs, each within the budget or of one sample. `counts_shared` charges each for its prompt.
+
+    Past `enough_tokens`, a pack also ends wherever the next would have little to compute again.
+    """
     packs: list[Pack] = []
     width = 0
     for sample, shared in _in_tree_order(samples):
-        if not packs or width + len(inputs_of(sample)) - (0 if counts_shared else shared) > max_tokens:
+        is_full = width + len(inputs_of(sample)) - (0 if counts_shared else shared) > max_tokens
+        if not packs or is_full or width >= max(enough_tokens, shared / REPEATED_SHARE):
             packs.append(Pack())
             width = shared = 0
         packs[-1].samples.append(sample)

@@ -188,6 +188,14 @@ def test_in_a_pack_each_token_sees_its_own_past_and_nothing_else(sequences, budg
             assert [(pack.positions[key], pack.tokens[key]) for key in seen] == list(enumerate(past))
 
 
+@pytest.mark.parametrize(("prompt_tokens", "samples"), [(20, [6, 5, 5]), (900, [8, 8])])
+def test_on_a_cpu_a_long_enough_pack_ends_where_little_is_computed_again(prompt_tokens, samples):
+    groups = [
+        sample([prompt] * prompt_tokens + [answer] * 200, prompt_tokens) for prompt in (1, 2) for answer in range(3, 11)
+    ]
+    assert [len(pack.samples) for pack in Scorer(random_model("llama")).split(groups, 10_000)] == samples
+
+
 def test_layers_can_be_computed_again_on_another_thread_as_on_cuda():
     scorer, [pack] = Scorer(model := random_model("gemma3")), packs_of(tree(), 10_000)
     recompute_layers(model)
