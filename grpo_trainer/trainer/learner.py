@@ -27,6 +27,7 @@ from grpo_trainer.wire.weights import WeightVersion
 
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 100
+SPARED_FOR_EACH_MEASURED = 8
 
 
 class Learner:
@@ -35,7 +36,7 @@ class Learner:
     def __init__(self, model: Model, options: TrainingOptions, seed: int, sums_on_device: bool) -> None:
         self.model, self._ranks, self._options, self._seed = model, model.ranks, options, seed
         module, parameters = model.module, model.trained_parameters(options.train_layer_indices)
-        embeddings = [layer.weight for layer in module.modules() if isinstance(layer, torch.nn.Embedding)]
+        embeddings = [layer for layer in module.modules() if isinstance(layer, torch.nn.Embedding)]
         self.optimizer = Optimizer(parameters, options.optimization, model.ranks, embeddings, sums_on_device)
         self.updates = 0
         """How many optimizer steps have been begun."""
@@ -203,6 +204,10 @@ class Learner:
         # A sample that needs no gradient still gets a forward pass for a critic, or if on-policy, to measure the gap.
         spared = set(samples).difference(learned)
         measured = [each for each in samples if each in spared and (critic or (version and each.version == version))]
+        stands_for = 1.0
+        if not critic and measured:  # A few of them tell as much.
+            everyone, measured = measured, measured[::SPARED_FOR_EACH_MEASURED]
+            stands_for = sum(len(each.positions) for each in everyone) / sum(len(each.positions) for each in measured)
         scoring = self._policy.scoring_with_hidden if critic else self._policy.scoring
         names = common_arrays(samples)
         own = PassStats()
@@ -217,7 +222,7 @@ class Learner:
                         continue
                     by_sample = split_by_sample(pack, logprobs)
                     tokens = tokens_of(pack, logprobs, entropy, by_sample, names)
-                    own.add(measure(pack, tokens, version))
+                    own.add(measure(pack, tokens, version, 1.0 if needs_gradient else stands_for))
                     if critic:
                         critic.backward(hidden[0], tokens)
                     if needs_gradient:

@@ -84,7 +84,7 @@ def pass_metrics(passes: Sequence[PassStats]) -> Metrics:
         "policy/clipped_share": 0.0,
         **own,
         "policy/kl": first.loss_metrics.get("policy/kl"),
-        "policy/entropy": first.entropy_sum / first.scored_tokens if first.scored_tokens else None,
+        "policy/entropy": first.entropy_sum / first.entropy_tokens if first.entropy_tokens else None,
         "policy/logprob_gap_mean": first.gap_sum / first.gap_tokens if first.gap_tokens else None,
         "policy/logprob_gap_max": first.gap_max if first.gap_tokens else None,
         **{name: _mean([each for each in values if each is not None]) for name, values in critic.items()},

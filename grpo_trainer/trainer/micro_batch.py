@@ -57,8 +57,8 @@ def tokens_of(pack: Pack, logprobs: Tensor, entropy: Tensor, own: dict[Sample, F
     return Tokens([len(sample.positions) for sample in pack.samples], logprobs, entropy, arrays)
 
 
-def measure(pack: Pack, tokens: Tokens, version: WeightVersion | None) -> PassStats:
-    """The entropy, and for the samples that this version of the weights sampled, the gap."""
+def measure(pack: Pack, tokens: Tokens, version: WeightVersion | None, stands_for: float) -> PassStats:
+    """The entropy, in which a token `stands_for` so many; and for samples of this version of the weights, the gap."""
     sampled = tokens.arrays["sampler_logprobs"]
     unknown = sampled.isnan()
     on_policy = unknown.new_tensor(
@@ -67,7 +67,8 @@ def measure(pack: Pack, tokens: Tokens, version: WeightVersion | None) -> PassSt
     gaps = (tokens.logprobs.detach() - sampled)[on_policy & ~unknown].abs()
     return PassStats(
         scored_tokens=len(sampled),
-        entropy_sum=float(tokens.entropy.detach().sum()),
+        entropy_tokens=stands_for * len(sampled),
+        entropy_sum=stands_for * float(tokens.entropy.detach().sum()),
         tokens_without_logprob=int(unknown.sum()),
         gap_tokens=len(gaps),
         gap_sum=float(gaps.sum()),

@@ -29,16 +29,19 @@ class Optimizer:
         parameters: Mapping[str, Tensor],
         options: OptimizerOptions,
         ranks: Ranks,
-        embeddings: Collection[Tensor] = (),
+        embeddings: Collection[torch.nn.Embedding] = (),
         sums_on_device: bool = False,
     ) -> None:
         """Its state is allocated now, so that a run that has no room for it fails before its first step."""
         self._ranks = ranks
         staging = Staging(local(next(iter(parameters.values()))).device) if options.offload_optimizer else None
         self._slots = {
-            name: _Slot(each, options, any(each is other for other in embeddings), staging, sums_on_device)
+            name: _Slot(each, options, any(each is layer.weight for layer in embeddings), staging, sums_on_device)
             for name, each in parameters.items()
         }
+        if ranks.size == 1 and not staging:
+            for layer in embeddings:  # On a CPU, a dense gradient of nearly all zeros takes a tenth of a short pass.
+                layer.sparse = layer.weight.is_cpu and layer.weight.dtype == torch.float32
 
     def clip_gradient(self, max_norm: float, loss_scale: float = 1.0) -> float:
         """Clip the gradient's norm, and undo the loss scale. Returns the norm before clipping."""
@@ -168,7 +171,7 @@ class _Slot:
         assert parameter.grad is not None
         gradient, parameter.grad = local(parameter.grad), None
         if self._sums_on_device:
-            self.gradient = gradient.float() if self.gradient is None else self.gradient.add_(gradient)
+            self.gradient = gradient.to_dense().float() if self.gradient is None else self.gradient.add_(gradient)
         else:
             self._download(gradient, add=self.gradient is not None)
 

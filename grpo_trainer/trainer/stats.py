@@ -14,6 +14,8 @@ class PassStats:
     loss_tokens: int = 0
     """Those that had a backward pass too."""
     loss: float = 0.0
+    entropy_tokens: float = 0.0
+    """The scored ones, and those of tied groups that they stand for."""
     entropy_sum: float = 0.0
     metric_sums: dict[str, float] = field(default_factory=dict)
     """Of the loss's own metrics."""
@@ -41,6 +43,7 @@ class PassStats:
             "scored_tokens",
             "loss_tokens",
             "loss",
+            "entropy_tokens",
             "entropy_sum",
             "tokens_without_logprob",
             "gap_tokens",

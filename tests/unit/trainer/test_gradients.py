@@ -57,6 +57,18 @@ def test_the_gradient_is_the_naive_one_however_the_step_is_cut(family, max_token
     assert (ours - naive).norm() < 1e-5 * naive.norm()
 
 
+@pytest.mark.parametrize("tied_head", [False, True])
+@pytest.mark.parametrize("max_tokens", [70, 10_000])
+def test_an_embeddings_sparse_gradient_adds_up_to_the_naive_one(tied_head, max_tokens):
+    model = random_model("llama", tie_word_embeddings=tied_head)
+    groups = step_groups(model)
+    naive = naive_gradient(model, groups)
+    learner = learner_of(model, micro_batch_tokens=max_tokens, max_grad_norm=1e9)
+    learner.forward_backward(*samples_of(groups, learner._options), 1)
+    assert model.get_input_embeddings().sparse
+    assert distance(torch.cat([each.gradient.flatten() for each in learner.optimizer._slots.values()]), naive) < 1e-5
+
+
 def test_dppos_gradient_is_the_naive_one():
     def gain(now, old, advantage):
         moved_its_way = (now.exp() - math.exp(old)) * advantage.sign()
@@ -116,11 +128,24 @@ def test_the_gap_covers_tied_groups_and_only_the_current_version():
     model = random_model("llama")
     groups = step_groups(model, noise=0)
     assert our_pass(model, groups).gap_max < 1e-5
-    groups[2].inference_logprobs[1][-1] -= 0.25
+    for logprobs in groups[2].inference_logprobs:
+        logprobs[-1] -= 0.25
     assert our_pass(model, groups).gap_max == pytest.approx(0.25, abs=1e-5)
     groups[2].weight_version = WeightVersion("attempt", 3)
     assert our_pass(model, groups).gap_max < 1e-5
     assert our_pass(model, groups, version=None).gap_tokens == 0
+
+
+def test_one_tied_answer_in_eight_is_measured_and_stands_for_the_rest_in_the_entropy():
+    model, rng = random_model("llama"), random.Random(0)
+    mixed, tied = sampled_group(model, rng, [0.0, 1.0], noise=0), sampled_group(model, rng, [1.0] * 2, noise=0)
+    tied.generation_params["temperature"] = 0.05  # So that its entropy is unlike the other's.
+    for name in ("tokens", "masks", "scores", "inference_logprobs"):
+        setattr(tied, name, getattr(tied, name)[:1] * 16)
+    stats, whole = our_pass(model, [mixed, tied]), our_pass(model, [mixed, tied], entropy_coef=0.1)
+    assert stats.scored_tokens - stats.loss_tokens == (stats.tokens - stats.loss_tokens) / 8
+    assert whole.scored_tokens == whole.tokens
+    assert stats.entropy_sum / stats.entropy_tokens == pytest.approx(whole.entropy_sum / whole.tokens)
 
 
 def test_without_sampler_logprobs_the_ratio_is_one_and_there_is_no_gap():
@@ -131,7 +156,7 @@ def test_without_sampler_logprobs_the_ratio_is_one_and_there_is_no_gap():
     for group in groups[1:]:
         group.inference_logprobs = per_sequence(group, [1.0] * 4)
     stats = our_pass(model, groups)
-    assert (stats.gap_tokens, stats.tokens_without_logprob) == (0, stats.tokens)
+    assert (stats.gap_tokens, stats.tokens_without_logprob) == (0, stats.scored_tokens)
     assert (gradient(model) - naive).norm() < 1e-4 * naive.norm()
 
 
