@@ -28,7 +28,7 @@ class Truncation(NamedTuple):
         """From a group's settings. A value that no sampler cuts by, such as a top-k of -1 or None, cuts nothing."""
 
         def between_0_and(name: str, high: float) -> Any:
-            value = sampling.get(name)
+            value: Any = sampling.get(name)
             return value if type(value) in (int, float) and 0 < value <= high else cls._field_defaults[name]
 
         return cls(between_0_and("min_p", 1), int(between_0_and("top_k", 2**31)), between_0_and("top_p", 1))
