@@ -1,62 +1,156 @@
-"""grpo-run beside TRL's GRPOTrainer, on SmolLM2-135M in float32: 4 prompts x 8 samples, 16 new tokens, staleness 0."""
+"""grpo-run beside TRL's GRPOTrainer at its best, on SmolLM2-135M in float32, at staleness 0.
 
+`speed` times steps, `learning` gives the reward that each gains a step, and `accuracy` the time from the command to 0.7
+on held-out sums.
+"""
+
+import json
+import os
 import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from statistics import fmean, stdev
-from typing import Literal
+from statistics import fmean, median, stdev
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+from unittest.mock import patch
 
 import tyro
-from measuring import NEVER_TIED, SMOL, Run, grpo_run, watched
+from measuring import NEVER_TIED, SMOL, WARM_UP_STEPS, Failed, Run, Until, grpo_run, processor, watched
+from shapes import GROUP_SIZE, LORA_RANK, MAX_LENGTH, shape_of
 
 from grpo_trainer.launcher.role_configs import KEEP_FREED_MEMORY
+from grpo_trainer.model.cpu_linear import prefers_onednn
 
 SPEED_LR = 1e-6
 """So low that neither side's answers get shorter while it is timed."""
 LEARNING_LR = 2e-5
+TARGET_ACCURACY = 0.7
+EVAL_INTERVAL = 3
+MOST_STEPS = 60
+SEEDS = range(3)
 
 
-def ours(engine: str, steps: int, lr: float, seed: int, tied: bool) -> Run:
-    work = {"batch_size": 4, "gradient_accumulation_steps": 8, "max_new_tokens": 16, "max_staleness": 0}
-    reward = "last_number" if tied else NEVER_TIED
-    return grpo_run(model=SMOL, engine=engine, training_steps=steps, lr=lr, seed=seed, reward=reward, **work)
+@dataclass(frozen=True)
+class Work:
+    """What both sides are asked to do."""
+
+    steps: int
+    lr: float = SPEED_LR
+    seed: int = 0
+    tied: bool = False
+    """Whether the reward is the plain one, under which groups may tie."""
+    gsm8k: Path | None = None
+    until: Until | None = None
+    """Of a record. With it, the held-out sums are evaluated."""
 
 
-def trl(micro_batch: int, steps: int, lr: float, seed: int, tied: bool, keeps_memory: bool = True) -> Run:
+Side = Callable[[Work], Run]
+
+
+def ours(engine: str, work: Work, private_kernel: bool = False, **flags: Any) -> Run:
+    shape = shape_of(work.gsm8k)
+    flags = {
+        "batch_size": shape.prompts,
+        "gradient_accumulation_steps": GROUP_SIZE,
+        "max_new_tokens": shape.new_tokens,
+        "seq_len": MAX_LENGTH,
+        "max_staleness": 0,
+        "reward": "last_number" if work.tied else NEVER_TIED,
+        **({"weight_bridge_mode": "lora_only", "lora_r": LORA_RANK} if shape.lora else {}),
+        **({"eval_limit": 100, "eval_interval": EVAL_INTERVAL} if work.until else {}),
+    } | flags
+    with TemporaryDirectory() as folder, patch.dict(os.environ, GRPO_ONEDNN=str(int(private_kernel))):
+        if work.gsm8k:
+            flags["data"] = Path(folder, "rows.jsonl")
+            flags["data"].write_text("\n".join(map(json.dumps, shape.rows)))
+        settings = {"model": SMOL, "engine": engine, "training_steps": work.steps, "lr": work.lr, "seed": work.seed}
+        return grpo_run(work.until, **settings | flags)
+
+
+def trl(micro_batch: int, work: Work, keeps_memory: bool = True, **flags: Any) -> Run:
     """`keeps_memory` gives it the allocator's settings that grpo-run gives our trainer."""
-    flags = [f"--steps={steps}", f"--lr={lr}", f"--seed={seed}", f"--micro-batch={micro_batch}", f"--tied={tied}"]
+    flags |= {"steps": work.steps, "lr": work.lr, "seed": work.seed, "micro_batch": micro_batch, "tied": work.tied}
+    flags |= {"gsm8k": work.gsm8k, "eval_interval": EVAL_INTERVAL if work.until else 0}
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     variables = [f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items() if keeps_memory]
-    return watched(["env", *variables, sys.executable, str(Path(__file__).with_name("trl_run.py")), *flags])
+    return watched(["env", *variables, sys.executable, str(Path(__file__).with_name("trl_run.py")), *words], work.until)
 
 
-def show(name: str, run: Run) -> None:
-    figures = run.mean("time/step"), run.peak_pss / 1e9, run.mean("completion/length_mean")
-    print("{}: {:.2f} s a step, {:.2f} GB, {:.1f} tokens an answer".format(name, *figures), flush=True)
+def trl_set_ups(gsm8k: Path | None) -> dict[str, Side]:
+    """The second shape's logits and activations allow only smaller micro-batches."""
+    small, large = (2, 8) if gsm8k else (8, 32)
+    return {
+        f"TRL, micro-batches of {small}, glibc's usual allocator": partial(trl, small, keeps_memory=False),
+        f"TRL, micro-batches of {small}": partial(trl, small),
+        f"TRL, micro-batches of {large}": partial(trl, large),
+        "TRL, continuous batching": partial(trl, large, sampler="continuous"),
+        "TRL, vLLM colocated": partial(trl, large, sampler="colocate"),
+        "TRL, vLLM as a server": partial(trl, large, sampler="server"),
+    }
 
 
-def compare_speed(engines: tuple[str, ...], steps: int) -> None:
-    theirs = []
-    for size, keeps_memory in ((8, False), (8, True), (32, True)):
-        theirs.append(trl(size, steps, SPEED_LR, 0, False, keeps_memory))
-        show(f"TRL, micro-batches of {size}{', our allocator settings' * keeps_memory}", theirs[-1])
-    fastest, leanest = min(theirs, key=lambda each: each.mean("time/step")), min(each.peak_pss for each in theirs)
-    for engine in engines:
-        show(engine, run := ours(engine, steps, SPEED_LR, 0, tied=False))
-        print("  " + ", ".join(f"{part} {run.mean(f'time/{part}'):.2f} s" for part in ("wait", "train", "sync")))
-        print(f"  {fastest.mean('time/step') / run.mean('time/step'):.2f}x the steps a second of TRL's fastest")
-        print(
-            f"  {run.peak_pss / fastest.peak_pss:.2f} of its memory, and {run.peak_pss / leanest:.2f} of the leanest's"
+def try_trl(gsm8k: Path | None) -> dict[str, Run]:
+    """A short run of each set-up. It says which do not run here."""
+    runs = {}
+    for name, side in trl_set_ups(gsm8k).items():
+        try:
+            runs[name] = side(Work(WARM_UP_STEPS + 2, gsm8k=gsm8k))
+            show(name, [runs[name]])
+        except Failed as failure:
+            errors = [line for line in str(failure).splitlines() if "Error" in line] or ["no error was named"]
+            print(f"{name} does not run here: {errors[-1].strip()[:200]}", flush=True)
+    return runs
+
+
+def step_seconds(runs: list[Run]) -> float:
+    return median(each.mean("time/step") for each in runs)
+
+
+def peak_gb(runs: list[Run]) -> float:
+    return median(each.peak_pss for each in runs) / 1e9
+
+
+def show(name: str, runs: list[Run]) -> None:
+    tokens = fmean(each.mean("completion/length_mean") for each in runs)
+    print(
+        f"{name}: {step_seconds(runs):.2f} s a step, {peak_gb(runs):.2f} GB, {tokens:.1f} tokens an answer", flush=True
+    )
+
+
+def compare_speed(engines: tuple[str, ...], steps: int, rounds: int, gsm8k: Path | None) -> None:
+    """The sides take turns, so that a change in the machine's speed meets them all."""
+    tried = try_trl(gsm8k)
+    fastest = min(tried, key=lambda name: step_seconds([tried[name]]))
+    leanest = min(peak_gb([each]) for each in tried.values())
+    sides: dict[str, Side] = {engine: partial(ours, engine) for engine in engines}
+    if prefers_onednn():
+        sides |= {f"{each}, with the private kernel": partial(ours, each, private_kernel=True) for each in engines}
+    if gsm8k and "vllm" in engines:
+        sides["vllm, all weights"] = partial(ours, "vllm", weight_bridge_mode="shared_vllm")
+    runs: dict[str, list[Run]] = {name: [] for name in (fastest, *sides)}
+    for seed in range(rounds):
+        for name, side in ({fastest: trl_set_ups(gsm8k)[fastest]} | sides).items():
+            runs[name].append(side(Work(steps, seed=seed, gsm8k=gsm8k)))
+    print(f"The median of {rounds}:")
+    show(fastest, runs[fastest])
+    for name in sides:
+        show(name, own := runs[name])
+        parts = (
+            f"{part} {median(each.mean(f'time/{part}') for each in own):.2f} s" for part in ("wait", "train", "sync")
         )
+        print(f"  {', '.join(parts)}; {step_seconds(runs[fastest]) / step_seconds(own):.2f}x TRL's fastest")
+        shares = peak_gb(own) / peak_gb(runs[fastest]), peak_gb(own) / leanest
+        print("  {:.2f} of its memory, and {:.2f} of the leanest's".format(*shares))
 
 
-def compare_learning(engines: tuple[str, ...], steps: int) -> None:
+def compare_learning(sides: dict[str, Side], steps: int) -> None:
     """On the plain reward, as noise in tied groups would be learned from."""
-    for name in (*engines, "TRL"):
+    for name, side in sides.items():
         gains = []
-        for seed in range(3):
-            run = (
-                trl(8, steps, LEARNING_LR, seed, True) if name == "TRL" else ours(name, steps, LEARNING_LR, seed, True)
-            )
-            rewards = [each["reward/mean"] for each in run.steps]
+        for seed in SEEDS:
+            rewards = [each["reward/mean"] for each in side(Work(steps, LEARNING_LR, seed, tied=True)).steps]
             first, last = fmean(rewards[:3]), fmean(rewards[-3:])
             gains.append((last - first) / (steps - 3))
             print(f"  {name}, seed {seed}: {first:.2f} to {last:.2f}", flush=True)
@@ -64,13 +158,46 @@ def compare_learning(engines: tuple[str, ...], steps: int) -> None:
         print(f"{name}: reward gained a step {fmean(gains):.3f} +- {stdev(gains):.3f} ({listed})", flush=True)
 
 
+def compare_time_to_accuracy(sides: dict[str, Side], lr: float) -> None:
+    """Each side's evaluations are part of its time."""
+
+    def has_arrived(record: dict[str, Any]) -> bool:
+        return (record.get("eval/accuracy") or 0) >= TARGET_ACCURACY
+
+    seconds: dict[str, list[float]] = {name: [] for name in sides}
+    for seed in SEEDS:
+        for name, side in sides.items():
+            run = side(Work(MOST_STEPS, lr, seed, tied=True, until=has_arrived))
+            step = next((each["step"] for each in run.steps if has_arrived(each)), None)
+            seconds[name].append(run.seconds if step else float("inf"))
+            print(f"  {name}, seed {seed}: {run.seconds:.0f} s, {f'at step {step}' if step else 'never'}", flush=True)
+    for name, own in seconds.items():
+        print(f"{name}: {median(own):.0f} s, {median(seconds['TRL']) / median(own):.2f}x TRL")
+
+
 def main(
-    what: Literal["speed", "learning"],
+    what: Literal["speed", "learning", "accuracy"],
     /,
     engines: tuple[str, ...] = ("transformers", "vllm"),
-    steps: int = 10,
+    steps: int = 6,
+    rounds: int = 3,
+    gsm8k: Path | None = None,
+    lr: float = LEARNING_LR,
 ) -> None:
-    (compare_speed if what == "speed" else compare_learning)(engines, steps)
+    """
+    Args:
+        gsm8k: For `speed`: the folder of GSM8K's train.jsonl, for the second shape.
+        lr: For `accuracy`, on both sides.
+    """
+    print(f"On {processor()}")
+    if what == "speed":
+        return compare_speed(engines, steps, rounds, gsm8k)
+    sides: dict[str, Side] = {engine: partial(ours, engine) for engine in engines}
+    if what == "learning":
+        return compare_learning(sides | {"TRL": partial(trl, 8)}, max(steps, 10))
+    tried = try_trl(None)
+    fastest = min(tried, key=lambda name: step_seconds([tried[name]]))
+    compare_time_to_accuracy(sides | {"TRL": trl_set_ups(None)[fastest]}, lr)
 
 
 if __name__ == "__main__":

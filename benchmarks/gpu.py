@@ -1,4 +1,4 @@
-"""The trainer's speed and memory, and each bridge's pause, on a random model of Qwen3-0.6B's shape.
+"""The trainer's speed and memory, each bridge's pause, and a whole loop, on a random model of Qwen3-0.6B's shape.
 
 It downloads nothing. prime-rl gives 11,900 tokens a second on an H100, at 16k tokens a sequence. That figure is with
 recomputation, so only a run with --gradient-checkpointing is comparable.
@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 import tyro
+from measuring import NEVER_TIED, WARM_UP_STEPS, grpo_run
 from stepping import learn
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen3Config
 
@@ -62,17 +63,21 @@ def random_group(model: PreTrainedModel, prompt_tokens: int, answer_tokens: rang
     return PostedGroup(tokens=[prompt + each for each in answers], masks=masks, scores=[0.0, 1.0] * (GROUP_SIZE // 2))
 
 
-def work_of(model: PreTrainedModel, groups: list[PostedGroup], config: TrainConfig) -> tuple[int, int]:
-    """The tokens that go through the model, and their FLOPs. What is masked, or computed again, does not count."""
+def work_of(model: PreTrainedModel, weights: int, groups: list[PostedGroup], config: TrainConfig) -> tuple[int, int]:
+    """The tokens that go through the model, and their FLOPs. What is masked, or computed again, does not count.
+
+    `weights` is the number of values in the layers' matrices.
+    """
     by_group = [[episode.samples[0] for episode in to_group(group).episodes] for group in groups]
     packs = [pack for samples in by_group for pack in packs_of(samples, config.token_budget)]
     shape = model.config
     tokens = sum(len(each.tokens) for each in packs)
-    layers = tokens * sum(each.weight.numel() for each in linear_layers(model).values())
+    layers = tokens * weights
     head = sum(len(each.predictors) for each in packs) * shape.vocab_size * shape.hidden_size
     pairs = sum(position + 1 for each in packs for position in each.positions)
     attention = 2 * pairs * shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
-    return tokens, 6 * (layers + head + attention)
+    # Frozen weights have no gradient to compute. The adapter's own products are left out.
+    return tokens, (4 if config.uses_lora else 6) * (layers + head) + 6 * attention
 
 
 def matrix_product_tflops(device: torch.device, dtype: torch.dtype) -> float:
@@ -96,19 +101,29 @@ def peak_bytes(device: torch.device) -> int:
     return peak
 
 
-def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> None:
-    """Whole steps, the optimizer's included. The first of each kind warms up."""
-    device, length = default_device(), config.seq_len
-    model = load_model(config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device)
-    peak = peak_tflops or matrix_product_tflops(device, model.dtype)
+def announce(config: TrainConfig, peak_tflops: float | None) -> float:
+    """Say what is measured on. Returns the peak that shares are of."""
+    device = default_device()
+    dtype = getattr(torch, config.serving.dtype_on(device.type))
+    peak = peak_tflops or matrix_product_tflops(device, dtype)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     source = "as given" if peak_tflops else "by a matrix product"
-    print(f"Measured on {name}, in {model.dtype}; peak {peak:.3g} TFLOP/s, {source}")
+    print(f"Measured on {name}, in {dtype}; peak {peak:.3g} TFLOP/s, {source}")
     if config.gradient_checkpointing:
         print("With recomputation, as prime-rl's 11,900 tokens/s are (an H100, sequences of 16,384 tokens)")
     else:
         print("Without recomputation, so not comparable with prime-rl's figure; add --gradient-checkpointing for that")
-    learner = Learner.create(Model(ModelSpec(config.model_name, dtype_name(model.dtype)), Ranks(device), model), config)
+    return peak
+
+
+def time_trainer(config: TrainConfig, steps: int, peak: float) -> None:
+    """Whole steps, the optimizer's included. The first of each kind warms up."""
+    device, length = default_device(), config.seq_len
+    model = load_model(config.model_name, getattr(torch, config.serving.dtype_on(device.type)), device)
+    weights = sum(each.weight.numel() for each in linear_layers(model).values())
+    spec = ModelSpec(config.model_name, dtype_name(model.dtype), config.lora if config.uses_lora else None)
+    learner = Learner.create(Model(spec, Ranks(device), model), config)
+    print("With LoRA:" if config.uses_lora else "With all weights trained:")
     longest = length // 2 // GROUP_SIZE
     kinds = {
         f"sequences of up to {length}": (1, range(length - length // 16, length)),
@@ -121,7 +136,7 @@ def time_trainer(config: TrainConfig, steps: int, peak_tflops: float | None) -> 
             learn(learner, config, step, [group])
             synchronize(device)
             seconds.append(time.perf_counter() - started)
-        (tokens, flops), took = work_of(model, groups[1:], config), sum(seconds[1:])
+        (tokens, flops), took = work_of(model, weights, groups[1:], config), sum(seconds[1:])
         share, gigabytes = flops / took / peak / 1e12, peak_bytes(device) / 1e9
         print(f"{kind:<28} {tokens / took:8.0f} tokens/s  {share:6.1%} of peak  {gigabytes:5.1f} GB at most")
 
@@ -138,6 +153,24 @@ def time_bridge(name: str, config: TrainConfig, steps: int) -> None:
     pause = statistics.median(each.pause_seconds for each in reports[1:])
     sync = statistics.median(each.sync_seconds for each in reports[1:])
     print(f"{name:<28} pause {pause:7.3f} s  sync {sync:7.3f} s  {reports[-1].sent_bytes / 1e6:7.1f} MB sent")
+
+
+def time_loop(config: TrainConfig, steps: int, new_tokens: int) -> None:
+    """grpo-run on the embedded engine, in single-copy. A random model hardly ever ends an answer itself."""
+    prompts = 8
+    run = grpo_run(
+        model=config.model_name,
+        engine="transformers",
+        reward=NEVER_TIED,
+        training_steps=WARM_UP_STEPS + steps,
+        batch_size=prompts,
+        gradient_accumulation_steps=GROUP_SIZE,
+        max_new_tokens=new_tokens,
+        max_staleness=0,
+    )
+    speed = prompts * GROUP_SIZE * run.mean("completion/length_mean") / run.mean("time/step")
+    parts = ", ".join(f"{part} {run.mean(f'time/{part}'):.2f} s" for part in ("wait", "train", "sync"))
+    print(f"{'a whole loop':<28} {speed:8.0f} tokens/s sampled and trained on  ({parts})")
 
 
 def free_memory() -> None:
@@ -175,7 +208,11 @@ def main(
             training_steps=steps + 1,
             gradient_checkpointing=gradient_checkpointing,
         )
-        time_trainer(config, steps, peak_tflops)
+        peak = announce(config, peak_tflops)
+        for mode in ("none", "lora_only"):
+            time_trainer(config.with_flags(weight_bridge_mode=mode), steps, peak)
+            free_memory()
+        time_loop(config, steps, 16 if tiny else 256)
         if served := [each for each in bridges if each != "restart"]:
             with serving(server_for(config, config.vllm_port), folder / "logs"):
                 for name in served:

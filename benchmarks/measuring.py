@@ -1,11 +1,14 @@
 """What several benchmarks share: running a command while watching its memory, and made-up groups."""
 
 import json
+import os
 import random
+import re
 import subprocess
 import sys
 import time
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,12 +25,20 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NEVER_TIED = f"{__file__}:never_tied"
 WARM_UP_STEPS = 2
 
+Until = Callable[[dict[str, Any]], bool]
+
+
+class Failed(SystemExit):
+    """A command's failure, with the end of its output."""
+
 
 @dataclass
 class Run:
     steps: list[dict[str, Any]]
     pss_by_step: dict[int, int]
     """The peak of all its processes together, by the number of steps done."""
+    seconds: float
+    """From the command to its end, or to the record that it was run `until`."""
 
     def mean(self, key: str) -> float:
         return fmean(each[key] for each in self.steps[WARM_UP_STEPS:])
@@ -42,24 +53,43 @@ def never_tied(completion: str, answer: str) -> float:
     return last_number(completion, answer) + (zlib.crc32(completion.encode()) / 2**32 + random.random()) / 100
 
 
-def grpo_run(**flags: Any) -> Run:
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
-    return watched([sys.executable, "-m", "grpo_trainer.cli", "run", "--eval-limit=0", *words])
+def grpo_run(until: Until | None = None, **flags: Any) -> Run:
+    words = [f"--{name.replace('_', '-')}={value}" for name, value in ({"eval_limit": 0} | flags).items()]
+    return watched([sys.executable, "-m", "grpo_trainer.cli", "run", *words], until)
 
 
-def watched(command: list[str]) -> Run:
+def watched(command: list[str], until: Until | None = None) -> Run:
     """It is given --save-path, and must write a line for each step to metrics.jsonl there."""
     with TemporaryDirectory() as folder, open(Path(folder, "log"), "w+") as log:
-        metrics, peaks = Path(folder, "run/metrics.jsonl"), dict[int, int]()
+        metrics, peaks, started = Path(folder, "run/metrics.jsonl"), dict[int, int](), time.monotonic()
         process = psutil.Popen([*command, f"--save-path={metrics.parent}"], stdout=log, stderr=subprocess.STDOUT)
-        while process.poll() is None:
-            done = metrics.read_bytes().count(b"\n") if metrics.exists() else 0
-            began = time.monotonic()
-            peaks[done] = max(peaks.get(done, 0), _pss(process))
-            time.sleep(max(0.2, 15 * (time.monotonic() - began)))  # Reading it takes time from what is measured.
-        if process.returncode:
-            raise SystemExit(Path(log.name).read_text()[-3000:])
-        return Run(list(map(json.loads, metrics.read_text().splitlines())), peaks)
+        try:
+            while process.poll() is None:
+                records = _records(metrics)
+                if until and any(map(until, records)):
+                    break
+                began = time.monotonic()
+                peaks[len(records)] = max(peaks.get(len(records), 0), _pss(process))
+                time.sleep(max(0.2, 15 * (time.monotonic() - began)))  # Reading it takes time from what is measured.
+            if process.poll():
+                raise Failed(Path(log.name).read_text()[-3000:])
+            return Run(_records(metrics), peaks, time.monotonic() - started)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                process.wait()
+
+
+def processor() -> str:
+    """Its name, with the family and model that a virtual machine's name leaves out, and the cores that we may use."""
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.M))
+    kind = f"family {fields.get('cpu family')}, model {fields.get('model')}"
+    return f"{len(os.sched_getaffinity(0))} cores of {fields.get('model name')} ({kind})"
+
+
+def _records(path: Path) -> list[dict[str, Any]]:
+    *whole_lines, _ = path.read_text().split("\n") if path.exists() else [""]
+    return list(map(json.loads, whole_lines))
 
 
 def random_groups(count: int, seed: int = 0, prompt_tokens: int = 40, answer_tokens: int = 16) -> list[PostedGroup]:

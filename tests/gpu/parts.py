@@ -48,14 +48,14 @@ PARTS = {
         figures_from="Python ",
     ),
     "benchmark": Part(
-        "The trainer's speed and memory, and each bridge's pause",
+        "The trainer's speed and memory, a whole loop, and each bridge's pause",
         [sys.executable, "benchmarks/gpu.py", "--gradient-checkpointing"],
         on_cpu=["--tiny"],
         skipped_on_cpu="the real shape, as a CPU has time only for a tiny one",
         figures_from="Measured on ",
     ),
     "kernels": Part(
-        "CUDA graphs and FlexAttention, against the plain paths",
+        "CUDA graphs, FlexAttention and fused layers, against the plain paths",
         [*_PYTEST, "tests/gpu/test_speed.py"],
         on_gpu=["--numprocesses", "4"],  # Most of its time goes into compiling.
     ),
