@@ -22,6 +22,8 @@ from grpo_trainer.config.derived import part
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.flags import parse
 from grpo_trainer.config.roles import RunConfig, ServeConfig, TrainConfig
+from grpo_trainer.config.sft import DemonstrationOptions
+from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.launcher.layout import lay_out
 from grpo_trainer.net.ports import free_ports
 from tests.support.roles import BIN, DEADLINE_SECONDS, ROOT
@@ -100,7 +102,8 @@ def recipe(path):
         ranks = int(trainer.torchrun_ranks or len(trainer.visible_gpus.split(",")))
     else:
         run = calls["grpo-run"].config if calls else parse(RunConfig, "grpo-run", ["--config", str(ROOT / path)])
-        train = part(TrainConfig, run, **vars(EngineOptions()), atropos_url="http://127.0.0.1:8000", vllm_port=9001)
+        others = vars(EngineOptions()) | vars(DemonstrationOptions()) | vars(DataOptions())
+        train = part(TrainConfig, run, **others, atropos_url="http://127.0.0.1:8000", vllm_port=9001)
         serve = part(
             ServeConfig, run, enable_lora=run.uses_lora, max_lora_rank=run.lora.lora_r if run.uses_lora else None
         )

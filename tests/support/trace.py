@@ -30,7 +30,7 @@ from grpo_trainer.model.logprobs import Scorer
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.packing import packs_of
 from grpo_trainer.model.spec import ModelSpec
-from grpo_trainer.trainer import learner
+from grpo_trainer.trainer import frozen, learner
 from grpo_trainer.wire.episodes import Sample
 
 
@@ -157,7 +157,7 @@ def traced_peak(folder, config, ranks=1, shares_weights=False, sums_on_device=Tr
             patch.object(flex, "_kernel", lambda *_, **__: fused_attention),
             patch("torch.nn.functional.scaled_dot_product_attention", fused_attention),
             patch.object(Scorer, "_agrees", lambda *_: True),
-            patch.object(learner, "load_base", lambda *_: model()),
+            patch.object(frozen, "load_base", lambda *_: model()),
             patch.object(torch.nn.Module, "to", converted),
             patch.object(torch.UntypedStorage, "resize_", metered_resize),
         ):
