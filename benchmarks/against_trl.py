@@ -63,8 +63,8 @@ def ours(engine: str, work: Work, private_kernel: bool = False, **flags: Any) ->
     } | flags
     with TemporaryDirectory() as folder, patch.dict(os.environ, GRPO_ONEDNN=str(int(private_kernel))):
         if work.gsm8k:
-            flags["data"] = Path(folder, "rows.jsonl")
-            flags["data"].write_text("\n".join(map(json.dumps, shape.rows)))
+            flags["data"] = rows = Path(folder, "rows.jsonl")
+            rows.write_text("\n".join(map(json.dumps, shape.rows)))
         settings = {"model": SMOL, "engine": engine, "training_steps": work.steps, "lr": work.lr, "seed": work.seed}
         return grpo_run(work.until, **settings | flags)
 

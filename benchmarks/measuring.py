@@ -53,7 +53,7 @@ def never_tied(completion: str, answer: str) -> float:
     return last_number(completion, answer) + (zlib.crc32(completion.encode()) / 2**32 + random.random()) / 100
 
 
-def grpo_run(until: Until | None = None, **flags: Any) -> Run:
+def grpo_run(until: Until | None = None, /, **flags: Any) -> Run:
     words = [f"--{name.replace('_', '-')}={value}" for name, value in ({"eval_limit": 0} | flags).items()]
     return watched([sys.executable, "-m", "grpo_trainer.cli", "run", *words], until)
 

@@ -80,7 +80,7 @@ def sampling_by(sampler: Sampler) -> Iterator[dict[str, Any]]:
         return
     port, group_port = free_ports(2)
     flags = [f"--model={SMOL}", f"--host={LOOPBACK}", f"--port={port}", "--dtype=float32", "--enforce-eager"]
-    command = [Path(sys.executable).with_name("trl"), "vllm-serve", *flags, f"--max-model-len={MAX_LENGTH}"]
+    command = [str(Path(sys.executable).with_name("trl")), "vllm-serve", *flags, f"--max-model-len={MAX_LENGTH}"]
     with subprocess.Popen(command) as server:
         try:
             yield settings | {"vllm_server_base_url": f"http://{LOOPBACK}:{port}", "vllm_group_port": group_port}
