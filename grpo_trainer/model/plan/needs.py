@@ -147,14 +147,14 @@ class Trainer:
         kept = shape.layers * (state if recomputes else layer)
         head_gradient = shape.vocab * shape.hidden * width * self._trains_embedding
 
-        logits = min(LOGITS_PER_CHUNK, tokens * shape.vocab) * (22 if self.options.learning.entropy_coef else 14)
+        logits = min(LOGITS_PER_CHUNK, tokens * shape.vocab) * 12  # Three float32 copies.
         in_head = (
             kept
             + tokens * shape.hidden * (4 + width * (3 if full else 1))
             + max(logits + head_gradient, 3 * head_gradient)
         )
         scratch = 2 * state + 2 * tokens * max(shape.mlp_width * width, 8 * shape.hidden)
-        scratch += shape.expanded_layer_bytes(width)
+        scratch = max(scratch, shape.expanded_layer_bytes(width))  # By then, some of the layer's tensors are free.
         in_layer = kept + layer * recomputes + scratch + head_gradient * (shape.tied_head or self.ranks > 1)
         if self.ranks == 1 or shape.in_four_bits:
             return max(in_head, in_layer)

@@ -179,14 +179,14 @@ def test_a_4_bit_base_fits_where_16_bits_do_not(planned, size, gigabytes):
 
 def test_vllm_gets_a_smaller_batch_only_where_nothing_else_fits_and_none_is_given(planned):
     for gigabytes, flags, expected in [
-        (8, "", ("--max-num-seqs=64",)),
+        (7.7, "", ("--max-num-seqs=64",)),
         (12, "", ()),
         (8, "--max-num-seqs 32", ("--max-num-seqs", "32")),
     ]:
         found = planned("3B", gigabytes, f"{QLORA} {flags}")
         server = role_configs(found.config, lay_out(found.config, ["0"]), found.plan)["serve"]
         assert found.plan.fits and server.load_in_4bit and server.serving.vllm_args == expected
-    assert not planned("3B", 8, f"{QLORA} --max-num-seqs 256").plan.fits
+    assert not planned("3B", 7.7, f"{QLORA} --max-num-seqs 256").plan.fits
 
 
 def test_every_rank_holds_a_whole_4_bit_base_and_a_dequantised_fp8_one_in_16_bits(planned, shape, tmp_path):
