@@ -38,7 +38,7 @@ roles_taking() {
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \
         --reward | --reward-weights | --grader-* | --group-size | --weight | --dynamic-sampling | --max-resamples | \
         --max-new-tokens | --max-prompt-tokens | --max-turns | --tools | --top-[kp] | --tool-timeout | --request-timeout | \
-        --env-args | --judge-* | \
+        --env-args | --judge-* | --prompt-selection | \
         --data-encoding | --prompt-format | --stop | \
         --agent | --agent-command | --max-agents) echo env ;;
     --engine | --dtype | --max-model-len | --tensor-parallel-size | --*gpu-memory-utilization | --vllm-gpu | \

@@ -228,8 +228,8 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
         in_range(self, "max_restarts", low=0)
         in_range(self, "epochs", low=0, above=True)
         require(
-            self.epochs is None or not (self.extra_envs or self.dynamic_sampling),
-            "--epochs cannot count steps with --extra-envs or --dynamic-sampling",
+            self.epochs is None or not (self.extra_envs or self.dynamic_sampling or self.selects_prompts),
+            "--epochs cannot count steps with --extra-envs, --dynamic-sampling or --prompt-selection informative",
             "give --training-steps",
             code="flags_conflict",
         )
@@ -251,6 +251,13 @@ class RunConfig(RoutingOptions, GroupOptions, TrainingOptions, ModelOptions):
         _require_use_for_groups_of_one(self)
         _require_temperature_for_teacher(self, self.sampling.temperature)
         _refuse_choice_by_reward(self)
+        require(
+            self.learning.algorithm == "grpo" or not self.selects_prompts,
+            f"--prompt-selection informative avoids tied groups, from which --algorithm {self.learning.algorithm} "
+            "learns as from any",
+            "leave it out",
+            code="flags_conflict",
+        )
         in_range(self, "num_servers", low=1, high=256)
         _require_bridge_for(self, self.num_servers)
         require(

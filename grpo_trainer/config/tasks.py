@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from tyro.conf import Suppress
@@ -212,6 +212,9 @@ class GroupOptions(TaskOptions):
     """Replace a tied group with one for the next prompt."""
     max_resamples: int = 8
     """How often, before a tied group is posted after all."""
+    prompt_selection: Literal["uniform", "informative"] = "uniform"
+    """informative learns from each problem's history which will tie, and from the second epoch on samples those less
+    often. The training reward is then no measure of progress."""
     dry_run: bool = False
     """Print a few prompts, answers and rewards, and train nothing."""
 
@@ -224,5 +227,15 @@ class GroupOptions(TaskOptions):
             "leave it out",
             code="flags_conflict",
         )
+        require(
+            self.group_size > 1 or not self.selects_prompts,
+            "--prompt-selection informative would find every problem tied, with --group-size 1",
+            "leave it out",
+            code="flags_conflict",
+        )
         in_range(self, "weight", low=0.01, high=1e9)
         in_range(self, "max_resamples", low=1)
+
+    @property
+    def selects_prompts(self) -> bool:
+        return self.prompt_selection == "informative"

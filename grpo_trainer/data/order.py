@@ -10,8 +10,13 @@ from grpo_trainer.wire.problems import Problem
 
 def problem_at(problems: Sequence[Problem], seed: int, index: int) -> Problem:
     """The problem at this place in the order of a seed. Indices go on counting through the epochs."""
-    epoch, place = divmod(index, len(problems))
-    return problems[_shuffled(seed, epoch, len(problems))[place]]
+    return problems[row_at(len(problems), seed, index)]
+
+
+def row_at(count: int, seed: int, index: int) -> int:
+    """Which of `count` problems that is."""
+    epoch, place = divmod(index, count)
+    return _shuffled(seed, epoch, count)[place]
 
 
 @lru_cache(2)

@@ -19,6 +19,7 @@ from grpo_trainer.data.order import problem_at
 from grpo_trainer.envs.evaluation import shaping_flags
 from grpo_trainer.envs.prompts import PromptTooLong
 from grpo_trainer.envs.runner import LENGTH_REMEDY, MAX_GROUPS_IN_FLIGHT, EpisodeRunner
+from grpo_trainer.envs.selection import Selection
 from grpo_trainer.envs.task import Task
 from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
@@ -91,12 +92,13 @@ class SharedOrder:
 
 
 class GroupProducer:
-    """Finds the next group worth posting: it passes over prompts that are too long, and by choice tied groups."""
+    """Finds the next group worth posting: it passes over prompts that are too long, and by choice those that tie."""
 
     def __init__(self, options: GroupOptions, task: Task, runner: EpisodeRunner, session: ClientSession) -> None:
         self.order: Order = OwnOrder(task.train, options.sampling.seed, task.is_generated)
         if task.service and options.dataset.data_url:
             self.order = SharedOrder(AsyncClient(session, "grpo-data", options.dataset.data_url), task.service.seed)
+        self.selection = Selection(task) if options.selects_prompts else None
         self.last_problem: Problem | None = None
         self._options = options
         self._runner = runner
@@ -110,6 +112,8 @@ class GroupProducer:
         tied_at = []
         for _ in range(tries):
             group = await self._group_that_fits(used, max_token_len)
+            if self.selection:
+                self.selection.note(used, group)
             if not group.tied:
                 break
             tied_at.append(group.rewards[0])
@@ -120,9 +124,8 @@ class GroupProducer:
 
     async def _group_that_fits(self, used: DataIndices, max_token_len: int) -> Group:
         for _ in range(TOO_LONG_IN_A_ROW):
-            index, problem = await self.order.draw()
+            index, problem = await self._draw(used)
             self.last_problem, seed = problem, Random(f"{self.order.seed} sample {index}").getrandbits(48)
-            used.indices.append(index)
             try:
                 return await self._runner.scored_group(problem, self._options.group_size, seed, max_token_len)
             except PromptTooLong as error:
@@ -136,6 +139,13 @@ class GroupProducer:
             LENGTH_REMEDY,
             code="prompt_too_long",
         )
+
+    async def _draw(self, used: DataIndices) -> tuple[int, Problem]:
+        while True:
+            index, problem = await self.order.draw()
+            used.indices.append(index)
+            if not (self.selection and self.selection.passes_over(used)):
+                return index, problem
 
     def _explain(self, rewards: list[float]) -> None:
         self._given_up += 1
@@ -246,18 +256,26 @@ class QueueFiller:
         settings.instance = config.instance
         queue = await join(api, settings)
         try:
+            if (selection := self._producer.selection) and not config.dynamic_sampling:
+                run: wire.RunInfo = await api.call("GET", "/info", reply_type=wire.RunInfo)
+                selection.warn_if_idle(queue.last_step * run.batch_size // config.group_size)
             await self._work(queue)
         finally:
             await queue.leave()
 
     async def _work(self, queue: Queue) -> None:
+        selection = self._producer.selection
         async with asyncio.TaskGroup() as tasks:
             while True:
                 limit, seed = MAX_GROUPS_IN_FLIGHT - len(self._producing), self._producer.order.seed
                 state = list(self._producing), limit, self._evaluating, self._attempt, seed, bool(self._task.service)
-                work = await queue.reserve(wire.ReserveRequest(queue.env_id, *state))
+                work = await queue.reserve(
+                    wire.ReserveRequest(queue.env_id, *state, selection.data if selection else None)
+                )
                 if work.finished:
                     break
+                if work.group_ids and selection:
+                    selection.follow(work.tie_history)
                 if work.group_ids or work.evaluation_id:
                     self._runner.step, self._runner.max_steps = work.step, queue.last_step
                 if work.attempt not in (None, self._attempt):  # Its predecessor's groups would be dropped.

@@ -18,7 +18,7 @@ from grpo_trainer.base.logs import printable
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.health import Condition, Health, Role
 from grpo_trainer.runs.directory import Metrics
-from grpo_trainer.runs.progress import SKIPPED, duration, shown
+from grpo_trainer.runs.progress import SKIPPED, duration, has_biased_reward, shown
 
 RECENT_STEPS = 20
 _MOST_ROLE_ROWS = 8
@@ -203,6 +203,7 @@ class LiveView:
         return _joined(
             *(f"{count} of the last {len(recent)} steps {reason}" for reason, count in reasons.items()),
             failed and f"a grader failed on {failed:.1%}",
+            any(map(has_biased_reward, recent)) and "the reward is of selected prompts, and no measure of progress",
         )
 
     def _newest(self, key: str) -> Metrics:

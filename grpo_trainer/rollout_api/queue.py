@@ -18,6 +18,7 @@ from grpo_trainer.rollout_api.store import Deduplicator, Ledger, Store
 from grpo_trainer.wire.atropos import Post, PostedGroup, malformed, read_post, unfit_for
 from grpo_trainer.wire.problems import record_indices
 from grpo_trainer.wire.rollouts import Registration
+from grpo_trainer.wire.ties import record_outcomes
 from grpo_trainer.wire.weights import WeightVersion
 
 log = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class GroupQueue:
             ledger.run, ledger.finished, ledger.version = run, False, new
             ledger.step = ledger.published_step = run.starting_step
             ledger.data_positions = copy.deepcopy(run.data_positions)
+            ledger.tie_histories = copy.deepcopy(run.tie_histories)
             self._replay.clear()
             self._store.execute("UPDATE groups SET step = 0 WHERE replayed OR step < 0")
             self._store.execute("UPDATE groups SET step = NULL WHERE step > 0")
@@ -275,6 +277,7 @@ class GroupQueue:
                 return self._count_drop("stale")
         if group.draws:
             record_indices(ledger.data_positions, group.env_name or "", group.draws)
+            record_outcomes(ledger.tie_histories, group.draws.outcomes)
         row = (id_, _env_id(group), group.size, version and version.number, None, False)
         self._insert(row, Post(group, post.text).encode())
 

@@ -16,6 +16,7 @@ from grpo_trainer.rollout_api.status import CONTENT_TYPE, ForAnyone, why_no_batc
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire import rollouts as wire
 from grpo_trainer.wire.atropos import BatchReply, Post, PostedGroup, read_post, read_posts, size_problem
+from grpo_trainer.wire.ties import TieHistory
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
@@ -168,6 +169,8 @@ class ForEnvironments:
             work.evaluation_id = state.evaluation.id
             return None if request.evaluating == work.evaluation_id else work
         work.group_ids = [] if run.only_evaluates else state.pacing.reserve(producer, request.limit)
+        if request.selects_from is not None:
+            work.tie_history = ledger.tie_histories.get(request.selects_from, TieHistory())
         return work if work.group_ids else None
 
 

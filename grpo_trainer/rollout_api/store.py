@@ -16,6 +16,7 @@ from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.wire.atropos import Post
 from grpo_trainer.wire.problems import DataPosition
 from grpo_trainer.wire.rollouts import Registration
+from grpo_trainer.wire.ties import TieHistory
 from grpo_trainer.wire.weights import WeightVersion
 
 FORMAT_VERSION = 2
@@ -100,6 +101,8 @@ class Ledger(msgspec.Struct):
     environments_registered: int = 0
     data_positions: list[DataPosition] = []
     """The data position after the last accepted group, so that an environment that restarts repeats nothing."""
+    tie_histories: dict[str, TieHistory] = {}
+    """Likewise up to the last accepted group."""
 
 
 class Store:

@@ -20,6 +20,7 @@ from grpo_trainer.runs.checksums import CHECKSUMS_FILE, changed_file, is_listed
 from grpo_trainer.wire.episodes import Group
 from grpo_trainer.wire.problems import DataPosition, record_indices
 from grpo_trainer.wire.prompts import Prompting
+from grpo_trainer.wire.ties import TieHistory, record_outcomes
 from grpo_trainer.wire.weights import WeightVersion
 
 FORMAT_VERSION = 2
@@ -57,6 +58,8 @@ class Progress(msgspec.Struct, kw_only=True):
     loss_scale: float = 1.0
     dropped_groups: int = 0
     data_positions: list[DataPosition] = []
+    tie_histories: dict[str, TieHistory] = {}
+    """Like the positions, they hold exactly the groups that have been trained on."""
     prompting: Prompting = msgspec.field(default_factory=Prompting)
     """That of the last group."""
 
@@ -77,6 +80,7 @@ class Progress(msgspec.Struct, kw_only=True):
         for group in groups:
             if group.data_indices and not group.replayed:
                 record_indices(self.data_positions, group.env_name or "", group.data_indices)
+                record_outcomes(self.tie_histories, group.data_indices.outcomes)
                 with suppress(msgspec.ValidationError):  # Any client may post the field.
                     self.prompting = msgspec.convert(group.prompting, Prompting)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.runs.directory import Metrics
-from grpo_trainer.runs.progress import is_supervised
+from grpo_trainer.runs.progress import BIASED_REWARD, has_biased_reward, is_supervised
 from grpo_trainer.wire.episodes import Group
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,10 @@ class HealthMonitor:
             self._warn(rule, when + rule.finding.format(values[rule.metric]))
         for warning in self._faults_of_setup(groups, lacks_logprobs):
             self._warn(warning, warning)
+        if has_biased_reward(record):
+            self._warn(BIASED_REWARD, BIASED_REWARD)
+            if (algorithm := self._config.learning.algorithm) != "grpo":  # An environment cannot know that by itself.
+                self._warn("selection", f"--algorithm {algorithm} learns from ties too; leave out --prompt-selection")
 
     def _warn(self, kind: Rule | str, warning: str) -> None:
         if kind not in self._said:

@@ -10,6 +10,15 @@ SKIPPED = {
     "agrees": "skipped: the student agrees with the teacher",
     "not_finite": "skipped: the gradient is not finite",
 }
+BIASED_REWARD = (
+    "--prompt-selection informative favours the problems that are solved only sometimes, so the training reward is no "
+    "measure of progress; go by the held-out accuracy"
+)
+
+
+def has_biased_reward(metrics: dict[str, Any]) -> bool:
+    """True for the record of a step with problems that were selected by their history."""
+    return bool(metrics.get("reward/biased_share"))
 
 
 def is_evaluation(metrics: dict[str, Any]) -> bool:
@@ -44,6 +53,7 @@ def progress_line(metrics: dict[str, Any], total_steps: int) -> str:
     parts = [
         step,
         f"reward {shown(metrics['reward/mean'], '.3f')}{_parts(metrics, 'reward')}",
+        "(of selected prompts)" if has_biased_reward(metrics) else "",
         _critic(metrics) if "value/loss" in metrics else "",
         f"teacher KL {metrics['distill/kl']:z.4f}" if metrics.get("distill/kl") is not None else "",
         f"gap {shown(metrics['policy/logprob_gap_max'], '.1e'):<7}",

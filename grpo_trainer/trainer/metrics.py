@@ -10,6 +10,7 @@ from grpo_trainer.bridge.trainer.bridge import SyncReport
 from grpo_trainer.runs.directory import Metrics
 from grpo_trainer.trainer.stats import PassStats
 from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample
+from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.rollouts import EvaluationResult
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -38,7 +39,8 @@ def rollout_metrics(groups: list[Group], version: WeightVersion) -> Metrics:
         "reward/error_share": _mean([episode.grader_error is not None for episode in episodes]) or 0.0,
         **({"data/demonstrations": len(fresh)} if fresh and not sampled else {}),
         "data/too_long": sum(each.too_long for each in used),
-        "data/resampled": sum(len(each.indices) - each.too_long - 1 for each in used),
+        "data/resampled": sum(len(each.indices) - each.too_long - each.passed_over - 1 for each in used),
+        **_selection_metrics(used, len(fresh)),
         "episode/failed_share": _mean([episode.has_failed for episode in episodes]) or 0.0,
         "episode/samples_mean": _mean([len(episode.samples) for episode in episodes]),
         "episode/turns_mean": _mean([episode.turns for episode in episodes]),
@@ -58,6 +60,15 @@ def _tied_share(groups: list[Group]) -> float | None:
     """Alone, an episode would always be tied, so a step's groups of one count as one group."""
     lone = Group([group.episodes[0] for group in groups if len(group.episodes) == 1])
     return _mean([group.tied for group in (lone, *groups) if len(group.episodes) > 1])
+
+
+def _selection_metrics(used: list[DataIndices], groups: int) -> Metrics:
+    if not (selected := [each for each in used if each.outcomes]):
+        return {}
+    return {
+        "data/passed_over": sum(each.passed_over for each in selected),
+        "reward/biased_share": len(selected) / groups,
+    }
 
 
 def _duplicate_share(group: Group) -> float:

@@ -95,6 +95,7 @@ class ApiSource(Source):
             only_evaluates=config.is_supervised,
             starting_step=progress.step,
             data_positions=[] if config.is_supervised else progress.data_positions,
+            tie_histories=progress.tie_histories,
             checkpoint_dir=str(records.save_path.resolve()),
             save_checkpoint_interval=records.checkpoint_interval or -1,
             num_steps=config.training_steps,

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from grpo_trainer.wire.ties import Outcomes
+
 Messages = list[dict[str, Any]]
 MAX_SKIPPED = 10_000
 MAX_ORDERS = 256
@@ -40,7 +42,11 @@ class DataIndices(Struct):
     seed: int
     indices: Annotated[list[Annotated[int, Meta(ge=0, lt=2**53)]], Meta(min_length=1, max_length=MAX_SKIPPED)]
     too_long: int = 0
-    """How many of them were passed over for that. The others but the last were tied."""
+    """How many of them were passed over for that."""
+    passed_over: int = 0
+    """How many were not sampled, as they were likely to tie. The others but the last were tied."""
+    outcomes: Outcomes | None = None
+    """Set if the problems were selected by their history."""
 
 
 class DataPosition(Struct):

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.problems import DataPosition
+from grpo_trainer.wire.ties import DataName, TieHistory
 from grpo_trainer.wire.weights import WeightVersion
 
 LONG_POLL_SECONDS = 2.0
@@ -38,6 +39,8 @@ class Registration(Struct, kw_only=True):
     min_envs: _Count = 1
     data_positions: list[DataPosition] = []
     """Where the environments of a resumed run go on."""
+    tie_histories: dict[str, TieHistory] = {}
+    """Which of their problems had tied by then."""
     only_evaluates: bool = False
     """True for a trainer that takes no batches, as under SFT. Environments then get no room."""
 
@@ -144,6 +147,8 @@ class ReserveRequest(Struct):
     """Of its order of problems."""
     shares_order: bool = False
     """True if the replicas of this environment share one grpo-data order."""
+    selects_from: DataName | None = None
+    """Under --prompt-selection informative: the problems whose histories it wants with its room."""
 
 
 class Reservation(Struct):
@@ -162,6 +167,8 @@ class Reservation(Struct):
     """A server with older weights must not answer."""
     step: int = 0
     """How many steps the trainer has finished."""
+    tie_history: TieHistory | None = None
+    """With `group_ids`, for an environment that has asked for it."""
 
 
 class EvaluationRequest(Struct):

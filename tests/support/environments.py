@@ -28,6 +28,10 @@ def noted_noise(prompt, completion):
     return noise(completion)
 
 
+def noise_for_a_fifth(prompt, completion):
+    return noted_noise(prompt, completion) * prompt.endswith(("1.", "2."))
+
+
 def prompt_length(prompt):
     return len(prompt)
 

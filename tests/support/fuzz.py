@@ -34,7 +34,13 @@ GROUP = {
     "logged_metrics": {"a": [0.5]},
     "prompting": {"prompt_format": "chat"},
     "grader_errors": {"0": "a"},
-    "draws": {"seed": 1, "indices": [3], "too_long": 0},
+    "draws": {
+        "seed": 1,
+        "indices": [3],
+        "too_long": 0,
+        "passed_over": 0,
+        "outcomes": {"data": "a", "tied": {"3": True}},
+    },
     "env_id": 0,
     "group_id": None,
     "weight_version": VERSION,
@@ -53,6 +59,7 @@ API_REQUESTS = [
     ("GET", "/status-env", {"env_id": 0}),
     ("POST", "/disconnect-env", {"env_id": 1}),
     ("POST", "/reserve", {"env_id": 0, "holding": ["a"], "limit": 1, "evaluating": None, "attempt": "b", "seed": 1}),
+    ("POST", "/reserve", {"env_id": 0, "holding": [], "limit": 1, "selects_from": "a"}),
     ("POST", "/evaluation_result", {"env_id": 0, "evaluation_id": "a", "correct": 1, "total": 2}),
     ("POST", "/finish", {"attempt": "b"}),
 ]

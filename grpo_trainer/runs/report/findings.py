@@ -7,6 +7,7 @@ from statistics import fmean, variance
 
 from grpo_trainer.base.logs import read_line
 from grpo_trainer.runs.health import RULES
+from grpo_trainer.runs.progress import BIASED_REWARD, has_biased_reward
 from grpo_trainer.runs.report.records import Run
 
 RECENT_STEPS = 10
@@ -44,7 +45,9 @@ def log_findings(run: Run) -> list[str]:
 
 def _declines(run: Run) -> Iterator[str]:
     rewards = run.values("reward/mean")
-    if (span := len(rewards) // 5) >= 4:
+    if any(map(has_biased_reward, run.steps)):
+        yield f"{BIASED_REWARD}."
+    elif (span := len(rewards) // 5) >= 4:
         best, last = max((rewards[at * span : (at + 1) * span] for at in range(4)), key=fmean), rewards[-span:]
         # Several standard errors, as the best of four stretches is high by chance too; and a part of the whole range.
         noise = 4 * math.sqrt((variance(best) + variance(last)) / span)

@@ -103,6 +103,7 @@ def test_a_long_run_gives_a_small_file(tmp_path):
         ({"train/skipped": "empty"}, "no token to train on in 15 of 50"),
         ({"queue/dropped": 7}, "dropped 7 group"),
         ({"data/too_long": 2}, "30 prompt(s) were passed over"),
+        ({"reward/biased_share": 1.0, "reward/mean": 0.0}, "the training reward is no measure of progress"),
     ],
 )
 def test_what_goes_wrong_late_in_a_run_is_put_in_words(tmp_path, figures, told):
