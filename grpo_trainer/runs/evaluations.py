@@ -73,7 +73,7 @@ def run_verdict(run_dir: Path) -> Verdict:
         return Verdict(f"No verdict: {gap}.")
     if first:
         return Verdict(f"No verdict: the only evaluation is that of step {first.step}.")
-    return Verdict("No verdict: no held-out problems were evaluated.")
+    return Verdict("No verdict: no held-out answers were graded; grpo-eval --baseline compares any two models.")
 
 
 def log_verdict(run_dir: Path) -> None:

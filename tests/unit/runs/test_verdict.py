@@ -161,7 +161,7 @@ def test_a_resume_forgets_the_evaluations_after_its_checkpoint(directory):
 
 
 def test_without_two_records_it_says_why_there_is_no_verdict(directory):
-    assert run_verdict(directory.path).lines == ["No verdict: no held-out problems were evaluated."]
+    assert run_verdict(directory.path).sentence.startswith("No verdict: no held-out answers were graded")
     evaluate(directory, 0, 10)
     assert run_verdict(directory.path).lines == ["No verdict: the only evaluation is that of step 0."]
 
