@@ -80,7 +80,7 @@ def test_with_a_grader_a_server_evaluates_and_the_output_starts_the_next_run(mod
 @pytest.mark.parametrize(
     ("command", "flags"), [("grpo-run", {"load_in_4bit": True}), ("grpo-train", {"trainer_procs": 2})]
 )
-def test_the_commands_train_and_resume_with_no_other_role(model_folder, tmp_path, command, flags):
+def test_the_commands_train_and_resume_alone_and_grpo_goes_on(model_folder, tmp_path, command, flags):
     flags = flags | {"algorithm": "sft", "data": write_rows(tmp_path / "rows.jsonl", ECHOES), "lr": 1e-2}
     flags |= {"model": model_folder("llama"), "batch_size": 1, "gradient_accumulation_steps": 12, "epochs": 1}
     Role(tmp_path, command, save_path="run", **flags).succeeds()
@@ -90,6 +90,12 @@ def test_the_commands_train_and_resume_with_no_other_role(model_folder, tmp_path
     losses = [each["eval/loss"] for each in records if "eval/loss" in each]
     assert losses == sorted(losses, reverse=True) and len(set(losses)) == 3
     assert not {"serve.log", "api.log", "env.log"} & {each.name for each in tmp_path.glob("run/logs/*")}
+    [output] = tmp_path.glob("run/*step_6")
+    small = {"engine": "transformers", "max_new_tokens": 4, "training_steps": 1, "eval_limit": 0, "batch_size": 1}
+    after = grpo_trainer.train(
+        output, ECHOES, "exact", gradient_accumulation_steps=8, save_path=tmp_path / "b", **small
+    )
+    assert after.steps[0]["policy/logprob_gap_max"] < 1e-2
 
 
 @pytest.mark.slow

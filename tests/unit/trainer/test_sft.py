@@ -8,7 +8,9 @@ from transformers import AutoTokenizer
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.launcher.layout import lay_out
 from grpo_trainer.launcher.role_configs import role_configs, with_steps_for_epochs
+from grpo_trainer.runs.report.findings import findings
 from grpo_trainer.runs.report.main import write_report
+from grpo_trainer.runs.report.records import read_run
 from grpo_trainer.trainer import demonstrations
 from grpo_trainer.trainer.demonstrations import Demonstrations
 from grpo_trainer.trainer.loop import train_steps
@@ -150,6 +152,13 @@ def test_a_run_reports_the_held_out_loss_and_leaves_a_model_with_its_template(co
     assert "Warnings" not in page and "mean reward" not in page
 
 
+@pytest.mark.parametrize(("last", "is_told"), [(1.01, False), (1.5, True)])
+def test_the_report_tells_of_a_held_out_loss_that_rose_again(tmp_path, last, is_told):
+    records = [{"step": step, "eval/loss": loss, "eval/prompts": 9} for step, loss in enumerate((2.0, 1.0, last))]
+    write_rows(tmp_path / "metrics.jsonl", records)
+    assert any("rose from 1 at step 1" in each for each in findings(read_run(tmp_path, "run"))) == is_told
+
+
 def test_a_dry_run_marks_the_trained_tokens(configure, capsys):
     dry_run(configure())
     assert "<s>Say a number.</s><s>⟦12345678</s>⟧<s>Another?</s><s>⟦Nine</s>⟧" in capsys.readouterr().out
@@ -174,3 +183,6 @@ def test_the_launcher_starts_a_server_only_for_a_grader(tmp_path):
     graded = config.with_flags(reward=("exact",), engine="transformers")
     roles = role_configs(graded, lay_out(graded, []))
     assert list(roles) == ["serve", "api", "env", "train"] and roles["train"].has_servers
+    held_out = write_rows(tmp_path / "problems.jsonl", [{"prompt": "Q", "answer": "1"}])
+    roles = role_configs(graded := graded.with_flags(eval_data=held_out), lay_out(graded, []))
+    assert (roles["env"].dataset.data, roles["train"].dataset.data) == (held_out, flags["data"])
