@@ -122,8 +122,8 @@ def test_a_run_learns_from_prompts_that_have_no_answers(start, student, model_fo
 @pytest.mark.slow
 @pytest.mark.parametrize("bridge", ["colocated", "lora-auto"])
 def test_a_run_of_several_turns_resumes_with_its_teacher(start, student, model_folder, tmp_path, bridge):
-    flags = {"env": f"{ENVIRONMENTS}:TURNS", "max_turns": 2, "training_steps": 2, **BRIDGES[bridge]}
-    distil(start, student, model_folder("llama"), **flags).succeeds()
+    flags = {"max_turns": 2, "training_steps": 2, **BRIDGES[bridge]}
+    distil(start, student, model_folder("llama"), f"--env={ENVIRONMENTS}:Countdown", **flags).succeeds()
     start("grpo-run", "--resume", save_path="run", training_steps=4).succeeds()
     steps, _ = read_metrics(tmp_path / "run")
     assert [each["weight_version"] for each in steps] == [1, 2, 3, 4]
