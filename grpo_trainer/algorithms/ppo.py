@@ -74,18 +74,27 @@ class PPO(Algorithm):
         for sample, values in zip(samples, learner.values(samples), strict=True):
             sample.arrays["old_values"] = values
         tokens, by_episode = sum(episode.trained_tokens for episode in episodes), []
-        for episode in episodes:
-            # A failed episode has its group's worst reward, which in a group of one would make failing pay.
-            rewards = token_rewards(episode, worst_reward if episode.has_failed else episode.reward)
-            values = _joined(episode, "old_values")
+        # A failed episode has its group's worst reward, which in a group of one would make failing pay.
+        totals = [worst_reward if episode.has_failed else episode.reward for episode in episodes]
+        for episode, total in zip(episodes, totals, strict=True):
+            rewards, values = token_rewards(episode, total), _joined(episode, "old_values")
             by_episode.append(gae(rewards, values, self._options.gae_gamma, self._options.gae_lambda))
             _store(episode, returns=by_episode[-1] + values, value_weights=1 / tokens)
-        together = np.concatenate(by_episode)
-        mean, unit = (together.mean(), together.std() + STD_FLOOR) if self.loss.objective.scaled_advantages else (0, 1)
-        if self.loss.objective.scaled_advantages and np.ptp(together) == 0:
-            mean = together[0]  # A mean may be off by a rounding, and a tie must give exact zeros.
+        if self.loss.objective.scaled_advantages:
+            # With nothing to prefer, only the critic's error is left, which normalising would bring to full size.
+            is_tied = len(set(totals)) == 1 and self._options.gae_gamma == 1
+            by_episode = _normalised(by_episode, is_tied)
         for episode, advantages in zip(episodes, by_episode, strict=True):
-            _store(episode, estimated_advantages=(advantages - mean) / unit)
+            _store(episode, estimated_advantages=advantages)
+
+
+def _normalised(by_episode: list[Floats], is_tied: bool) -> list[Floats]:
+    """To mean 0 and std 1 over all tokens. A tie gives exact zeros, though a mean may be off by a rounding."""
+    together = np.concatenate(by_episode)
+    if is_tied or np.ptp(together) == 0:
+        return [np.zeros_like(each) for each in by_episode]
+    mean, unit = together.mean(), together.std() + STD_FLOOR
+    return [(each - mean) / unit for each in by_episode]
 
 
 def _joined(episode: Episode, name: str) -> Floats:

@@ -78,6 +78,15 @@ def test_equal_advantages_are_exact_zeros_and_a_reward_must_be_finite():
         prepared([episode(np.nan)], "advantages")
 
 
+@pytest.mark.parametrize(("gamma", "moves"), [(1, False), (0.9, True)])
+def test_equal_rewards_do_not_train_the_policy_on_the_critics_error(gamma, moves):
+    critic = SimpleNamespace(values=lambda samples: [1 + 1e-3 * each.positions for each in samples])
+    algorithm = make_algorithm(config_of(algorithm="ppo", gae_gamma=gamma).learning, 64)
+    samples = algorithm.prepare([Group([episode(1.0, length)]) for length in (2, 3)], critic)
+    assert any(each.arrays["advantages"].any() for each in samples) == moves
+    assert all(each.arrays["value_weights"].all() for each in samples)
+
+
 def test_turn_rewards_survive_a_post():
     sent = Group([episode(3.5, 3, {"turn_rewards": [0, 1, 2], "sampler_logprobs": [-1] * 3})])
     sent.episodes.append(episode(1.0, 2, {"sampler_logprobs": [-1] * 2}))
