@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import tempfile
+from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -51,9 +52,11 @@ def main(config: EvalConfig) -> None:
     printed = {"format_version": FORMAT_VERSION, "model": name} | _scores(found, config.samples)
     lines = list(_in_words(found, config.samples))
     if config.baseline is not None:
+        log.info("%s has the %s; next is the baseline, %s", name, lines[0], config.baseline)
         in_4_bits = config.load_in_4bit or (is_adapter(config.baseline) and trained_in_4bit(config.baseline))
         _, earlier = _score(config.with_flags(model_name=config.baseline, load_in_4bit=in_4_bits), task)
         verdict = judge(earlier.problems, found.problems, config.samples)
+        verdict.notes.extend(_notes_on_templates(config))
         printed["baseline"] = {"model": config.baseline} | _scores(earlier, config.samples)
         printed["verdict"] = verdict.as_dict()
         lines += [*(f"baseline: {each}" for each in _in_words(earlier, config.samples)), *verdict.lines]
@@ -95,7 +98,7 @@ def _in_words(found: Evaluation, samples: int) -> Iterator[str]:
 
 
 def _as_trained(config: EvalConfig) -> EvalConfig:
-    """Pose the problems as a checkpoint's run did, where the flags leave it open. The server sees to the template."""
+    """Pose the problems as a checkpoint's run did, where the flags leave it open. Each model keeps its template."""
     kept = [read_prompting(each) for each in (config.model_name, config.baseline) if each]
     # Both models get the same prompts, as in a run's own verdict, whichever of them is the checkpoint.
     saved, given = next((each for each in kept if each.prompt_format or each.stop), Prompting()), config.prompts
@@ -103,7 +106,22 @@ def _as_trained(config: EvalConfig) -> EvalConfig:
         log.info(
             "the model was trained with the prompt format %s and the stop strings %s", saved.prompt_format, saved.stop
         )
-    return config.with_flags(prompt_format=given.prompt_format or saved.prompt_format, stop=given.stop or saved.stop)
+    variables = dict(ChainMap(config.template.template_variables(), *(each.chat_template_kwargs for each in kept)))
+    return config.with_flags(
+        prompt_format=given.prompt_format or saved.prompt_format,
+        stop=given.stop or saved.stop,
+        chat_template_kwargs=json.dumps(variables) if variables else None,
+    )
+
+
+def _notes_on_templates(config: EvalConfig) -> Iterator[str]:
+    """One model's template is not forced on the other, which may be of another family."""
+    templates = {read_prompting(each).chat_template for each in (config.model_name, config.baseline) if each}
+    if len(templates) > 1 and not config.template.chat_template:
+        yield (
+            "A run has replaced one model's chat template, so the prompts may differ as well as the weights; "
+            "for equal prompts, give --chat-template."
+        )
 
 
 def summarise(correct_counts: list[int], samples: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import statistics
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ PROBLEMS_WITH_TEXT = 1000
 PROMPT_CHARACTERS, REFERENCE_CHARACTERS, ANSWER_CHARACTERS = 1000, 200, 2000
 _SHAPING_FLAGS = (
     *("max_new_tokens", "max_turns", "system_prompt", "env_args"),
-    *("prompt_format", "stop", "chat_template_kwargs"),
+    *("prompt_format", "stop", "chat_template_kwargs", "max_prompt_tokens"),
 )
 
 
@@ -77,7 +78,12 @@ def evaluation_of(groups: list[tuple[Problem, list[Episode]]], env_name: str, fi
 def shaping_flags(options: TaskOptions) -> dict[str, str]:
     """The flags that can change a score while the problem and the weights stay the same."""
     values = options.flag_values()
-    return {flag(name): _shortened(str(values[name]), PROMPT_CHARACTERS) for name in _SHAPING_FLAGS}
+    shaping = {name: values[name] for name in _SHAPING_FLAGS}
+    # Not by their paths, which change when a run directory moves.
+    shaping["chat_template"] = hashlib.sha256((options.template.template_text() or "").encode()).hexdigest()[:20]
+    shaping["tools"] = [os.path.basename(each) for each in values["tools"]]
+    shaping["agent"] = os.path.basename(values["agent"] or "")
+    return {flag(name): _shortened(str(value), PROMPT_CHARACTERS) for name, value in shaping.items()}
 
 
 def _identity(problem: Problem, env_name: str, grader: str) -> str:
