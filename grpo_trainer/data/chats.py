@@ -96,6 +96,8 @@ def _message(given: Any, chat: list[Any]) -> dict[str, Any]:
         is_filled = all(isinstance(each, dict) and "tool_calls" in each for each in chat)
         calls = object_in(message["tool_calls"])
         message["tool_calls"] = without_nulls(calls) if is_filled else calls
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
     if media := [name for name in ("image", "images") if message.get(name)]:
         raise _unseen(f"a message with {media[0]!r}")
     if "content" in message:
@@ -114,6 +116,18 @@ def _calls(value: Any) -> list[dict[str, Any]]:
         raise _no_chat('a function_call is not {"name": ..., "arguments": ...}')
     check_value(calls, limits.CHAT_NESTING - 3)
     return [{"type": "function", "function": each} for each in json_value(calls)]
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI's files have a call's arguments as JSON text, which many templates would put in quotes."""
+    if not isinstance(call, dict):
+        return call
+    if "function" in call:
+        return call | {"function": _with_parsed_arguments(call["function"])}
+    if isinstance(text := call.get("arguments"), str) and isinstance(arguments := object_in(text or {}), dict):
+        check_value(arguments, limits.CHAT_NESTING - 4)
+        return call | {"arguments": json_value(arguments)}
+    return call
 
 
 def _content(content: Any, role: str) -> Any:

@@ -185,7 +185,7 @@ def _with_checked_calls(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _checked_call(call: Any) -> dict[str, Any]:
-    """With its arguments as an object. OpenAI's files have them as text, which many templates would put in quotes."""
+    """Refuse a call without a name, or with arguments that are no object."""
     if isinstance(call, dict) and "function" in call:
         return call | {"function": _checked_call(call["function"])}
     if not (isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"].strip()):

@@ -37,6 +37,12 @@ COUNTDOWN = (
     "Write an expression that equals {target}, using each of the numbers {numbers} exactly once, with +, -, *, / and "
     "brackets. Reason step by step, then give the expression alone between <answer> and </answer>."
 )
+UNSEEN_REMEDIES = {
+    **dict.fromkeys(("system", "system_prompt"), "put it in the chat, or pass --system-prompt"),
+    "context": "if it should, join it to the prompt",
+    "functions": "if it should, name the column 'tools'",
+}
+"""Columns that other programs show to the model."""
 HEAD_ROWS = 100
 Note = Callable[[str], None]
 """Takes a warning about the row that is being read."""
@@ -116,7 +122,7 @@ class Layout:
         return [
             name
             for name, use in self.uses().items()
-            if not use and (_MEDIA.fullmatch(key := column_key(name)) or key in ("system", "system_prompt"))
+            if not use and (_MEDIA.fullmatch(key := column_key(name)) or key in UNSEEN_REMEDIES)
             if any(row.get(name) for row in self._head)
         ]
 

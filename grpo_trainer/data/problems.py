@@ -11,9 +11,9 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import DataOptions
-from grpo_trainer.data.layout import HEAD_ROWS, Layout
+from grpo_trainer.data.layout import HEAD_ROWS, UNSEEN_REMEDIES, Layout
 from grpo_trainer.data.released import released_prompt
-from grpo_trainer.data.tables import Row, Table, placed
+from grpo_trainer.data.tables import Row, Table, column_key, placed
 from grpo_trainer.data.values import text_of
 from grpo_trainer.errors import UserError, listed
 from grpo_trainer.wire.problems import Problem
@@ -139,9 +139,7 @@ def warn_of(layout: Layout, doubts: dict[str, list[int]]) -> None:
     for warning, rows in doubts.items():
         log.warning("%s%s: %s", place(rows[0]), f" and {len(rows) - 1} more" * (len(rows) > 1), warning)
     for name in layout.unseen_names():
-        remedy = (
-            "put it in the chat, or pass --system-prompt" if "system" in name.lower() else "only text is trained on"
-        )
+        remedy = UNSEEN_REMEDIES.get(column_key(name), "only text is trained on")
         log.warning("from %s on: the model will not see the column %r; %s", place(0), name, remedy)
     if layout.table.delimiter and layout.left_as_text:
         log.warning(

@@ -64,6 +64,13 @@ def test_arguments_that_are_text_as_in_openais_files_are_not_taught_in_quotes(re
     assert found.turns == calling(name="f", arguments=arguments)["messages"][1:]
 
 
+def test_an_environment_reads_such_arguments_as_sft_does(tmp_path):
+    messages = [*calling(name="f", arguments='{"x": 1}')["messages"], RESULT]
+    data = write_rows(tmp_path / "rows.jsonl", [{"messages": messages, "answer": "2"}])
+    [problem] = load_task(TaskOptions.from_flags(data=data, eval_fraction=0)).train
+    assert problem.prompt[1]["tool_calls"][0]["function"]["arguments"] == {"x": 1}
+
+
 def test_a_message_of_weight_0_is_only_context(read):
     messages = chat("Q", "bad", "R", "good", "S", "bad", "T", "good")
     [found] = read({"messages": [each | {"weight": 0} if each["content"] == "bad" else each for each in messages]})
