@@ -118,7 +118,7 @@ class QueueSource(ApiSource):
 
     def register(self, progress: Progress, version: WeightVersion, vocab_size: int) -> None:
         self._attempt, self._call = version.attempt, self._api.call_patiently
-        self._acknowledged = progress.step
+        self._acknowledged, self._lacks_evaluation = progress.step, False
         before = self._dropped_by_api()
         self._call("POST", "/register", self._registration(progress, version, vocab_size))
         after = self._dropped_by_api()
@@ -137,7 +137,8 @@ class QueueSource(ApiSource):
         while (reply := self._call("POST", "/evaluate", request, wire.EvaluationReply)).results is None:
             self.check()
             waiting.say(reply.waiting_for)
-        if not reply.results:
+        if not (reply.results or self._lacks_evaluation):
+            self._lacks_evaluation = True
             log.warning("no live environment evaluates held-out prompts, so there is no accuracy to report")
         return reply.results
 

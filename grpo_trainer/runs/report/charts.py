@@ -80,7 +80,7 @@ _PLOTS = (
         logarithmic=True,
         always=True,
     ),
-    Plot("Tied groups", "The share with equal rewards, which teach nothing.", "reward/tied_share"),
+    Plot("Tied groups", "The share with equal rewards, from which GRPO learns nothing.", "reward/tied_share"),
     Plot("Answers cut off", "The share that reached a limit of length.", "completion/cut_off_share"),
     Plot(
         "Turns and samples",

@@ -80,6 +80,8 @@ def _waste(run: Run) -> Iterator[str]:
         yield f"The gradient was not finite in {count} of {len(run.steps)} steps; lower --lr, and avoid float16."
     if count := sum(each.get("train/skipped") == "empty" for each in run.steps):
         yield f"There was no token to train on in {count} of {len(run.steps)} steps; see --mask-truncated."
+    if count := sum(each.get("train/skipped") == "agrees" for each in run.steps):
+        yield f"The student agreed with the teacher in {count} of {len(run.steps)} steps, which changed nothing."
     if dropped := max(run.values("queue/dropped"), default=0):
         yield (
             f"{dropped:,.0f} row(s) were passed over, as they make no prompt; the trainer's log names some."

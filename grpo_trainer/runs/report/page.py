@@ -50,7 +50,7 @@ def render(runs: list[Run]) -> str:
 
 def _about(run: Run, shows_losses: bool) -> dict[str, Any]:
     rewards, seconds, gaps = (run.values(key) for key in ("reward/mean", "time/step", "policy/logprob_gap_max"))
-    span = max(len(rewards) // 10, 1)
+    span, algorithm = max(len(rewards) // 10, 1), run.settings.get("algorithm", "grpo")
     accuracies, groups = run.values("eval/accuracy"), read_groups(run)
     figures = {
         "Steps": f"{run.last_step:,}" + (f" of {run.planned_steps:,}" if run.planned_steps else ""),
@@ -72,6 +72,8 @@ def _about(run: Run, shows_losses: bool) -> dict[str, Any]:
         "logged": log_findings(run),
         "groups": groups,
         "supervised": run.is_supervised,
+        "graded": not run.is_supervised and (algorithm != "distill" or bool(rewards)),
+        "compares_answers": algorithm == "grpo",
     }
 
 

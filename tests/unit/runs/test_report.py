@@ -101,6 +101,7 @@ def test_a_long_run_gives_a_small_file(tmp_path):
         ({"reward/mean": 0.0}, "reward fell from 0.51 to 0"),
         ({"train/skipped": "not_finite"}, "not finite in 15 of 50 steps"),
         ({"train/skipped": "empty"}, "no token to train on in 15 of 50"),
+        ({"train/skipped": "agrees"}, "agreed with the teacher in 15 of 50"),
         ({"queue/dropped": 7}, "dropped 7 group"),
         ({"data/too_long": 2}, "30 prompt(s) were passed over"),
         ({"reward/biased_share": 1.0, "reward/mean": 0.0}, "the training reward is no measure of progress"),
