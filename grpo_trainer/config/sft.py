@@ -21,7 +21,7 @@ _OF_TRAINING_ON_SAMPLES = (
 )
 _OF_SERVERS = (
     *("engine", "max_model_len", "tensor_parallel_size", "gpu_memory_utilization", "vllm_gpu", "served_model_name"),
-    *("enable_lora", "max_lora_rank", "enable_sleep_mode", "vllm_args", "num_servers", "request_timeout"),
+    *("enable_lora", "max_lora_rank", "enable_sleep_mode", "num_servers", "request_timeout"),
     *("vllm_port", "vllm_urls", "atropos_url", "state_dir"),
     *("single_copy", "use_shared_memory", "colocate", "sparse_sync", "sync_bucket_mb", "sync_timeout"),
     *("sync_every", "vllm_restart_interval"),
@@ -68,7 +68,10 @@ def refuse_flags_of_sampling(config: Options) -> None:
         raise UserError(cause, "leave it out", code="flags_conflict")
 
 
-def warn_of_flags_for_servers(config: Options, remedy: str) -> None:
+def check_flags_for_servers(config: Options, remedy: str) -> None:
     """For a config of --algorithm sft that has no server. `remedy` is the flag that would give it one."""
+    if unknown := config.flag_values()["vllm_args"]:
+        cause = f"There is no flag {unknown[0].partition('=')[0]}, and SFT starts no vLLM to pass it on to"
+        raise UserError(cause, "see --help", code="flag_unknown")
     if given := given_flags(config, _OF_SERVERS):
         log.warning("%s will have no effect, as SFT has a server only to evaluate, with %s", ", ".join(given), remedy)

@@ -1,5 +1,6 @@
 """The trainer's groups of flags."""
 
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -218,7 +219,7 @@ class AlgorithmOptions(Options):
             return require(self.teacher is None, "--teacher is for --algorithm distill", remedy, code="flags_conflict")
         if not self.teacher:
             raise UserError("--algorithm distill needs --teacher", "give a model or a URL", code="flag_missing")
-        if not self.teacher_model:
+        if not self.teacher_model or re.fullmatch(r"[\w.-]+:\d+/?", self.teacher):
             is_url("teacher", self.teacher)
         for name in ("advantage", "advantage_scale"):
             cause = f"{flag(name)} would have no effect, as --algorithm distill takes its advantages from the teacher"

@@ -15,7 +15,7 @@ from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import save_config
 from grpo_trainer.config.network import PeerOptions
 from grpo_trainer.config.roles import RunConfig
-from grpo_trainer.config.sft import warn_of_flags_for_servers
+from grpo_trainer.config.sft import check_flags_for_servers
 from grpo_trainer.data.demonstrations import require_demonstrations
 from grpo_trainer.data.tables import SUFFIXES
 from grpo_trainer.envs.dry_run import dry_run
@@ -92,7 +92,7 @@ def arrange(config: RunConfig) -> Arrangement:
     if config.is_supervised:
         require_demonstrations(config.dataset)
     if not config.has_servers:
-        warn_of_flags_for_servers(config, "--reward")
+        check_flags_for_servers(config, "--reward")
     config = with_steps_for_epochs(config)
     layout = lay_out(config, visible_gpus())
     planned = plan_for(config, layout) if layout.gpus else None

@@ -17,6 +17,7 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.four_bit import FourBitLinear
 from grpo_trainer.model.internals import float32_names, has_frozen_quantised_layers, in_stored_form
 from grpo_trainer.model.wrappers import auto_class, is_wrapped, without_towers
+from grpo_trainer.wire.limits import TOKENS_A_SEQUENCE
 
 
 def load_config(model_name: str, trust_remote_code: bool = False) -> PreTrainedConfig:
@@ -24,6 +25,12 @@ def load_config(model_name: str, trust_remote_code: bool = False) -> PreTrainedC
         return AutoConfig.from_pretrained(base_of(model_name), trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         raise _unloadable(model_name, error) from error
+
+
+def context_length(model_name: str, trust_remote_code: bool = False) -> int:
+    """The most tokens that the model can read, or else our own limit."""
+    config = load_config(model_name, trust_remote_code).get_text_config()
+    return getattr(config, "max_position_embeddings", None) or TOKENS_A_SEQUENCE
 
 
 def load_model(

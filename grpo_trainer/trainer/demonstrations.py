@@ -23,6 +23,7 @@ from grpo_trainer.envs.prompts import Prompts
 from grpo_trainer.envs.recorder import Recorder, Turn
 from grpo_trainer.envs.tools.toolbox import load_tools
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.model.loading import context_length
 from grpo_trainer.runs.prompting import read_prompting
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.problems import Messages
@@ -30,6 +31,7 @@ from grpo_trainer.wire.prompts import TEMPLATE_PATH, Prompting, PromptRequest, T
 
 log = logging.getLogger(__name__)
 
+LENGTH_REMEDY = "shorten the rows, or raise --seq-len as far as the model's context allows"
 ROWS_CHECKED = 1000
 """How many are encoded before the first step. A later one that the template refuses is counted and passed over."""
 
@@ -45,7 +47,10 @@ class Demonstrations:
         self.train: Sequence[Demonstration] = train
         self.held_out: Sequence[Demonstration] = held_out[: options.eval_limit]
         """Empty where an environment evaluates, which reads them as problems."""
-        self._seq_len, self._warned = config.seq_len, set[str]()
+        context = context_length(config.model_name, config.trust_remote_code)
+        self._longest, self._warned = min(config.seq_len, context), set[str]()
+        self.limit = f"--seq-len {config.seq_len}" if config.seq_len <= context else f"the model's context of {context}"
+        """What a sample must fit, in words."""
         self._saved_variables = read_prompting(config.model_name).chat_template_kwargs
         self._prompts = Prompts(self._answer_as_server, options)
         try:
@@ -76,8 +81,8 @@ class Demonstrations:
         return Episode(samples, 0.0, messages, "stop", supervised=True, scored=False, forks=recorder.forks)
 
     def fits(self, episode: Episode) -> bool:
-        """False if a sample is over --seq-len. A demonstration is never cut, which would teach a turn with no end."""
-        return all(len(sample.tokens) <= self._seq_len for sample in episode.samples)
+        """False if a sample is over the limit. A demonstration is never cut, which would teach a turn with no end."""
+        return all(len(sample.tokens) <= self._longest for sample in episode.samples)
 
     def fitting(self, demonstrations: Sequence[Demonstration], is_held_out: bool) -> list[Episode]:
         """The episodes of those that fit. It refuses a row that the template does, and says how many are too long."""
@@ -87,12 +92,12 @@ class Demonstrations:
             longest = max(len(sample.tokens) for episode in episodes for sample in episode.samples)
             which = "held-out" if is_held_out else "checked"
             cause = (
-                f"{len(too_long)} of {len(episodes)} {which} demonstrations are over --seq-len {self._seq_len}, such "
+                f"{len(too_long)} of {len(episodes)} {which} demonstrations are over {self.limit}, such "
                 f"as {too_long[0].place}, and the longest has {longest} tokens"
             )
             if len(too_long) == len(episodes):
-                raise UserError(cause, "raise it", code="prompt_too_long")
-            log.warning("%s; they are passed over, and never cut", cause)
+                raise UserError(cause, LENGTH_REMEDY, code="prompt_too_long")
+            log.warning("%s; they are never cut, but passed over for the next rows", cause)
         return list(filter(self.fits, episodes))
 
     def check(self) -> list[Episode]:

@@ -11,7 +11,7 @@ from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.data.order import problem_at
 from grpo_trainer.errors import UserError
 from grpo_trainer.runs.checkpoints import Progress
-from grpo_trainer.trainer.demonstrations import Demonstrations
+from grpo_trainer.trainer.demonstrations import LENGTH_REMEDY, Demonstrations
 from grpo_trainer.trainer.sources import Source
 from grpo_trainer.wire import rollouts as wire
 from grpo_trainer.wire.episodes import Episode, Group, Sample
@@ -77,8 +77,9 @@ class DemonstrationSource(Source):
                 return Group([episode], env_name=ORDER_NAME, data_indices=used, prompting=self._data.prompting)
             used.too_long, self._too_long = used.too_long + 1, self._too_long + 1
             if self._too_long.bit_count() == 1:
-                log.warning("passed over %d row(s) over --seq-len; the last is %s", self._too_long, demonstration.place)
-        raise UserError(f"{MAX_SKIPPED} rows in a row were passed over", "raise --seq-len", code="prompt_too_long")
+                figures = self._too_long, self._data.limit, demonstration.place
+                log.warning("passed over %d row(s) over %s; the last is %s", *figures)
+        raise UserError(f"{MAX_SKIPPED} rows in a row were passed over", LENGTH_REMEDY, code="prompt_too_long")
 
 
 def dry_run(config: TrainConfig) -> None:
@@ -87,7 +88,7 @@ def dry_run(config: TrainConfig) -> None:
     episodes = data.check()
     for demonstration in data.train[:SHOWN_ROWS]:
         episode = data.episode(demonstration)
-        print(printable(f"=== {demonstration.place}" + ("" if data.fits(episode) else ", which is over --seq-len")))
+        print(printable(f"=== {demonstration.place}" + ("" if data.fits(episode) else f", which is over {data.limit}")))
         for sample in episode.samples:
             print(f"--- {len(sample.tokens)} tokens, of which the {len(sample.positions)} within ⟦ ⟧ are trained")
             print(printable("".join(_marked(sample, data.template.decode))), end="\n\n")

@@ -4,17 +4,16 @@ import logging
 from collections.abc import Callable, Mapping
 
 import numpy as np
-from transformers import AutoTokenizer, PreTrainedConfig
+from transformers import AutoTokenizer
 
 from grpo_trainer.base.model_files import tokenizer_of
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.errors import UserError
-from grpo_trainer.model.loading import load_config
+from grpo_trainer.model.loading import context_length, load_config
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.trainer.served_teacher import ServedTeacher
 from grpo_trainer.wire.episodes import Floats, Sample
 from grpo_trainer.wire.generation import LOGPROB_FLOOR
-from grpo_trainer.wire.limits import TOKENS_A_SEQUENCE
 
 log = logging.getLogger(__name__)
 
@@ -60,24 +59,20 @@ def open_teacher(options: TrainingOptions, student: ModelSpec, score_locally: Sc
     trusted = student.trust_remote_code
     if options.learning.teacher_model:
         config = load_config(name, trusted).get_text_config()
-        vocabulary, context = _vocabulary_of(tokenizer_of(name), trusted), _context_of(config)
+        vocabulary, context = _vocabulary_of(tokenizer_of(name), trusted), context_length(name, trusted)
         teacher = Teacher(score_locally, config.vocab_size, context)
     else:
         server = ServedTeacher(name, options.stall_timeout)
         vocabulary, context = server.vocabulary(), server.served.max_model_len
         teacher = Teacher(server.logprobs, server.served.vocab_size, context - 1)  # It has to sample a token too.
     _require_same_vocabulary(name, vocabulary, _vocabulary_of(student.tokenizer, trusted))
-    if context < min(options.seq_len, _context_of(load_config(student.name, trusted).get_text_config())):
+    if context < min(options.seq_len, context_length(student.name, trusted)):
         raise UserError(
             f"The teacher {name} reads at most {context} tokens, and the student's sequences may be longer",
             f"pass --seq-len {context}",
             code="teacher_context_short",
         )
     return teacher
-
-
-def _context_of(config: PreTrainedConfig) -> int:
-    return getattr(config, "max_position_embeddings", None) or TOKENS_A_SEQUENCE
 
 
 def _vocabulary_of(model: str, trust_remote_code: bool) -> dict[str, int]:

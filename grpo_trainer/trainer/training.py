@@ -12,7 +12,7 @@ from grpo_trainer.config.checks import flag
 from grpo_trainer.config.derived import owned_server
 from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
-from grpo_trainer.config.sft import warn_of_flags_for_servers
+from grpo_trainer.config.sft import check_flags_for_servers
 from grpo_trainer.data.demonstrations import steps_for_epochs
 from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.waiting import Patience
@@ -109,7 +109,7 @@ def _with_steps_for_epochs(config: TrainConfig) -> TrainConfig:
 def _check_quickly(config: TrainConfig) -> None:
     if not config.has_servers:
         if config.instance is None:  # grpo-run has said so.
-            warn_of_flags_for_servers(config, "--min-envs 1")
+            check_flags_for_servers(config, "--min-envs 1")
     elif config.bridge.weight_bridge_mode == "none":
         owned_server(config)
     elif unused := [

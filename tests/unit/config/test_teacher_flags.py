@@ -25,6 +25,7 @@ URL = "http://127.0.0.1:9002"
         (TrainConfig, {"advantage": "mine.py:advantage"}, "flags_conflict", "--advantage"),
         (TrainConfig, {"advantage_scale": "std"}, "flags_conflict", "--advantage-scale"),
         (TrainConfig, {"teacher": "ftp://127.0.0.1"}, "flag_invalid", "--teacher"),
+        (TrainConfig, {"teacher": "127.0.0.1:9100"}, "flag_invalid", "http://"),
         (TrainConfig, {"teacher": "http://me:secret@127.0.0.1"}, "password_in_url", "--teacher"),
         (TrainConfig, {"teacher": URL, "temperature": 0.7}, "flags_conflict", "--temperature"),
         (RunConfig, {"teacher": URL, "temperature": 0.7}, "flags_conflict", "--temperature"),

@@ -5,7 +5,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from grpo_trainer.config.flags import parse_words
 from grpo_trainer.config.roles import RunConfig
+from grpo_trainer.config.sft import check_flags_for_servers
 from grpo_trainer.launcher.layout import lay_out
 from grpo_trainer.launcher.role_configs import role_configs, with_steps_for_epochs
 from grpo_trainer.runs.report.findings import findings
@@ -19,7 +21,7 @@ from grpo_trainer.trainer.training import open_training
 from tests.support.demonstrations import CHATS, chat, ids_and_labels, loss_by_hand, records_of, sft_config, write_rows
 from tests.support.errors import raising
 from tests.support.learning import config_of, distance, gradient
-from tests.support.models import load
+from tests.support.models import MAX_LEN, load
 from tests.support.ranks import gradient_of_samples
 
 ROWS = [{"messages": each} for each in CHATS]
@@ -112,6 +114,18 @@ def test_a_row_that_is_too_long_is_counted_and_never_cut(configure, caplog):
     assert sum(each["data/too_long"] for each in steps) in (3, 4) and "rows.jsonl, line 2" in caplog.text
     with raising("prompt_too_long", naming="--seq-len"):
         Demonstrations(configure(rows, seq_len=9)).check()
+
+
+def test_a_row_must_fit_the_models_context_too(configure, caplog):
+    rows = [{"prompt": "Q", "completion": "A" * count} for count in (MAX_LEN - 5, MAX_LEN - 4)]
+    [episode] = Demonstrations(configure(rows, seq_len=2 * MAX_LEN)).check()
+    assert len(episode.samples[0].tokens) == MAX_LEN and f"over the model's context of {MAX_LEN}" in caplog.text
+
+
+def test_without_a_server_an_unknown_flag_is_refused_by_its_name():
+    config = parse_words(RunConfig, "grpo-run", ["--model", "m", "--algorithm", "sft", "--packing"])
+    with raising("flag_unknown", naming="--packing"):
+        check_flags_for_servers(config, "--reward")
 
 
 def test_a_refused_row_that_the_check_did_not_see_costs_only_itself(configure, monkeypatch, caplog):
