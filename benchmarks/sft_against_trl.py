@@ -47,9 +47,9 @@ class Turns(TrainerCallback):
         step = state.global_step
         train_step(self._training, step, self._training.source.next_batch(step), publishes=True)
         self._lap("ours")
-        made, stats = self._training.learner.last_update
-        assert made == step, "The step was skipped, so its time means nothing."
-        self.losses.append(stats.loss)
+        update = self._training.learner.last_update
+        assert update and update[0] == step, "The step was skipped, so its time means nothing."
+        self.losses.append(update[1].loss)
 
     def _lap(self, side: str) -> None:
         began, self._began = self._began, (time.perf_counter(), time.process_time())

@@ -4,11 +4,12 @@ import random
 from array import array
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeVar
 
-from grpo_trainer.wire.problems import Problem
+Item = TypeVar("Item")
 
 
-def problem_at(problems: Sequence[Problem], seed: int, index: int) -> Problem:
+def problem_at(problems: Sequence[Item], seed: int, index: int) -> Item:
     """The problem at this place in the order of a seed. Indices go on counting through the epochs."""
     return problems[row_at(len(problems), seed, index)]
 
