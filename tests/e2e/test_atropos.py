@@ -53,7 +53,11 @@ def test_atroposlibs_http_tests_pass(tmp_path):
     [
         ("vllm", {}),
         # It must be held although it would run further ahead, and must not leave before the last step.
-        ("transformers", {"total_steps": -1, "max_batches_offpolicy": 8, "min_batch_allocation": 0.5}),
+        pytest.param(
+            "transformers",
+            {"total_steps": -1, "max_batches_offpolicy": 8, "min_batch_allocation": 0.5},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_stock_environment_feeds_the_trainer_on_policy(
@@ -83,6 +87,7 @@ def test_a_stock_environment_rides_out_restarts(unstarted_server, start, api, st
     assert [(each["weight_version"], each["policy/logprob_gap_max"] < 1e-3) for each in steps] == [(1, True), (2, True)]
 
 
+@pytest.mark.slow
 def test_running_ahead_does_not_cost_it_its_slow_rollouts(embedded_server, start, api, stock_env, tmp_path):
     stock_env(embedded_server, api, "stock", slow_seconds=0.5, max_batches_offpolicy=1)
     trainer = start_trainer(start, embedded_server, api.url, training_steps=15, max_staleness=1)
@@ -108,6 +113,7 @@ def test_stock_environments_with_weights_1_and_3_get_those_shares(server, start,
     assert trainer.output.count("without the sampler's log-probs") == 1
 
 
+@pytest.mark.slow
 def test_our_trainer_and_environment_finish_a_run_against_atropos_own_api(embedded_server, start, run_api, tmp_path):
     trainer = start_trainer(start, embedded_server, run_api.url, training_steps=6)
     trainer.until(lambda: run_api.get("/info")["batch_size"] == 8)

@@ -166,6 +166,7 @@ def append(path, line):
         file.write(f"{json.dumps(line) if isinstance(line, dict) else line}\n")
 
 
+@pytest.mark.slow
 def test_a_real_run_is_shown_until_ctrl_c(terminal, model_folder, tmp_path):
     flags = words(model=model_folder("llama"), engine="transformers", training_steps=100_000, **SMALL_STEPS | SAMPLING)
     shown = terminal([BIN / "grpo-run", "--env", f"{ENVIRONMENTS}:Noisy", *flags], 80)

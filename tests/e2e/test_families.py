@@ -29,8 +29,7 @@ ALL = list(FAMILIES | RECENT_FAMILIES)
 
 
 def case(engine, family):
-    marks = [pytest.mark.xdist_group(f"{engine}-{family}")]
-    marks += [pytest.mark.slow] * ((engine, family) != ("vllm", "qwen3_5"))
+    marks = [pytest.mark.xdist_group(f"{engine}-{family}"), pytest.mark.slow]
     return pytest.param((engine, family), marks=marks, id=f"{engine}-{family}")
 
 

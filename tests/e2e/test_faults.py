@@ -110,7 +110,7 @@ def shared_memory_of(processes):
     return {each.path for process in processes for each in process.memory_maps() if each.path.startswith("/dev/shm/")}
 
 
-@pytest.mark.parametrize("engine", [pytest.param("transformers", marks=pytest.mark.slow), "vllm"])
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_a_run_listens_only_on_loopback_and_leaves_nothing_when_it_is_killed(start, usual, tmp_path, engine):
     command = [
         "--resume",

@@ -19,6 +19,7 @@ def run_short_of_memory(start, model_folder, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_that_runs_out_of_memory_in_step_3_finishes(run_short_of_memory, tmp_path):
     (run := run_short_of_memory(45)).succeeds()
     steps, _ = read_metrics(tmp_path / "run")

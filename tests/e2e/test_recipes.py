@@ -51,7 +51,10 @@ def descendants(script):
 
 @pytest.mark.parametrize(
     ("name", "engine"),
-    [(name, "transformers") for name in (*ON_VLLM, "colocated")]
+    [
+        pytest.param(name, "transformers", marks=[] if name == "single_copy" else pytest.mark.slow)
+        for name in (*ON_VLLM, "colocated")
+    ]
     + [pytest.param(name, "vllm", marks=pytest.mark.slow) for name in ON_VLLM],
 )
 def test_a_recipe_trains_and_stops_what_it_started(recipe, name, engine, tmp_path):
@@ -89,6 +92,7 @@ def test_a_recipe_for_several_gpus_trains(recipe, name, engine, tmp_path):
     assert steps[-1]["weight_version"] == 2 and max(each["policy/logprob_gap_max"] for each in steps) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_recipe_that_is_told_to_stop_ends_its_roles(recipe):
     script = recipe("legacy", STEPS=1000)
     processes = descendants(script)

@@ -154,6 +154,7 @@ def test_a_group_size_that_does_not_divide_the_batch_is_explained_to_both_sides(
     trainer.until_it_says("group size of 3 does not divide")
 
 
+@pytest.mark.slow
 def test_an_environment_takes_nothing_from_a_server_that_the_trainer_does_not_update(embedded_server, start, api):
     other = start("grpo-serve", model=embedded_server.model, engine="transformers").ready()
     trainer = start_trainer(start, embedded_server, api.url)
@@ -172,6 +173,7 @@ def test_the_manuals_plain_client_feeds_a_run(embedded_server, start, api, pytes
     assert read_metrics(tmp_path / "run")[0][0]["policy/logprob_gap_max"] < 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_with_replay_outlives_kills_of_the_api(embedded_server, start, tmp_path):
     api = start("grpo-api", replay_fraction=0.5).ready()
     env = start_env(start, embedded_server, api.url)

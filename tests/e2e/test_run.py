@@ -56,6 +56,7 @@ def test_a_run_shows_each_step_and_leaves_its_results(run, tmp_path):
     assert (tmp_path / "run/metrics.jsonl").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_without_restarts_the_death_of_a_role_ends_the_run_and_is_reported(run):
     launcher = run(training_steps=100_000, max_restarts=0)
     processes = descendants(launcher)
@@ -64,6 +65,7 @@ def test_without_restarts_the_death_of_a_role_ends_the_run_and_is_reported(run):
     assert not running(processes)
 
 
+@pytest.mark.slow
 def test_a_trainers_own_server_follows_a_launcher_that_is_killed(run):
     launcher = run(training_steps=100_000, weight_bridge_mode="none")
     processes = descendants(launcher)
@@ -83,6 +85,7 @@ def test_environments_ride_out_restarts_in_mid_answer(run, tmp_path):
     assert (len(restarted_on), len(set(restarted_on))) == (2, 1)  # vLLM's compile cache goes by the path.
 
 
+@pytest.mark.slow
 def test_the_death_of_the_trainers_own_server_ends_the_run(run):
     launcher = run(weight_bridge_mode="none", training_steps=100_000, vllm_restart_interval=50_000, max_restarts=0)
     next(process for process in descendants(launcher) if "serve" in process.cmdline()).kill()

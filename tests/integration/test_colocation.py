@@ -1,6 +1,7 @@
 """A server that sleeps while the trainer steps."""
 
 import psutil
+import pytest
 import torch
 
 from grpo_trainer.bridge.trainer import placement
@@ -12,6 +13,7 @@ from tests.support.streams import PROMPT, assert_no_mixed_versions, assert_torn_
 from tests.support.training import bridge_to, update
 
 
+@pytest.mark.slow
 def test_a_sleeping_server_has_released_its_weights_and_its_cache(start, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_hidden_layers": 6, "num_key_value_heads": 4}
     folder = save_random_model(tmp_path / "large", "llama", **sizes, head_dim=512)

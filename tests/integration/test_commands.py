@@ -87,6 +87,7 @@ def test_help_imports_no_torch(role):
 LORA = "--weight-bridge-mode lora_only"
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_the_plan_from_a_config_json_alone(start, tmp_path):
     fitting = start(
         "grpo-run", *LORA.split(), model=save_config_of("Qwen2.5-7B", tmp_path), plan=True, json=True, gpu_memory_gb=24

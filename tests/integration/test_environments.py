@@ -39,6 +39,7 @@ def test_the_manuals_csv_and_reward_train_from_another_folder(start, model_folde
     assert steps[-1]["weight_version"] > 0 and steps[0]["reward/env/capitals"] == steps[0]["reward/part/reward"]
 
 
+@pytest.mark.slow
 def test_a_reward_model_behind_the_service_is_learned_from(embedded_server, start, api, trained, tmp_path):
     service = start("grpo-reward", reward=f"model:{save_reward_model(tmp_path / 'judge')}").ready()
     start_env(start, embedded_server, api.url, reward=service.url, group_size=8, seed=0)
@@ -94,6 +95,7 @@ def test_a_grader_that_passes_its_self_test_and_then_always_fails_ends_the_envir
     )
 
 
+@pytest.mark.slow
 def test_environments_mix_by_weight_in_one_run(start, model_folder, tmp_path):
     (tmp_path / "sums.yaml").write_text("env: arithmetic\nreward: [length]\nweight: 3\neval_limit: 4\n")
     flags = {"model": model_folder("llama"), "engine": "transformers", "training_steps": 10, **SAMPLING, **SMALL_STEPS}

@@ -56,6 +56,7 @@ def greedy_rewards(folder, count=None):
     return rewards
 
 
+@pytest.mark.slow
 def test_an_adapter_and_the_server_that_holds_it_get_the_score_of_plain_transformers(embedded_server, start, tmp_path):
     with bridge_to(embedded_server, "lora") as bridge:
         update(bridge, 0.1)

@@ -59,6 +59,7 @@ def test_a_gradient_that_is_not_finite_changes_neither_weights_nor_version(one_s
     assert (metrics["train/skipped"], metrics["weight_version"]) == ("not_finite", 0)
 
 
+@pytest.mark.slow
 def test_in_bfloat16_shared_weights_move_as_far_as_float32_ones(start, tmp_path):
     folder = save_random_model(tmp_path / "model", "qwen2", noise=0)  # Its weights are N(0, 0.02).
     server = start("grpo-serve", model=folder, engine="transformers", dtype="bfloat16").ready()

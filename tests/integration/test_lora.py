@@ -26,7 +26,8 @@ def stored_adapters(server):
     return list(server.temporary.glob("grpo-adapters-*/*/adapter_model.safetensors"))
 
 
-@pytest.mark.parametrize("server", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["transformers", "vllm"], indirect=True)
 def test_twenty_swaps_under_load_fail_nothing_keep_nothing_and_leave_the_base_alone(server):
     with bridge_to(server, "lora-single-copy", lora_r=256) as bridge:
         update_under_load(server, bridge, updates=4)  # The allocators reach their working size.

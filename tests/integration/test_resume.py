@@ -99,6 +99,7 @@ def test_a_running_environment_follows_a_trainer_back_to_its_checkpoint(
     assert_conserved(api)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_a_whole_run_and_the_same_command_finishes_it(start, model_folder, tmp_path):
     flags = {"model": model_folder("llama"), "engine": "transformers", "group_size": 4, "max_new_tokens": 8}
 

@@ -109,6 +109,7 @@ def test_a_stored_place_is_never_applied_to_other_data(serve_data, tmp_path):
         assert named in serve_data().refusal() and (tmp_path / "state/cursor.json").read_text() == text
 
 
+@pytest.mark.slow
 def test_a_run_trains_from_both_services_and_outwaits_their_restarts(serve_data, start, model_folder, tmp_path):
     def serve_reward(**flags):
         return start("grpo-reward", reward=f"{ENVIRONMENTS}:noted_noise", grader_workers=1, **flags)

@@ -136,6 +136,7 @@ def test_past_its_restarts_a_run_does_without_a_server(start, model_folder, tmp_
     assert "The run goes on without grpo-serve" in run.output and assert_whole(tmp_path / "run", 20)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("followers_find_the_tests")
 def test_ranks_and_servers_take_turns(pair, start, api, tmp_path):
     start_env(start, pair[0], api.url, vllm_urls=",".join(urls(pair)))
@@ -151,7 +152,8 @@ def test_ranks_and_servers_take_turns(pair, start, api, tmp_path):
         assert_serves(server, tmp_path / "run/step_3")
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["transformers", "vllm"])
 def test_a_run_outlives_the_death_of_one_of_two_servers(start, model_folder, tmp_path, engine):
     """The reward holds the run back until the server has returned."""
     flags = {

@@ -79,6 +79,7 @@ def test_a_write_to_any_one_tensor_reaches_the_servers_logits(any_server):
             assert gap(bridge.model.module, PROMPT, ids, logprobs) < 1e-4 < gap(before, PROMPT, ids, logprobs), name
 
 
+@pytest.mark.slow
 def test_attaching_adds_under_a_tenth_of_the_model_to_private_memory(start, tmp_path):
     sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8}
     folder = save_random_model(tmp_path / "large", "llama", **sizes)
