@@ -19,8 +19,8 @@ from grpo_trainer.bridge.trainer.factory import connect, open_bridge
 from grpo_trainer.config.network import SERVER_PORT
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.distributed.ranks import Ranks
+from grpo_trainer.model.base import load_base
 from grpo_trainer.model.loading import meta_model
-from grpo_trainer.model.model import load_base
 
 
 def private_bytes() -> int:

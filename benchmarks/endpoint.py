@@ -19,7 +19,8 @@ from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.agents.endpoint import Endpoint, open_endpoint
 from grpo_trainer.envs.agents.session import Session
-from grpo_trainer.envs.rollout import GroupRequests, Policy, Sampler
+from grpo_trainer.envs.rollout import GroupRequests, Policy
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.ports import LOOPBACK, free_ports
 from grpo_trainer.runs.roles import serving

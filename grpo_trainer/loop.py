@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
+from grpo_trainer.runs.prompting import with_images_settled
 from grpo_trainer.scripting.call import read_keywords
 from grpo_trainer.scripting.roles import start_roles
 from grpo_trainer.trainer.learner import Learner
@@ -41,4 +43,8 @@ def make_learner(model: str | os.PathLike[str], **flags: Any) -> tuple[Learner, 
     spec = ModelSpec(
         config.model_name, dtype, lora, trust_remote_code=config.trust_remote_code, load_in_4bit=config.load_in_4bit
     ).with_start()
+    config = with_images_settled(config, config.model_name)
+    spec = replace(
+        spec, images=bool(config.images), image_size=config.image_size, trains_tower=config.train_vision_tower
+    )
     return Learner.create(Model.load(spec, ranks), config, seed), algorithm

@@ -31,8 +31,8 @@ sort_arguments() {
 roles_taking() {
     local name=${1//_/-}
     case ${name/#--no-/--} in
-    --trust-remote-code) echo env serve train ;;
-    --model | --model-name | --load-in-4bit) echo serve train ;;
+    --trust-remote-code | --images) echo env serve train ;;
+    --model | --model-name | --load-in-4bit | --image-size) echo serve train ;;
     --chat-template*) echo env serve ;;
     --algorithm | --seed | --temperature | --atropos-url | --vllm-port | --vllm-urls) echo env train ;;
     --env | --data | --eval-data | --eval-fraction | --eval-limit | --prompt-column | --answer-column | --system-prompt | \

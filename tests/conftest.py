@@ -2,12 +2,15 @@ import functools
 import logging
 import os
 import signal
+import sys
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+sys.path.append(os.path.join(sys.prefix, "vision"))  # Qwen's processors need torchvision; see scripts/venv.sh.
 
 from grpo_trainer.rollout_api.store import Store
 from tests.support.models import save_random_model
@@ -41,6 +44,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return functools.cache(lambda family: save_random_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def vision_folder(tmp_path_factory):
+    from tests.support.vision import save_vision_model  # It imports what a machine for the GPU tests may lack.
+
+    return functools.cache(lambda family: save_vision_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture(scope="session")

@@ -10,13 +10,14 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import base_of, find_file, is_adapter, tokenizer_of
+from grpo_trainer.base.model_files import base_of, find_file, is_adapter, processor_settings, tokenizer_of
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.quantisation import experts_refusal, four_bit_kind, stored_quantisation
 from grpo_trainer.net.ports import LOOPBACK
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE
 from grpo_trainer.wire.prompts import ADD_TOOLS
 from vllm_patching.four_bit_checks import require_servable
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, check_version, installed_version
@@ -57,7 +58,7 @@ def serve(config: ServeConfig) -> None:
 
         flags = _parse(server_flags(config, on_cpu))
     flags.grpo_trusted_network, flags.grpo_awaits_trainer = config.trusted_network, config.awaits_trainer
-    flags.grpo_model = config.model_name
+    flags.grpo_model, flags.grpo_images, flags.grpo_image_size = config.model_name, config.images, config.image_size
     # A config of the first release has this flag among vLLM's.
     flags.grpo_template = TemplateOptions(
         chat_template=flags.chat_template or config.template.chat_template
@@ -131,9 +132,21 @@ def server_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
     flags = [f"{flag(name)}={value}" for name, value in settings.items()]
     flags += [flag(name) for name in ("enable_lora", "enable_sleep_mode") if getattr(config.serving, name)]
     flags += ["--trust-remote-code"] * config.trust_remote_code
-    flags += ["--language-model-only"]  # A multimodal wrapper is used for text, so its towers need no memory.
+    flags += _image_flags(config, on_cpu) if config.images else ["--language-model-only"]
     # On a CPU, compiling takes minutes, and may freeze private copies of the weights into the graph.
     return [*flags, "--disable-uvicorn-access-log", *(["--enforce-eager"] if on_cpu else []), *config.serving.vllm_args]
+
+
+def _image_flags(config: ServeConfig, on_cpu: bool) -> list[str]:
+    settings = processor_settings(config.model_name, config.image_size)
+    return [
+        f"--limit-mm-per-prompt={json.dumps({'image': IMAGES_A_SAMPLE, 'video': 0, 'audio': 0})}",
+        "--allowed-media-domains=invalid",  # No host has that name, so vLLM's own routes fetch nothing either.
+        "--mm-processor-cache-gb=0",  # A pause would clear one half of it under a request that is on its way.
+        "--no-mm-device-do-normalize",  # Our pixels are normalised already.
+        *[f"--mm-processor-kwargs={json.dumps(settings)}"] * bool(settings),
+        *["--skip-mm-profiling"] * on_cpu,
+    ]
 
 
 def _four_bit_settings(config: ServeConfig) -> dict[str, str]:

@@ -35,10 +35,12 @@ from grpo_trainer.net.routes import Route, error_body, too_large
 from grpo_trainer.net.token import token_demanded_on
 from grpo_trainer.net.waiting import RETRY_SECONDS
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, Sampling, TokenLogprobs
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.limits import BODY_BYTES
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 from vllm_patching.adapters import lora_request
 from vllm_patching.four_bit import served_four_bit_kind
+from vllm_patching.images import prompt_with_images
 from vllm_patching.liveness import end_with_engine
 from vllm_patching.versions import CANNOT_SLEEP, PLUGIN_NAME, unadaptable_layers
 
@@ -53,6 +55,7 @@ class VllmEngine:
     """vLLM behind our engine interface."""
 
     info: ModelInfo
+    processor: Any = None
 
     def __init__(self) -> None:
         self.workers = Workers(lambda *call: self._client.collective_rpc("grpo_answer", args=call))
@@ -80,6 +83,16 @@ class VllmEngine:
         # Each of vLLM's routes generates through this method, so here the served name comes to mean the adapter.
         self._stream, client.generate = client.generate, self._stream_from_policy
 
+    def take_images(self, image_size: int | None) -> None:
+        from grpo_trainer.model.processor import processor_for
+
+        config = self._client.model_config
+        if config.is_mm_prefix_lm and current_platform.is_cpu():
+            cause = "On a CPU, vLLM does not let this model's image tokens attend to each other in both directions"
+            raise Unsupported(cause, "use --engine transformers", code="images_unsupported")
+        self.processor = processor_for(config.model, image_size, config.trust_remote_code)
+        self.info = msgspec.structs.replace(self.info, images=True, image_size=image_size)
+
     async def _stream_from_policy(
         self, *arguments: Any, lora_request: Any = None, **options: Any
     ) -> AsyncIterator[Any]:
@@ -95,21 +108,26 @@ class VllmEngine:
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids, skip_special_tokens=False)
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
-        return await self._generate(prompt, sampling, priority=0)
+    async def generate(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...] = ()) -> Generation:
+        return await self._generate(prompt, sampling, images, priority=0)
 
-    async def generate_first(self, prompt: list[int], sampling: Sampling) -> Generation:
-        return await self._generate(prompt, sampling, priority=FIRST_PRIORITY)
+    async def generate_first(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...] = ()) -> Generation:
+        return await self._generate(prompt, sampling, images, priority=FIRST_PRIORITY)
 
-    async def _generate(self, prompt: list[int], sampling: Sampling, priority: int) -> Generation:
+    async def _generate(
+        self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...], priority: int
+    ) -> Generation:
         fields = msgspec.structs.asdict(sampling) | {"logit_bias": sampling.logit_bias or None}
         try:
             params = SamplingParams(**fields, output_kind=RequestOutputKind.FINAL_ONLY, flat_logprobs=True)
             if hasattr(params, "_detokenize_logprobs"):  # From 0.35. We never read a log-prob's text.
                 params._detokenize_logprobs = False
+            renderer, given = self._client.renderer, tokens_input(prompt)
+            if images:
+                given = await prompt_with_images(renderer, self.processor, prompt, images)
             with self.adapters.lease() as adapter:
                 stream = self._stream(
-                    tokens_input(prompt),
+                    given,
                     params,
                     uuid.uuid4().hex,
                     lora_request=_request_for(adapter),
@@ -204,6 +222,8 @@ class EndpointPlugin:
         self._token = token_demanded_on(args.host, args.grpo_trusted_network)
         end_with_engine(engine_client)
         self._engine.connect(engine_client, args.grpo_model)
+        if args.grpo_images:
+            self._engine.take_images(args.grpo_image_size)
         self._prompts.start(args.grpo_model, args.grpo_template, args.default_chat_template_kwargs or {})
         log.info("the patches to vLLM are in place")
         await load_start(self._engine, args.grpo_model, args.trust_remote_code)

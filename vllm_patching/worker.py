@@ -38,7 +38,8 @@ class VllmModel:
         self.rank: int = worker.rank
         self._worker = worker
         self._config = worker.vllm_config.model_config
-        self._model = worker.get_model()
+        self._model, media = worker.get_model(), self._config.multimodal_config
+        self._has_tower = media is not None and media.get_limit_per_prompt("image") > 0
 
     @property
     def takes_adapters(self) -> bool:
@@ -105,7 +106,7 @@ class VllmModel:
             return MetaModel(self._trainers_model())
 
     def _trainers_model(self) -> PreTrainedModel:
-        return meta_model(self._config.model, self._config.dtype, self._config.trust_remote_code)
+        return meta_model(self._config.model, self._config.dtype, self._config.trust_remote_code, self._has_tower)
 
     @cached_property
     def _layout(self) -> Layout:

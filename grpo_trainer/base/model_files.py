@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -128,6 +129,30 @@ def end_tokens(generation_config: Path | None) -> list[int]:
     """The ids that a generation_config.json lists as ending a completion. The tokenizer's EOS does so too."""
     ids = generation_config and json.loads(generation_config.read_bytes()).get("eos_token_id")
     return [ids] if isinstance(ids, int) else ids or []
+
+
+def has_vision_tower(model: str) -> bool:
+    """True if the model's config has a part for images."""
+    return bool(_json_file(model, "config.json").get("vision_config"))
+
+
+def processor_settings(model: str, image_size: int | None) -> dict[str, Any]:
+    """What --image-size means for a processor that cuts images into tiles, and would first enlarge a small one."""
+    if image_size is None:
+        return {}
+    own = _json_file(model, "processor_config.json").get("image_processor")
+    own = own or _json_file(model, "preprocessor_config.json")
+    if "do_image_splitting" not in own or "max_image_size" not in own:
+        return {}
+    splits = own["do_image_splitting"] and image_size > own["max_image_size"]["longest_edge"]
+    return {"size": {"longest_edge": image_size}, "do_image_splitting": splits}
+
+
+def _json_file(model: str, filename: str) -> dict[str, Any]:
+    """It is empty if there is none. Whoever loads the model says what is wrong with a damaged one."""
+    with suppress(ValueError, TypeError):
+        return dict(json.loads(path.read_bytes())) if (path := find_file(model, filename)) else {}
+    return {}
 
 
 def require_model(model: str) -> Path:

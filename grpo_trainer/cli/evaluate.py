@@ -7,6 +7,7 @@ import tempfile
 from collections import ChainMap
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -16,8 +17,9 @@ from grpo_trainer.base.model_files import is_adapter, require_model
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import EvalConfig, MergeConfig, ServeConfig
 from grpo_trainer.envs.evaluation import Evaluation
+from grpo_trainer.envs.main import takes_images
 from grpo_trainer.envs.runner import open_runner
-from grpo_trainer.envs.task import Task, load_task
+from grpo_trainer.envs.task import Task, load_task, task_has_images
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.model.merge import merge
 from grpo_trainer.model.plan.run import OWN_GPU_SHARE
@@ -26,7 +28,7 @@ from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.ports import LOOPBACK, free_ports
 from grpo_trainer.runs.intervals import pass_at, tries_up_to, wilson_interval
-from grpo_trainer.runs.prompting import read_prompting
+from grpo_trainer.runs.prompting import read_prompting, with_images_settled
 from grpo_trainer.runs.roles import serving
 from grpo_trainer.runs.verdict import judge
 from grpo_trainer.wire.prompts import Prompting
@@ -39,7 +41,9 @@ FORMAT_VERSION = 1
 
 def main(config: EvalConfig) -> None:
     config = _as_trained(config)
-    task = load_task(config)
+    if model := config.model_name or config.baseline:
+        config = with_images_settled(config, model, partial(task_has_images, config))
+    task = load_task(config, sees_images=partial(takes_images, f"http://{LOOPBACK}:{config.vllm_port}"))
     if not task.held_out:
         raise UserError(
             f"{task.name} has no held-out problems",
@@ -107,6 +111,9 @@ def _as_trained(config: EvalConfig) -> EvalConfig:
             "the model was trained with the prompt format %s and the stop strings %s", saved.prompt_format, saved.stop
         )
     variables = dict(ChainMap(config.template.template_variables(), *(each.chat_template_kwargs for each in kept)))
+    seen = next((each for each in kept if each.images and config.images is not False), None)
+    if seen:
+        config = config.with_flags(images=True, image_size=config.image_size or seen.image_size)
     return config.with_flags(
         prompt_format=given.prompt_format or saved.prompt_format,
         stop=given.stop or saved.stop,

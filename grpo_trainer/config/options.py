@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from tyro.conf import arg
+from tyro.conf import DisallowNone, arg
 
 from grpo_trainer.config.checks import in_range
 
@@ -67,7 +67,24 @@ class CodeOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions(CodeOptions):
+class ImageOptions(Options):
+    images: DisallowNone[bool | None] = None
+    """Show images to the model. A server needs this flag; grpo-run sets it if the model has a vision tower and the
+    problems have images. With --no-images, a column of images is only a column."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TowerOptions(ImageOptions):
+    image_size: int | None = None
+    """Shrink each image to at most this many pixels a side. By default the model's processor alone decides."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        in_range(self, "image_size", low=8, high=16_384)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(TowerOptions, CodeOptions):
     model_name: Annotated[str, arg(aliases=["--model"])]
     """A Hugging Face model name, or a folder. A peft adapter's folder is served, and trained further, on its base."""
     load_in_4bit: bool = False

@@ -20,7 +20,7 @@ from grpo_trainer.config.network import (
     RoutingOptions,
     ServerOptions,
 )
-from grpo_trainer.config.options import CodeOptions, ModelOptions, QueueOptions
+from grpo_trainer.config.options import CodeOptions, ImageOptions, ModelOptions, QueueOptions, TowerOptions
 from grpo_trainer.config.prompts import TemplateOptions
 from grpo_trainer.config.sft import DemonstrationOptions, given_flags, refuse_flags_of_sampling
 from grpo_trainer.config.tasks import DataOptions, GraderOptions, GroupOptions, TaskOptions
@@ -85,7 +85,7 @@ class RouterConfig(RoutingOptions, ServerOptions, ListenOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataConfig(ListenOptions):
+class DataConfig(ImageOptions, ListenOptions):
     """Serve prompts to any number of environments, in one seeded order."""
 
     port: int = DATA_PORT
@@ -293,7 +293,7 @@ class DoctorConfig(CodeOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(TaskOptions):
+class EvalConfig(TaskOptions, TowerOptions):
     """Score a model, an adapter or a running server on held-out problems. Flags not listed here go to vLLM."""
 
     model_name: Annotated[str | None, arg(aliases=["--model"])] = None

@@ -9,7 +9,7 @@ from tyro.conf import Suppress
 
 from grpo_trainer.config.agents import AgentOptions
 from grpo_trainer.config.checks import flag, in_range, is_url, json_object, require
-from grpo_trainer.config.options import CodeOptions, Options
+from grpo_trainer.config.options import CodeOptions, ImageOptions, Options
 from grpo_trainer.config.prompts import PromptOptions, TemplateOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
@@ -139,10 +139,10 @@ class SamplingOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions(CodeOptions):
+class TaskOptions(ImageOptions, CodeOptions):
     env: str | None = None
-    """arithmetic, gsm8k, dataset, calculator, FILE.py:CLASS, reasoning-gym:NAME, openenv:URL or verifiers:ID. By
-    default dataset with --data, and else arithmetic."""
+    """arithmetic, gsm8k, dataset, calculator, shapes, FILE.py:CLASS, reasoning-gym:NAME, openenv:URL or
+    verifiers:ID. By default dataset with --data, and else arithmetic."""
     env_args: str | None = None
     """A JSON object: keyword arguments for your class, or the settings of another package's environment."""
     system_prompt: str | None = None

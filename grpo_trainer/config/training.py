@@ -328,6 +328,8 @@ class TrainingOptions(Options):
     memory is needed."""
     train_layer_indices: str | None = None
     """The layers to train, such as 0-3,28. All else is then frozen, the embedding and the head too."""
+    train_vision_tower: bool = False
+    """Train the vision tower and its projector too. They are frozen by default."""
     bridge: BridgeOptions = BridgeOptions()
     lora: LoraOptions = LoraOptions()
     learning: AlgorithmOptions = AlgorithmOptions()
@@ -350,6 +352,12 @@ class TrainingOptions(Options):
             code="over_limit",
         )
         in_range(self, "max_staleness", low=0)
+        require(
+            not (self.train_vision_tower and self.uses_lora),
+            "--train-vision-tower is for full training, as an adapter changes only the language model",
+            "leave it out, or pass --weight-bridge-mode shared_vllm",
+            code="flags_conflict",
+        )
         if self.train_layer_indices is not None:
             layer_indices("train_layer_indices", self.train_layer_indices)
             require(

@@ -6,6 +6,7 @@ from typing import Any
 from grpo_trainer.data.values import check_value, json_value, object_in, text_of, without_nulls
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire import limits
+from grpo_trainer.wire.images import is_image_part
 from grpo_trainer.wire.problems import Messages
 
 ROLES = {
@@ -34,7 +35,7 @@ def is_sharegpt(chat: Any) -> bool:
     return isinstance(chat, list) and all(isinstance(each, dict) and {"from", "value"} <= each.keys() for each in chat)
 
 
-def read_chat(chat: Any) -> Messages:
+def read_chat(chat: Any, keeps_images: bool = False) -> Messages:
     """The messages with the roles' usual names, and all their other keys but those that are null."""
     if not isinstance(chat, list):
         raise _no_chat("it is one object, not a list of messages")
@@ -46,7 +47,7 @@ def read_chat(chat: Any) -> Messages:
             and type(each.get("content")) is str
             and each.get("role") in ("user", "system", "assistant")
         )
-        messages.append(each if is_plain else _message(each, chat))
+        messages.append(each if is_plain else _message(each, chat, keeps_images))
         has_question = has_question or messages[-1]["role"] != "assistant"
     if not has_question:
         raise UserError("its chat has no question", "fill it in, or remove the row", code="chat_malformed")
@@ -71,7 +72,7 @@ def read_tools(cell: Any, null_filled: bool, wraps: bool) -> list[Any] | None:
     return [{"type": "function", "function": each} if wraps and "function" not in each else each for each in tools]
 
 
-def _message(given: Any, chat: list[Any]) -> dict[str, Any]:
+def _message(given: Any, chat: list[Any], keeps_images: bool) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise _no_chat(f"it holds {given!r:.40}")
     check_value(given, limits.CHAT_NESTING)
@@ -101,7 +102,7 @@ def _message(given: Any, chat: list[Any]) -> dict[str, Any]:
     if media := [name for name in ("image", "images") if message.get(name)]:
         raise _unseen(f"a message with {media[0]!r}")
     if "content" in message:
-        message["content"] = _content(message["content"], message["role"])
+        message["content"] = _content(message["content"], message["role"], keeps_images)
     elif message["role"] not in ("assistant", "tool"):
         raise _no_chat(f"a {message['role']} message has no content")
     elif "content" in given:
@@ -130,10 +131,11 @@ def _with_parsed_arguments(call: Any) -> Any:
     return call
 
 
-def _content(content: Any, role: str) -> Any:
+def _content(content: Any, role: str, keeps_images: bool) -> Any:
     if isinstance(content, list) and content and all(isinstance(each, dict) and "type" in each for each in content):
         parts = without_nulls(content)
-        kinds = [str(each.get("type")) for each in parts if not isinstance(each.get("text"), str)]
+        others = [each for each in parts if not (keeps_images and role != "assistant" and is_image_part(each))]
+        kinds = [str(each.get("type")) for each in others if not isinstance(each.get("text"), str)]
         if media := [each for each in kinds if re.search("image|audio|video|file", each)]:
             raise _unseen(f"a part of type {media[0]!r:.40}")
         if not kinds:
@@ -145,7 +147,9 @@ def _content(content: Any, role: str) -> Any:
 
 def _unseen(what: str) -> UserError:
     cause = f"its chat has {what}, which the model would not see"
-    return UserError(cause, "remove that, as only text is trained on", code="part_not_text")
+    return UserError(
+        cause, "remove that; only a vision model sees images, as parts of a message's content", code="part_not_text"
+    )
 
 
 def _no_chat(why: str) -> UserError:

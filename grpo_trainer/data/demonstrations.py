@@ -41,24 +41,24 @@ def is_taught(message: dict[str, Any]) -> bool:
 
 
 def load_demonstrations(
-    options: DataOptions, continues: bool, reads_held_out: bool = True
+    options: DataOptions, continues: bool, reads_held_out: bool = True, images: bool = False
 ) -> tuple[Sequence[Demonstration], Sequence[Demonstration]]:
     """Those to train on, and those held out. The split is an environment's, which thus evaluates on no trained row."""
-    splits = _splits(options, continues)
+    splits = _splits(options, continues, images)
     readers: dict[Table, _Reader] = {}
 
     def demonstrations(split: Split) -> Sequence[Demonstration]:
         if (table := split.layout.table) not in readers:
-            readers[table] = _Reader(table, options, continues)
+            readers[table] = _Reader(table, options, continues, images)
             readers[table].check(len(split.answers))
         return LazyList(readers[table].demonstration, split.rows)
 
     return demonstrations(splits[0]), demonstrations(splits[1]) if reads_held_out else []
 
 
-def steps_for_epochs(options: DataOptions, continues: bool, epochs: float, rows_a_step: int) -> int:
+def steps_for_epochs(options: DataOptions, continues: bool, epochs: float, rows_a_step: int, images: bool) -> int:
     """The number of whole steps, and at least one."""
-    return max(int(epochs * len(_splits(options, continues)[0].rows) / rows_a_step), 1)
+    return max(int(epochs * len(_splits(options, continues, images)[0].rows) / rows_a_step), 1)
 
 
 def require_demonstrations(options: DataOptions) -> str:
@@ -69,8 +69,8 @@ def require_demonstrations(options: DataOptions) -> str:
     return options.data
 
 
-def _splits(options: DataOptions, continues: bool) -> tuple[Split, Split]:
-    train, held_out = load_splits(require_demonstrations(options), options, continues, quietly=True)
+def _splits(options: DataOptions, continues: bool, images: bool) -> tuple[Split, Split]:
+    train, held_out = load_splits(require_demonstrations(options), options, continues, quietly=True, images=images)
     if not len(train.rows):
         raise UserError(f"{options.data} leaves no row to train on", "lower --eval-fraction", code="no_problems")
     return train, held_out
@@ -79,7 +79,7 @@ def _splits(options: DataOptions, continues: bool) -> tuple[Split, Split]:
 class _Reader:
     """Makes demonstrations of one table's rows."""
 
-    def __init__(self, table: Table, options: DataOptions, continues: bool) -> None:
+    def __init__(self, table: Table, options: DataOptions, continues: bool, images: bool) -> None:
         self._table, self._continues = table, continues
         head = [table.row(at) for at in range(min(len(table), HEAD_ROWS))]
 
@@ -92,7 +92,7 @@ class _Reader:
             "prompt_column": options.prompt_column or (None if names_completion else first_of(CHAT_COLUMNS)),
             "answer_column": options.answer_column or first_of(COMPLETION_COLUMNS),
         }
-        self._layout = Layout(table, head, options.with_flags(**columns), continues=True)
+        self._layout = Layout(table, head, options.with_flags(**columns), continues=True, images=images)
         is_chat = self._layout.prompt and self._layout.prompt.name in CHAT_COLUMNS
         self._needs_completion = names_completion and (continues or not is_chat)
 
@@ -121,8 +121,8 @@ class _Reader:
 
     def demonstration(self, at: int) -> Demonstration:
         problem = self._layout.problem(row := self._table.row(int(at)))
-        prompt, turns = self._parted(problem.prompt, row, lambda _: None)
-        return Demonstration(replace(problem, prompt=prompt), turns, self._table.place(int(at)))
+        prompt, turns = self._parted(problem.messages if problem.images else problem.prompt, row, lambda _: None)
+        return Demonstration(replace(problem, prompt=prompt, images=[]), turns, self._table.place(int(at)))
 
     def _is_whole(self, prompt: str | Messages, row: Row) -> bool:
         """True for a chat that holds what is to be learned. A column of answers beside it is then only a reference."""

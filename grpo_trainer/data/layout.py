@@ -4,8 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from grpo_trainer.base.pictures import require_whole
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data import chats
+from grpo_trainer.data.images import IMAGE_COLUMNS, image_at, images_found, images_of, is_stored_file, may_be_image
 from grpo_trainer.data.tables import Column, Row, Table, column_key
 from grpo_trainer.data.values import (
     check_value,
@@ -18,6 +20,7 @@ from grpo_trainer.data.values import (
 )
 from grpo_trainer.errors import UserError
 from grpo_trainer.wire import limits
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE, Image, image_part, source_of, with_image_parts, with_images_placed
 from grpo_trainer.wire.problems import Messages, Problem
 
 PROMPT_COLUMNS = (
@@ -39,10 +42,12 @@ COUNTDOWN = (
 )
 UNSEEN_REMEDIES = {
     **dict.fromkeys(("system", "system_prompt"), "put it in the chat, or pass --system-prompt"),
+    **dict.fromkeys(IMAGE_COLUMNS, "it needs a vision model, and a server with --images"),
     "context": "if it should, join it to the prompt",
     "functions": "if it should, name the column 'tools'",
 }
 """Columns that other programs show to the model."""
+OTHER_MEDIA_REMEDY = "a vision model sees only a column 'image' or 'images'"
 HEAD_ROWS = 100
 Note = Callable[[str], None]
 """Takes a warning about the row that is being read."""
@@ -57,9 +62,18 @@ def known_columns(options: DataOptions) -> set[str]:
 class Layout:
     """The columns that a table's problems are made of. Errors about a row leave its place to the caller."""
 
-    def __init__(self, table: Table, head: list[Row], options: DataOptions, continues: bool) -> None:
-        """Columns are looked for in the rows of `head`. With `continues`, a chat keeps a closing assistant message."""
-        self.table, self._head, self._continues = table, head, continues
+    def __init__(
+        self, table: Table, head: list[Row], options: DataOptions, continues: bool, images: bool | None = False
+    ) -> None:
+        """Columns are looked for in the rows of `head`. With `continues`, a chat keeps a closing assistant message.
+
+        `images` says whether the model sees any. If that is None, the first one raises `images_found`.
+        """
+        self.table, self._head, self._continues, self._images = table, head, continues, images
+        # In any row, and not only in `head`, since a file may begin with its problems of text alone.
+        spelt = {name: tuple(each for each in table.names if column_key(each) == name) for name in IMAGE_COLUMNS}
+        self.image_columns = [Column(*each) for each in spelt.items() if each[1] and images is not False]
+        self._whole_images: set[str] = set()
         self.prompt = self._find(options.prompt_column, PROMPT_COLUMNS, "--prompt-column")
         self.answer = self._find(options.answer_column, ANSWER_COLUMNS, "--answer-column")
         self._target, self._tools, self._variables = map(self._column, ("target", "tools", "chat_template_kwargs"))
@@ -102,6 +116,7 @@ class Layout:
     def needed_names(self) -> list[str]:
         """The columns that `check` reads."""
         columns = [self.prompt, self.answer, self._tools, self._variables, self._system, self._input]
+        columns += self.image_columns
         columns += [] if self.prompt else [self._numbers, self._target]
         return list({name for each in columns if each for name in each.spellings} | self._decoded)
 
@@ -110,6 +125,7 @@ class Layout:
         named = [(self.prompt, "prompt"), (self.answer, "answer"), (self._system, "system prompt")]
         named += [(self._tools if self._has_tools else None, "tools"), (self._variables, "chat template variables")]
         named += [] if self.prompt else [(self._numbers, "prompt"), (self._target, "prompt")]
+        named += [(each, "image") for each in self.image_columns]
         uses = {
             name: " and ".join(use for column, use in named if column and name in column.spellings)
             for name in self.table.names
@@ -122,8 +138,8 @@ class Layout:
         return [
             name
             for name, use in self.uses().items()
-            if not use and (_MEDIA.fullmatch(key := column_key(name)) or key in UNSEEN_REMEDIES)
-            if any(row.get(name) for row in self._head)
+            if not use and (cells := [cell for row in self._head if (cell := row.get(name))])
+            if _MEDIA.fullmatch(key := column_key(name)) or key in UNSEEN_REMEDIES or is_stored_file(cells[0])
         ]
 
     def check(self, row: Row, note: Note) -> tuple[str | Messages, str]:
@@ -142,6 +158,22 @@ class Layout:
             self._has_tools |= "tools" in self._template_variables(row, note)
         return self._prompt_and_answer(row, note)
 
+    def check_images(self, row: Row, prompt: str | Messages) -> str:
+        """Refuse an image that is broken or has no place in the prompt. Returns the references of its columns'."""
+        if self._images is False:
+            return ""
+        own, in_chat = self._column_images(row, prompt), Problem(prompt).image_urls
+        if own or not all(in_chat) or (self._images and self.image_columns and not in_chat):
+            with_images_placed(Problem(prompt).messages, [each.reference for each in own])
+        shown = [*own, *map(Image.parse, filter(None, in_chat))]
+        if len(shown) > IMAGES_A_SAMPLE:
+            raise UserError(f"it has over {IMAGES_A_SAMPLE} images", "leave some out", code="over_limit")
+        for image in shown:
+            if image.reference not in self._whole_images:
+                require_whole(image.content)
+                self._whole_images.add(image.reference)
+        return "".join(each.reference for each in own)
+
     def problem(self, row: Row) -> Problem:
         prompt, answer = self._prompt_and_answer(row, _ignore)
         as_given = {}
@@ -150,14 +182,35 @@ class Layout:
         if (typed := self._typed_answer(row)) is not None:
             as_given["answer"] = typed
         cells = {name: object_in(cell) if name in self._decoded else cell for name, cell in self.cells(row).items()}
+        if self._images and self.image_columns:  # Graders get the images decoded, in place of these.
+            cells = {name: cell for name, cell in cells.items() if column_key(name) not in IMAGE_COLUMNS}
+            cells |= {"image": None, "images": []}
         # A grader's arguments cannot have the spaces that a file happens to have, and TRL's keep their capitals.
         spelt = {column_key(name): cell for name, cell in cells.items()} | cells
         columns = json_value({name: cell for name, cell in spelt.items() if name not in RESERVED})
-        return Problem(prompt, answer, columns, self._template_variables(row, _ignore), as_given)
+        images = [each.url for each in self._column_images(row, prompt)]
+        return Problem(prompt, answer, columns, self._template_variables(row, _ignore), as_given, images)
 
     def cells(self, row: Row) -> Row:
         """The row without the white space around a CSV file's cells."""
         return {name: cell.strip() for name, cell in row.items()} if self.table.delimiter else row
+
+    def _column_images(self, row: Row, prompt: str | Messages) -> list[Image]:
+        """Those that the prompt does not hold itself. Some data sets have each image in two places."""
+        cells = [cell for each in self.image_columns if (cell := each.of(row))]
+        if self._images is None:
+            if any(map(may_be_image, cells)):
+                raise images_found()
+            return []
+        by_column = dict.fromkeys(tuple(images_of(cell, self.table.folder)) for cell in cells)
+        found = [image for images in by_column for image in images]
+        return [] if [each.url for each in found] == Problem(prompt).image_urls else found
+
+    def _read_part(self, part: dict[str, Any]) -> dict[str, Any]:
+        """An image of a chat's own, as a data: URL."""
+        if self._images is None:
+            raise images_found()
+        return image_part(image_at(source, self.table.folder).url) if (source := source_of(part)) else part
 
     def _prompt_and_answer(self, row: Row, note: Note) -> tuple[str | Messages, str]:
         cell = self.prompt.of(row) if self.prompt else self._countdown(row)
@@ -170,7 +223,9 @@ class Layout:
             if not (text := text_of(cell)):
                 raise _empty(self.prompt)
             return text, answer
-        messages = chats.read_chat(cell)
+        messages = chats.read_chat(cell, keeps_images=self._images is not False)
+        if self._images is not False:
+            messages = with_image_parts(messages, self._read_part)
         if messages[-1].get("content") == "" and messages[-1]["role"] == "user":
             note("its chat's question is empty")
         if self._system and (system := text_of(self._system.of(row))):

@@ -11,7 +11,7 @@ import numpy as np
 
 from grpo_trainer.base.logs import NEWS
 from grpo_trainer.config.tasks import DataOptions
-from grpo_trainer.data.layout import HEAD_ROWS, UNSEEN_REMEDIES, Layout
+from grpo_trainer.data.layout import HEAD_ROWS, OTHER_MEDIA_REMEDY, UNSEEN_REMEDIES, Layout
 from grpo_trainer.data.released import released_prompt
 from grpo_trainer.data.tables import Row, Table, column_key, placed
 from grpo_trainer.data.values import text_of
@@ -35,7 +35,7 @@ class Split:
     answers: list[str]
     """Of every problem of the table. A closing row of totals is none."""
     digests: np.ndarray
-    """Of every row's prompt."""
+    """Of every row's prompt, with its images."""
     chosen: np.ndarray
     """Whether each row is in this split."""
 
@@ -53,16 +53,20 @@ class Split:
         return hashlib.sha256(self.digests[self.rows].tobytes() + answers).hexdigest()
 
 
-def check_table(table: Table, options: DataOptions, continues: bool, quietly: bool = False) -> Split:
+def check_table(
+    table: Table, options: DataOptions, continues: bool, quietly: bool = False, images: bool | None = False
+) -> Split:
     """Refuse the first row that cannot be used, and unless `quietly`, warn once of each kind of doubt."""
     head = [table.row(at) for at in range(min(len(table), HEAD_ROWS))]
     try:
-        layout = Layout(table, head, options, continues)
+        layout = Layout(table, head, options, continues, images)
     except UserError as error:
         raise placed(table.place(0), error) from None
     prompts = f"'{layout.prompt.name}'" if layout.prompt else "'nums' and 'target', as Countdown"
     answers_from = f"answers from '{layout.answer.name}'" if layout.answer else "no column of answers"
     hint = "" if layout.answer else " (see --answer-column)"
+    if layout.image_columns:
+        prompts += f", images from {' and '.join(repr(each.name) for each in layout.image_columns)}"
     if not quietly:
         log.info("from %s on: prompts from %s, and %s%s", table.place(0), prompts, answers_from, hint, extra=NEWS)
 
@@ -102,19 +106,21 @@ def _check_rows(layout: Layout, doubts: dict[str, list[int]]) -> tuple[list[str]
         doubts[warning].append(at)
 
     for at, row in enumerate(table.scan(layout.needed_names())):
+        images = ""
         if at == totals_at:
             prompt = None
             note("it is a row of totals, and is left out")
         else:
             try:
                 prompt, answer = layout.check(row, note)
+                images = layout.check_images(row, prompt)
             except UserError as error:
                 raise placed(table.place(at), error) from None
             answers.append(answer)
             if table.delimiter and _is_totals(layout, row):
                 note("it looks like a row of totals, and is trained on unless you remove it")
         hashed = (layout.prompt and released_prompt(layout.prompt.of(row))[0]) or prompt
-        digests += _digest(repr(hashed))
+        digests += _digest(repr(hashed) + images)
     return answers, digests
 
 
@@ -139,7 +145,7 @@ def warn_of(layout: Layout, doubts: dict[str, list[int]]) -> None:
     for warning, rows in doubts.items():
         log.warning("%s%s: %s", place(rows[0]), f" and {len(rows) - 1} more" * (len(rows) > 1), warning)
     for name in layout.unseen_names():
-        remedy = UNSEEN_REMEDIES.get(column_key(name), "only text is trained on")
+        remedy = UNSEEN_REMEDIES.get(column_key(name), OTHER_MEDIA_REMEDY)
         log.warning("from %s on: the model will not see the column %r; %s", place(0), name, remedy)
     if layout.table.delimiter and layout.left_as_text:
         log.warning(

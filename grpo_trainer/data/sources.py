@@ -9,6 +9,7 @@ import numpy as np
 
 from grpo_trainer.config.tasks import DataOptions
 from grpo_trainer.data.arrow import ArrowTable, read_parquet
+from grpo_trainer.data.images import IMAGES_FOUND
 from grpo_trainer.data.layout import known_columns
 from grpo_trainer.data.problems import Split, check_table
 from grpo_trainer.data.tables import SUFFIXES, Table
@@ -21,16 +22,30 @@ USUAL_SHARE, USUAL_MOST = 0.1, 500
 Purpose = Literal["training", "evaluation"]
 
 
-def load_splits(name: str, options: DataOptions, continues: bool, quietly: bool = False) -> tuple[Split, Split]:
+def load_splits(
+    name: str, options: DataOptions, continues: bool, quietly: bool = False, images: bool | None = False
+) -> tuple[Split, Split]:
     """The rows to train on, and those held out. With `continues`, a chat keeps its closing assistant message."""
     tables = _tables(name, options, "training")
     held_out = next((table for split, table in tables.items() if split != "train"), None)
     if options.eval_data is not None:
         [held_out] = _tables(options.eval_data, options, "evaluation").values()
-    train = check_table(tables["train"], options, continues, quietly)
+    train = check_table(tables["train"], options, continues, quietly, images)
     if held_out and (options.eval_data or options.eval_fraction is None):
-        return train, check_table(held_out, options, continues, quietly)
+        return train, check_table(held_out, options, continues, quietly, images)
     return _hold_out(train, options.eval_fraction)
+
+
+def has_images(options: DataOptions, continues: bool) -> bool:
+    """True if the files of --data have images."""
+    try:
+        if options.data and not options.data_url:
+            load_splits(options.data, options, continues, quietly=True, images=None)
+    except UserError as error:
+        if error.code == IMAGES_FOUND:
+            return True
+        raise
+    return False
 
 
 def _wanted(name: str, splits: Collection[str], purpose: Purpose) -> list[str]:
@@ -76,9 +91,13 @@ def _read(path: Path, options: DataOptions) -> Table:
             f"give a file that ends in {', '.join(SUFFIXES)}",
             code="format_unknown",
         )
+    table: Table
     if suffix == ".parquet":
-        return read_parquet(path)
-    return read_text_file(path, options.data_encoding, known_columns(options))
+        table = read_parquet(path)
+    else:
+        table = read_text_file(path, options.data_encoding, known_columns(options))
+    table.folder = path.parent
+    return table
 
 
 def _from_hub(name: str, purpose: Purpose) -> dict[str, Table]:

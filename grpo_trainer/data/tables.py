@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeVar
 
 from grpo_trainer.data.values import object_in
@@ -20,6 +21,8 @@ class Table(ABC):
     """Of its columns, as the file spells them."""
     delimiter = ""
     """Of a CSV file, all of whose cells are text."""
+    folder = Path()
+    """Where the paths in its cells begin."""
     null_filled: Collection[str] = ()
     """The columns in which every object has been given every other object's keys, as null."""
 

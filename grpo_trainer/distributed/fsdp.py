@@ -22,7 +22,9 @@ def shard(model: PreTrainedModel, ranks: Ranks, given: Mapping[str, tuple[int, T
         "mp_policy": MixedPrecisionPolicy(reduce_dtype=torch.float32, cast_forward_inputs=False),
         "shard_placement_fn": lambda parameter: Shard(axes.get(id(parameter), 0)),
     }
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    # A vision tower goes with the root, since the ranks call it for different numbers of images.
+    language = model if model.config.get_text_config() is model.config else model.get_decoder()
+    layers = [each for each in language.modules() if isinstance(each, GradientCheckpointingLayer)]
     for module in (*layers, model):
         # The root holds the embedding and the head, which the chunks of logits need again in the backward pass.
         sharded = fully_shard(module, reshard_after_forward=module is not model, **options)

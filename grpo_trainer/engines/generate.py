@@ -1,18 +1,22 @@
 """Atropos's /generate, on any engine."""
 
+import asyncio
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from grpo_trainer.engines.engine import Engine, Prioritising
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.wire.generation import Completion, GenerateReply, Generation, Sampling, TokenPrompt
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE, Image
 from grpo_trainer.wire.weights import Scoring, WeightVersion
 
 CHARACTERS_A_TOKEN = 32
 _NO_EFFECT = ("model", "user", "stream")
+_Images = Annotated[list[str], msgspec.Meta(max_length=IMAGES_A_SAMPLE)]
 PROBE_TOKENS = 4
 """How many tokens the probe samples, since decoding runs other kernels and graphs than scoring a prompt does."""
 
@@ -21,7 +25,9 @@ def generate_route(engine: Engine) -> Route:
     return Route("POST", "/generate", partial(generate, engine), dict[str, Any], cancellable=True)
 
 
-async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampling, urgent: bool = False) -> Generation:
+async def checked_generation(
+    engine: Engine, prompt: list[int], sampling: Sampling, urgent: bool = False, images: tuple[Image, ...] = ()
+) -> Generation:
     """Refuse what would crash an engine, and cut the answer to the context that is left.
 
     An urgent request passes those that wait, on an engine that allows it.
@@ -41,12 +47,16 @@ async def checked_generation(engine: Engine, prompt: list[int], sampling: Sampli
     ):
         if ids and not 0 <= min(ids) <= max(ids) < info.vocab_size:
             raise Refused(400, f"{field} holds a token id outside 0 to {info.vocab_size - 1}.", code="request_invalid")
+    if images and engine.processor is None:
+        raise Refused(400, "This server takes no images", "start it with --images", code="images_unsupported")
+    if images:
+        await asyncio.to_thread(engine.processor.slots, np.array(prompt), images)
     room = info.max_model_len - len(prompt)
     max_tokens = min(sampling.max_tokens or room, room)
     fitted = msgspec.structs.replace(sampling, max_tokens=max_tokens, min_tokens=min(sampling.min_tokens, max_tokens))
     if urgent and isinstance(engine, Prioritising):
-        return await engine.generate_first(prompt, fitted)
-    return await engine.generate(prompt, fitted)
+        return await engine.generate_first(prompt, fitted, images)
+    return await engine.generate(prompt, fitted, images)
 
 
 def fitting(engine: Engine, text: str) -> str:
@@ -76,9 +86,10 @@ async def generate(engine: Engine, request: dict[str, Any], urgent: bool = False
     prompt = engine.encode(fitting(engine, given)) if isinstance(given, str) else given
     oldest = msgspec.convert(request.pop("oldest_version", None), WeightVersion | None)
     omits_end = msgspec.convert(request.pop("omit_end_of_turn", False), bool)
+    images = tuple(map(Image.parse, msgspec.convert(request.pop("images", None), _Images | None) or ()))
     sampling = Sampling.from_fields({name: value for name, value in request.items() if name not in _NO_EFFECT})
 
-    generation = await checked_generation(engine, prompt, sampling, urgent)
+    generation = await checked_generation(engine, prompt, sampling, urgent, images)
     completions, version = generation.completions, generation.weight_version
     if oldest and not (version and version.attempt == oldest.attempt and version.number >= oldest.number):
         raise Refused(
@@ -114,4 +125,4 @@ async def score_probe(engine: Engine, request: Scoring) -> GenerateReply:
     """Answer the trainer's probe. Decoding needs a place in the batch, for which the probe must not queue."""
     length = PROBE_TOKENS if isinstance(engine, Prioritising) else 1
     sampling = {"prompt_logprobs": 0, "max_tokens": length, "ignore_eos": True, "seed": request.seed}
-    return await generate(engine, {"prompt": request.prompt, **sampling}, urgent=True)
+    return await generate(engine, {"prompt": request.prompt, "images": request.images, **sampling}, urgent=True)

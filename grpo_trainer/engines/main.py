@@ -8,14 +8,16 @@ from pathlib import Path
 from grpo_trainer.base.adapter_files import merge_first, read_adapter, require_model_or_adapter
 from grpo_trainer.base.gpus import drop_unshareable_settings, visible_gpus
 from grpo_trainer.base.imports import heavy_imports
-from grpo_trainer.base.model_files import TEMPLATE_FILE, has_tokenizer, is_adapter
+from grpo_trainer.base.model_files import TEMPLATE_FILE, base_of, has_tokenizer, is_adapter
 from grpo_trainer.config.engines import ENGINES, choose_engine
 from grpo_trainer.config.roles import ServeConfig
-from grpo_trainer.errors import UserError
+from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.plan.facts import survey
 from grpo_trainer.model.plan.run import OWN_GPU_SHARE
 from grpo_trainer.model.plan.serving import share_by_hand
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.net.ports import listen
+from grpo_trainer.runs.prompting import with_images_settled
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,11 @@ def main(config: ServeConfig) -> None:
     engine = choose_engine(config.serving)
     listen(config.host, config.port).close()
     require_model_or_adapter(config.model_name)
+    config = with_images_settled(config, config.model_name)
+    if config.images:
+        if engine == "sglang":
+            raise Unsupported("SGLang is shown no images here", "use --engine vllm", code="images_unsupported")
+        ModelSpec(base_of(config.model_name), load_in_4bit=config.load_in_4bit, images=True)  # It refuses 4 bits.
     if is_adapter(config.model_name):
         config = _for_adapter(config)
     config.template.template_text()
@@ -61,7 +68,7 @@ def fitted_to_gpu(config: ServeConfig, engine: str) -> ServeConfig:
     if config.serving.gpu_memory_utilization and config.serving.dtype != "auto":
         return config
     try:
-        found = survey(config.model_name, None, config.trust_remote_code)
+        found = survey(config.model_name, None, config.trust_remote_code, bool(config.images))
     except UserError as error:  # An engine may serve a model that transformers cannot build, and else says why not.
         log.warning("there is no memory plan: %s", error)
         return config.with_flags(gpu_memory_utilization=config.serving.gpu_memory_utilization or OWN_GPU_SHARE)

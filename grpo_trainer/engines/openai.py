@@ -14,6 +14,7 @@ from grpo_trainer.engines.prompts.routes import PromptRoutes
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.wire.generation import Completion, Generation, Sampling, Tokenized, TokenLogprobs
+from grpo_trainer.wire.images import images_in
 from grpo_trainer.wire.limits import SAMPLES_A_REQUEST
 
 Json = dict[str, Any]
@@ -83,7 +84,7 @@ class OpenAiRoutes:
         max_tokens = request.get("max_completion_tokens") or request.get("max_tokens")
         sampling = self._sampling({**request, "max_tokens": max_tokens, "logprobs": request.get("top_logprobs")})
         prompt = self._chat_prompt(request)
-        generation = await checked_generation(self._engine, prompt, sampling)
+        generation = await checked_generation(self._engine, prompt, sampling, images=images_in(request["messages"]))
         with_ids = request.get("return_token_ids")
         choices = [
             {

@@ -17,6 +17,7 @@ from grpo_trainer.grading.failures import as_reward, in_brief, no_reward
 from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.grading import Failure
+from grpo_trainer.wire.images import part_by_url, with_image_parts
 from grpo_trainer.wire.limits import NESTING, OBSERVATION_BYTES
 from grpo_trainer.wire.problems import Messages, Problem
 
@@ -73,7 +74,7 @@ def _as_messages(method: str, given: Any) -> Messages:
     if not (messages and isinstance(messages, list) and all(_is_message(each) for each in messages)):
         raise EpisodeFailed(Failure(f"{method}() gave no text and no list of chat messages: {in_brief(given)}"))
     try:
-        encoded = msgspec.json.encode(messages)
+        encoded = msgspec.json.encode(with_image_parts(messages, part_by_url))
     except (TypeError, ValueError, RecursionError) as error:
         raise EpisodeFailed(Failure(f"{method}() gave what JSON cannot hold: {printable(str(error))[:200]}")) from None
     if len(encoded) > OBSERVATION_BYTES or too_deep([[copied := msgspec.json.decode(encoded)]]):

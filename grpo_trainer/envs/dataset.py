@@ -30,7 +30,9 @@ class Dataset(Environment):
         if options.dataset.data is None:
             raise UserError("--env dataset needs --data", "give it a file, a folder or a hub name", code="flag_missing")
         continues = options.prompts.prompt_format == "continue"
-        self._train, self._held_out = load_splits(options.dataset.data, options.dataset, continues)
+        self._train, self._held_out = load_splits(
+            options.dataset.data, options.dataset, continues, images=options.images
+        )
         references = _references(self._train, self._held_out)
         self.graders = self.graders or options.graders.reward
         if not self.graders:

@@ -17,6 +17,7 @@ from grpo_trainer.grading.rubric import Rubric
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.runs.report.transcripts import passages_of
 from grpo_trainer.wire.episodes import Episode, Group
+from grpo_trainer.wire.images import with_runs_counted
 
 PROMPTS = 3
 
@@ -73,7 +74,7 @@ def _show(group: Group, rubric: Rubric) -> None:
     for episode in group.episodes:
         if episode.trained_tokens and episode.prompt_text != shown:
             print(f"--- the model sees {episode.samples[-1].positions[0]} tokens")
-            print(_indented(shown := episode.prompt_text))
+            print(_indented(with_runs_counted(shown := episode.prompt_text)))
         print(_visible(f"--- {_verdict(episode, rubric)}{', cut off' * episode.is_cut_off}{_shape(episode)}"))
         if episode.trained_tokens:
             for message in episode.messages[episode.prompt_messages :]:

@@ -13,6 +13,7 @@ import msgspec
 from grpo_trainer.config.checks import flag
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.wire.episodes import Episode
+from grpo_trainer.wire.images import by_reference
 from grpo_trainer.wire.problems import Messages, Problem
 from grpo_trainer.wire.rollouts import ProblemResult
 
@@ -104,6 +105,7 @@ def _chat_text(messages: Messages) -> str:
         parts = filter(None, (message.get(name) for name in ("reasoning_content", "content", "tool_calls")))
         return "\n".join(each if isinstance(each, str) else json.dumps(each, default=str) for each in parts)
 
+    messages = by_reference(messages)
     if len(messages) == 1:
         return text(messages[0])
     return "\n".join(f"{each.get('role')}: {text(each)}" for each in messages)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from grpo_trainer.base.logs import quote_prints
 from grpo_trainer.config.roles import EnvConfig
@@ -13,17 +14,25 @@ from grpo_trainer.envs.runner import open_runner
 from grpo_trainer.envs.task import Task, load_task
 from grpo_trainer.errors import first_error
 from grpo_trainer.net.async_client import AsyncClient, open_session
+from grpo_trainer.net.client import Client
+from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo
 
 log = logging.getLogger(__name__)
 
 
 def main(config: EnvConfig) -> None:
+    sees_images = partial(takes_images, config.server_urls[0])
     if config.dry_run:
-        return dry_run(config, load_task(config), config.server_urls[0])
+        return dry_run(config, load_task(config, sees_images=sees_images), config.server_urls[0])
     quote_prints()  # Before users' code is loaded, as its loggers keep the stream that they find.
-    _warn_of_long_evaluation(config, task := load_task(config))
+    _warn_of_long_evaluation(config, task := load_task(config, sees_images=sees_images))
     with first_error():
         asyncio.run(_run(config, task))
+
+
+def takes_images(server_url: str) -> bool:
+    """Wait for a server, and ask it."""
+    return Client("grpo-serve", server_url).call_patiently("GET", WEIGHTS_PATH, reply_type=ServerInfo).served.images
 
 
 def _warn_of_long_evaluation(config: EnvConfig, task: Task) -> None:

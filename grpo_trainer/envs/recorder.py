@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from grpo_trainer.wire.episodes import Floats, Sample
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.weights import WeightVersion
 
 
@@ -18,6 +19,8 @@ class Turn:
     text: str
     finish_reason: str
     version: WeightVersion | None
+    images: tuple[Image, ...] = ()
+    """Those of its prompt."""
 
 
 @dataclass(eq=False)
@@ -29,6 +32,7 @@ class _Sequence:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    images: tuple[Image, ...] = ()
     rewards: dict[int, float] = field(default_factory=dict)
     """What single turns have earned, by the position of each one's last token."""
 
@@ -38,9 +42,11 @@ class _Sequence:
             arrays["turn_rewards"] = np.array([self.rewards.get(position, 0.0) for position in self.positions])
         return arrays
 
-    def is_prefix_of(self, prompt: list[int]) -> bool:
+    def is_prefix_of(self, turn: Turn) -> bool:
+        if turn.images[: len(self.images)] != self.images:
+            return False
         # An episode's samples mostly begin alike, so their ends rule them out sooner.
-        end = len(self.tokens)
+        prompt, end = turn.prompt, len(self.tokens)
         return prompt[max(end - 16, 0) : end] == self.tokens[-16:] and prompt[:end] == self.tokens
 
 
@@ -58,12 +64,12 @@ class Recorder:
 
         Returns the sample's number, in the order in which they were started.
         """
-        if extended := [each for each in self._sequences if each.is_prefix_of(turn.prompt)]:
+        if extended := [each for each in self._sequences if each.is_prefix_of(turn)]:
             self._sequences.remove(sequence := max(extended, key=lambda each: len(each.tokens)))
         else:
             sequence = _Sequence(len(self._sequences), turn.version)
             self.forks += [fork] if self._sequences else []
-        sequence.tokens = turn.prompt + turn.ids
+        sequence.tokens, sequence.images = turn.prompt + turn.ids, turn.images
         sequence.positions += range(len(turn.prompt), len(sequence.tokens))
         sequence.logprobs += turn.logprobs
         self._sequences.append(sequence)
@@ -78,7 +84,14 @@ class Recorder:
     def samples(self) -> list[Sample]:
         """The samples so far. The last one ends with the latest turn."""
         return [
-            Sample(np.array(each.tokens), np.array(each.positions), each.arrays(), self._temperature, each.version)
+            Sample(
+                np.array(each.tokens),
+                np.array(each.positions),
+                each.arrays(),
+                self._temperature,
+                each.version,
+                images=each.images,
+            )
             for each in self._sequences
             if each.positions
         ]

@@ -13,21 +13,25 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from grpo_trainer.config.tasks import TaskOptions
-from grpo_trainer.envs.prompts import Opening, Prompts, PromptTooLong
+from grpo_trainer.envs.prompts import Opening, PromptTooLong
 from grpo_trainer.envs.recorder import Recorder, Turn
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.errors import UserError
-from grpo_trainer.net.async_client import AsyncClient
-from grpo_trainer.net.connections import most_requests
 from grpo_trainer.wire.episodes import Episode, Sample
 from grpo_trainer.wire.generation import GenerateReply
 from grpo_trainer.wire.grading import Failure
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE, Image, images_in
 from grpo_trainer.wire.problems import Messages, Problem
 from grpo_trainer.wire.prompts import Prompt, Reply
-from grpo_trainer.wire.weights import WeightVersion
 
-# Graders and tools get tags such as <think>, even where they are special tokens.
-_TEXT_SETTINGS = {"skip_special_tokens": False, "include_stop_str_in_output": True, "omit_end_of_turn": True}
+_OF_MESSAGES = (
+    "chat_refused",
+    "chat_template_failed",
+    "request_invalid",
+    "over_limit",
+    "image_invalid",
+    "image_too_large",
+)
 
 
 class EpisodeFailed(Exception):
@@ -56,28 +60,6 @@ class OneQuestion:
         await policy.begin(problem.messages)
         await policy.respond(with_group=True)
         return policy.episode()
-
-
-class Sampler:
-    """An environment's calls to the inference server."""
-
-    def __init__(self, server: AsyncClient, options: TaskOptions) -> None:
-        self._server, self.options = server, options
-        self._slots = asyncio.Semaphore(most_requests())
-        self.prompts = Prompts(self._call, options)
-        self.settings = {name: getattr(options.sampling, name) for name in ("temperature", "top_p", "top_k")}
-        self.oldest_version: WeightVersion | None = None
-        """A server with older weights, or another trainer's, is told not to answer."""
-
-    async def generate(self, tokens: list[int], limit: int, settings: dict[str, Any]) -> GenerateReply:
-        """Sample after these ids, up to `limit` tokens in all."""
-        max_tokens = min(self.options.sampling.max_new_tokens, limit - len(tokens))
-        request = {"prompt": {"prompt_token_ids": tokens}, "max_tokens": max_tokens, **settings, **_TEXT_SETTINGS}
-        return await self._call("/generate", request | {"oldest_version": self.oldest_version}, GenerateReply)
-
-    async def _call(self, path: str, body: Any, reply_type: Any) -> Any:
-        async with self._slots:
-            return await self._server.call("POST", path, body, reply_type)
 
 
 @dataclass
@@ -123,7 +105,7 @@ class Policy:
         with _failing_if_refused():
             opening = self._sampler.prompts.opening(self.group.problem, messages, self.group.is_held_out)
         prompt, self._limit = await self.group.once(opening, lambda: self.build(opening))
-        self._opening, self._tokens = opening, prompt.tokens
+        self._opening, self._tokens, self._images = opening, prompt.tokens, images_in(opening.messages)
         self.show(opening, prompt)
 
     async def respond(self, stop: Sequence[str] = (), with_group: bool = False) -> str:
@@ -131,14 +113,14 @@ class Policy:
 
         `with_group` is for a prompt that all of the group's episodes have: one request then samples for them all.
         """
-        turn = await self.sample(self._tokens, self._limit, stop, with_group)
+        turn = await self.sample(self._tokens, self._limit, stop, with_group, self._images)
         self._tokens = turn.prompt + turn.ids
         self.record(turn, {"role": "assistant", "content": turn.text})
         return turn.text
 
     async def respond_with_calls(self, with_group: bool = False) -> Reply:
         """As `respond`, but the turn is read as a message, with its reasoning and its tool calls."""
-        turn = await self.sample(self._tokens, self._limit, (), with_group)
+        turn = await self.sample(self._tokens, self._limit, (), with_group, self._images)
         reply = await self._sampler.prompts.parse(self._opening.request, turn.prompt, turn.ids)
         self._tokens = turn.prompt + turn.ids
         self.record(turn, reply.message)
@@ -151,9 +133,10 @@ class Policy:
                 ids = await self._sampler.prompts.between_turns(self._opening.request, messages, self._tokens[-1])
         except PromptTooLong as error:
             raise EpisodeFailed(Failure(f"an observation has {error}")) from None
-        if len(self._tokens) + len(ids) >= self._limit:
+        images = self._images + images_in(messages)
+        if len(self._tokens) + len(ids) >= self._limit or len(images) > IMAGES_A_SAMPLE:
             return False
-        self._tokens = self._tokens + ids
+        self._tokens, self._images = self._tokens + ids, images
         self._messages = [*self._messages, *({"content": None} | each for each in messages)]
         return True
 
@@ -176,16 +159,25 @@ class Policy:
             raise PromptTooLong(f"{len(prompt.tokens)} tokens, where {most} fit")
         return prompt, limit
 
-    async def sample(self, prompt: list[int], limit: int, stop: Sequence[str] = (), with_group: bool = False) -> Turn:
+    async def sample(
+        self,
+        prompt: list[int],
+        limit: int,
+        stop: Sequence[str] = (),
+        with_group: bool = False,
+        images: tuple[Image, ...] = (),
+    ) -> Turn:
         """Sample after these ids, up to `limit` tokens in all. Nothing is recorded."""
         group, choice = self.group, self._number if with_group else 0
         settings = group.settings | {"stop": [*stop, *self._sampler.options.prompts.stop]}
         settings |= {"n": group.size, "seed": group.seed} if with_group else {"seed": self._seeds.getrandbits(48)}
-        generate = partial(self._sampler.generate, prompt, limit, settings)
-        reply: GenerateReply = await (group.once(prompt, generate) if with_group else generate())
+        generate = partial(self._sampler.generate, prompt, limit, settings, images)
+        reply: GenerateReply = await (group.once((prompt, images), generate) if with_group else generate())
         ids = reply.token_ids[choice]
         logprobs = [position[0][token] for token, position in zip(ids, reply.logprobs[choice], strict=True)]
-        return Turn(prompt, ids, logprobs, reply.text[choice], reply.finish_reasons[choice], reply.weight_version)
+        return Turn(
+            prompt, ids, logprobs, reply.text[choice], reply.finish_reasons[choice], reply.weight_version, images
+        )
 
     def show(self, opening: Opening, prompt: Prompt, other_chats: Sequence[Messages] = ()) -> None:
         """Make this the episode's transcript, which graders and people see."""
@@ -205,6 +197,6 @@ def _failing_if_refused() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        if error.code not in ("chat_refused", "chat_template_failed", "request_invalid", "over_limit"):
+        if error.code not in _OF_MESSAGES:
             raise
         raise EpisodeFailed(Failure(f"its messages make no prompt: {error}")) from None

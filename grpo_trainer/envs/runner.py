@@ -19,7 +19,8 @@ from grpo_trainer.envs.conversation import Conversation
 from grpo_trainer.envs.evaluation import Evaluation, evaluation_of
 from grpo_trainer.envs.failures import FailureWatch, GroupResult
 from grpo_trainer.envs.prompts import PromptTooLong
-from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout, Sampler
+from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, OneQuestion, Policy, Rollout
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.envs.task import Task
 from grpo_trainer.envs.template_notes import template_notes
 from grpo_trainer.envs.tools.rollout import ToolUse
@@ -31,6 +32,7 @@ from grpo_trainer.grading.trial import request_for, try_graders
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.wire.episodes import Episode, Group
 from grpo_trainer.wire.grading import Failure
+from grpo_trainer.wire.images import by_reference
 from grpo_trainer.wire.problems import Problem
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class EpisodeRunner:
         """Gets each finding of the template's check."""
         self._watch, self._failures = FailureWatch(), FailureLog()
         self._settling: asyncio.Future[None] | None = None
+        self._has_warned_of_images = False
 
     async def scored_group(self, problem: Problem, size: int, seed: int, max_token_len: int = -1) -> Group:
         """Play `size` episodes of the problem, and grade them."""
@@ -98,7 +101,17 @@ class EpisodeRunner:
         result.failures = [failure for _, failure in played if failure]
         result.failures += await self._grade(requests.problem, group)
         result.size = requests.size
+        self._warn_if_blind(requests.problem, group)
         return group
+
+    def _warn_if_blind(self, problem: Problem, group: Group) -> None:
+        samples = [sample for each in group.episodes if each.trained_tokens for sample in each.samples]
+        if samples and not (self._has_warned_of_images or any(each.images for each in samples)) and problem.image_urls:
+            self._has_warned_of_images = True
+            log.warning(
+                "the model was not shown its problem's images; a reset() finds them in problem.messages, "
+                "and an agent in its argument 'images'"
+            )
 
     async def _settle_prompts(self) -> None:
         """It waits for the first group, so that an environment can register while its server starts."""
@@ -145,7 +158,7 @@ class EpisodeRunner:
             return []
         completions = [(_text_to_grade(each), _last_turn_ids(each)) for each in episodes]
         request = request_for(problem, completions, self._sampling.max_new_tokens)
-        request.transcripts = [each.messages for each in episodes]
+        request.transcripts = [by_reference(each.messages) for each in episodes]
         request.step, request.max_steps = self.step, self.max_steps
         scores, failures = await self.rubric.score(request), []
         has_steps = not self.rubric.parts or self._rollout.max_turns > 1 or any(each.reward for each in episodes)

@@ -10,6 +10,8 @@ import msgspec
 
 from grpo_trainer.base.user_code import load_name
 from grpo_trainer.config.tasks import TaskOptions
+from grpo_trainer.data.images import IMAGES_FOUND
+from grpo_trainer.data.sources import has_images
 from grpo_trainer.data.tables import LazyList
 from grpo_trainer.envs.adapters.adapter import Adapter
 from grpo_trainer.envs.adapters.openenv import OpenEnv
@@ -20,6 +22,7 @@ from grpo_trainer.envs.base import Environment, MultiTurnEnvironment
 from grpo_trainer.envs.calculator import Calculator
 from grpo_trainer.envs.dataset import Dataset, Gsm8k, no_answer_column
 from grpo_trainer.envs.prompts import PROBLEMS_CHECKED
+from grpo_trainer.envs.shapes import Shapes
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.graders import BUILT_IN as GRADERS
 from grpo_trainer.grading.graders import COMPARING
@@ -33,6 +36,7 @@ BUILT_IN: dict[str, Callable[..., Environment]] = {
     "calculator": Calculator,
     "dataset": Dataset,
     "gsm8k": Gsm8k,
+    "shapes": Shapes,
 }
 ADAPTERS: dict[str, Callable[[str, TaskOptions], Environment]] = {
     "openenv": OpenEnv,
@@ -41,6 +45,7 @@ ADAPTERS: dict[str, Callable[[str, TaskOptions], Environment]] = {
 }
 """Others' environments, by what --env has before its colon."""
 GENERATED_CHECKED = 4
+WITH_IMAGES_CHECKED = 20
 
 
 @dataclass(frozen=True)
@@ -72,9 +77,12 @@ class Task:
 
     def first_problems(self, is_held_out: bool = False) -> Iterator[Problem]:
         """Those that are looked at before any is posed."""
-        if is_held_out:
-            return islice(self.held_out, PROBLEMS_CHECKED)
-        return islice(self.train, GENERATED_CHECKED if self.is_generated else PROBLEMS_CHECKED)
+        most = GENERATED_CHECKED if self.is_generated and not is_held_out else PROBLEMS_CHECKED
+        with_images = 0
+        for problem in islice(self.held_out if is_held_out else self.train, most):
+            yield problem
+            if (with_images := with_images + bool(problem.image_urls)) == WITH_IMAGES_CHECKED:
+                return
 
     def place(self, index: int, is_held_out: bool) -> str:
         """Names one of the problems, for a message."""
@@ -83,8 +91,26 @@ class Task:
         return f"{self.name}, {'held-out ' * is_held_out}problem {index + 1}"
 
 
-def load_task(options: TaskOptions, graded: bool = True) -> Task:
-    """Unless `graded`, it may be left without a grader."""
+def load_task(options: TaskOptions, graded: bool = True, sees_images: Callable[[], bool] = lambda: False) -> Task:
+    """Unless `graded`, it may be left without a grader. `sees_images` is asked if data has some and no flag says."""
+    try:
+        return _load_task(options, graded)
+    except UserError as error:
+        if error.code != IMAGES_FOUND:
+            raise
+    return _load_task(options.with_flags(images=sees_images()), graded)
+
+
+def task_has_images(options: TaskOptions) -> bool:
+    """True if a vision model would be shown images in the task's problems. Others' environments are not asked."""
+    if options.dataset.data and not options.dataset.data_url:
+        return has_images(options.dataset, options.prompts.prompt_format == "continue")
+    if options.environment.partition(":")[0] in (*ADAPTERS, "gsm8k"):
+        return False
+    return any(each.image_urls for each in load_task(options, graded=False).first_problems())
+
+
+def _load_task(options: TaskOptions, graded: bool) -> Task:
     if options.dataset.data_url:
         return _served_task(options, options.dataset.data_url)
     given, has_agent = options.environment, options.agents.has_agent

@@ -12,10 +12,13 @@ import msgspec
 from msgspec import Struct
 
 from grpo_trainer.base.logs import printable
+from grpo_trainer.base.pictures import decoded
 from grpo_trainer.base.user_code import wanted_arguments
+from grpo_trainer.errors import UserError
 from grpo_trainer.grading.failures import as_reward, failure_from, in_brief, no_reward
 from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import Failure, Grade, Graded, Item, ScoreRequest
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.problems import Messages
 
 LONGEST_NOTE = 10_000
@@ -67,6 +70,15 @@ class RewardFunction:
             items = [{"transcript": request.transcript(at)} | item for at, item in enumerate(items)]
         if "max_new_tokens" in self.signature.parameters and request.max_new_tokens:
             items = [{"max_new_tokens": request.max_new_tokens} | item for item in items]
+        if request.images and (self.signature.takes_any or {"image", "images"} & {*self.signature.parameters}):
+            try:
+                pictures = [decoded(Image.parse(url).content) for url in request.images]
+            except UserError as error:
+                return Graded([Failure(error.cause)] * len(items))
+            seen = {"image": pictures[0], "images": pictures}
+            items = [item | {name: item.get(name) or each for name, each in seen.items()} for item in items]
+        if "_image_urls" in self.signature.parameters:  # For the problem that an environment's reward is given.
+            items = [item | {"_image_urls": request.images} for item in items]
         if convention.batched:
             graded.grades = self._grade_batch(items, request, convention, graded)
         elif self.signature.concurrent:

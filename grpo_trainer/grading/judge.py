@@ -20,6 +20,7 @@ from grpo_trainer.grading.calling import LONGEST_NOTE
 from grpo_trainer.grading.failures import in_brief
 from grpo_trainer.grading.remote import Question, RemoteGrader, Setback
 from grpo_trainer.wire.grading import Graded, Item, ScoreRequest
+from grpo_trainer.wire.images import image_part
 from grpo_trainer.wire.problems import Messages
 
 log = logging.getLogger(__name__)
@@ -92,10 +93,10 @@ class Judge(RemoteGrader):
             if name in ("prompt", "reference_answer") and all(view.get(name) == value for view in views)
         }
         episodes = [{"id": key} | {name: view[name] for name in view if name not in shared} for key, view in shown]
-        messages = [
-            {"role": "system", "content": self._instructions},
-            {"role": "user", "content": _as_data(shared | {"episodes": episodes})},
-        ]
+        content: Any = _as_data(shared | {"episodes": episodes})
+        if request.images:
+            content = [*map(image_part, request.images), {"type": "text", "text": content}]
+        messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": content}]
         body = json.dumps({"model": self._model, "messages": messages}).encode()
         return Question(body, partial(_read, self._name, [ids[text] for text in texts]))
 

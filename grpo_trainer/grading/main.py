@@ -47,7 +47,9 @@ class _Trials:
         if (kind := type(request.typed_answer)) not in self._by_type:
             item = request.items[0]
             problem = Problem(item["prompt"], item["answer"], item, as_given={"answer": request.typed_answer})
-            self._by_type[kind] = asyncio.ensure_future(settle_conventions(self._rubric, problem))
+            self._by_type[kind] = asyncio.ensure_future(
+                settle_conventions(self._rubric, problem.showing(request.images))
+            )
         await asyncio.shield(self._by_type[kind])
 
 

@@ -8,6 +8,7 @@ from grpo_trainer.engines.prompts.template import ChatTemplate
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.calling import Convention, Signature
 from grpo_trainer.wire.grading import Failure, Grade, Graded, Item, ScoreRequest
+from grpo_trainer.wire.images import with_image_parts
 
 BATCH_SIZE = 16
 
@@ -61,6 +62,7 @@ class RewardModel:
     def _encoded(self, item: Item) -> dict[str, list[int]]:
         prompt, completion = item["prompt"], item["completion"]
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = with_image_parts(messages, lambda _: {"type": "text", "text": ""})  # A classifier reads text.
         if self._tokenizer.chat_template:
             chat = [*messages, {"role": "assistant", "content": completion}]
             ids = self._template.encode(chat, {}, generation_prompt=False).ids

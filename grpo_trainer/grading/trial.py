@@ -23,6 +23,7 @@ from grpo_trainer.grading.pool import LocalGrader
 from grpo_trainer.grading.rubric import Part, Rubric
 from grpo_trainer.grading.specs import MODEL
 from grpo_trainer.wire.grading import Failure, Grade, Item, ScoreRequest
+from grpo_trainer.wire.images import by_reference
 from grpo_trainer.wire.problems import Problem
 
 log = logging.getLogger(__name__)
@@ -72,9 +73,10 @@ def request_for(
     problem: Problem, completions: list[tuple[str, list[int]]], max_new_tokens: int = SamplingOptions.max_new_tokens
 ) -> ScoreRequest:
     """What the graders are given for a problem's completions, each a text and its ids."""
-    known: Item = problem.columns | {"prompt": problem.prompt, "answer": problem.answer}
+    prompt = problem.prompt if isinstance(problem.prompt, str) else by_reference(problem.messages)
+    known: Item = problem.columns | {"prompt": prompt, "answer": problem.answer}
     items = [known | {"completion": text, "completion_ids": ids} for text, ids in completions]
-    return ScoreRequest(items, problem.as_given.get("answer"), max_new_tokens=max_new_tokens)
+    return ScoreRequest(items, problem.as_given.get("answer"), max_new_tokens=max_new_tokens, images=problem.image_urls)
 
 
 async def try_graders(rubric: Rubric, problems: Iterable[Problem]) -> None:

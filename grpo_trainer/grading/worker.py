@@ -51,13 +51,16 @@ def load_grader(spec: str, timeout_seconds: float, trust_remote_code: bool, env_
 
 
 def _method_of(environment: Any) -> Callable[..., Any]:
-    def reward(prompt: Any, completion: str, answer: Any, completion_ids: Any = None, **columns: Any) -> Any:
-        return environment.reward(Problem(prompt, "" if answer is None else answer, columns), completion)
+    def problem(prompt: Any, answer: Any, _image_urls: Any = (), completion_ids: Any = None, **columns: Any) -> Problem:
+        return Problem(prompt, "" if answer is None else answer, columns).showing(_image_urls)
 
-    def with_transcript(prompt: Any, completion: str, answer: Any, transcript: Any, **columns: Any) -> Any:
-        columns.pop("completion_ids", None)
-        problem = Problem(prompt, "" if answer is None else answer, columns)
-        return environment.reward(problem, completion, transcript=transcript)
+    def reward(completion: str, prompt: Any, answer: Any, _image_urls: Any = (), **others: Any) -> Any:
+        return environment.reward(problem(prompt, answer, _image_urls, **others), completion)
+
+    def with_transcript(
+        completion: str, prompt: Any, answer: Any, transcript: Any, _image_urls: Any = (), **others: Any
+    ) -> Any:
+        return environment.reward(problem(prompt, answer, _image_urls, **others), completion, transcript=transcript)
 
     return with_transcript if "transcript" in inspect.signature(environment.reward).parameters else reward
 

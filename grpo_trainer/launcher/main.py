@@ -4,22 +4,25 @@ import logging
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from grpo_trainer.base.adapter_files import require_model_or_adapter
 from grpo_trainer.base.gpus import visible_gpus
+from grpo_trainer.base.model_files import base_of
 from grpo_trainer.config.derived import server_for
 from grpo_trainer.config.engines import choose_engine
 from grpo_trainer.config.files import save_config
 from grpo_trainer.config.network import PeerOptions
+from grpo_trainer.config.paths import resumed_config
 from grpo_trainer.config.roles import RunConfig
 from grpo_trainer.config.sft import check_flags_for_servers
 from grpo_trainer.data.demonstrations import require_demonstrations
 from grpo_trainer.data.tables import SUFFIXES
 from grpo_trainer.envs.dry_run import dry_run
-from grpo_trainer.envs.task import load_task
+from grpo_trainer.envs.task import load_task, task_has_images
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.specs import require_grader
 from grpo_trainer.launcher.layout import Layout, lay_out
@@ -34,9 +37,11 @@ from grpo_trainer.launcher.role_configs import (
 )
 from grpo_trainer.launcher.supervisor import Supervisor
 from grpo_trainer.model.quantisation import require_unquantised
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.net.ports import free_ports
 from grpo_trainer.runs.directory import RunDirectory
 from grpo_trainer.runs.evaluations import log_verdict
+from grpo_trainer.runs.prompting import with_images_settled
 from grpo_trainer.runs.report.main import write_report
 from grpo_trainer.runs.roles import serving
 from grpo_trainer.runs.starts import record_start
@@ -49,6 +54,7 @@ def main(config: RunConfig) -> None:
         require_model_or_adapter(model)
     if not (config.uses_lora or config.dry_run):
         require_unquantised(config.model_name)
+    config = _with_images_settled(config)
     if config.plan:
         return print_plan(config)
     if config.dry_run:
@@ -88,7 +94,7 @@ class Arrangement(NamedTuple):
 
 def arrange(config: RunConfig) -> Arrangement:
     """Settle the number of steps, the devices, the memory plan, and each role's config."""
-    _require_files(config)
+    _require_files(config := _with_images_settled(config))
     if config.is_supervised:
         require_demonstrations(config.dataset)
     if not config.has_servers:
@@ -97,6 +103,18 @@ def arrange(config: RunConfig) -> Arrangement:
     layout = lay_out(config, visible_gpus())
     planned = plan_for(config, layout) if layout.gpus else None
     return Arrangement(config, layout, planned, role_configs(config, layout, planned.plan if planned else None))
+
+
+def _with_images_settled(config: RunConfig) -> RunConfig:
+    """A run's stored config has the flag, unless it is of release 0.1.0, which trained on text."""
+    if config.images is None and resumed_config("grpo-run", config.records.resume, config.records.save_path):
+        config = config.with_flags(images=False)
+    config = with_images_settled(
+        config, config.model_name, lambda: config.train_vision_tower or task_has_images(config)
+    )
+    spec = ModelSpec(base_of(config.model_name), load_in_4bit=config.load_in_4bit)
+    replace(spec, images=bool(config.images), trains_tower=config.train_vision_tower)  # It refuses what cannot work.
+    return config
 
 
 def _require_files(config: RunConfig) -> None:

@@ -94,14 +94,15 @@ class Planned:
 def plan_for(config: RunConfig, layout: Layout) -> Planned:
     """For the GPUs of the layout, or for GPUs of the size that --gpu-memory-gb gives."""
     used = [] if config.gpu_memory_gb else layout.gpus
-    found = survey(config.model_name, used, config.trust_remote_code)
+    loading = config.trust_remote_code, bool(config.images)
+    found = survey(config.model_name, used, *loading)
     gpu = None
     if config.gpu_memory_gb:
         gpu = Gpu(size := int(config.gpu_memory_gb * GB), size)
     elif found.gpus:
         gpu = min(found.gpus, key=lambda each: each.free)
     shape = found.shape.taught_by(
-        config.learning.teacher_model, config.model_name, lambda name: survey(name, [], config.trust_remote_code).shape
+        config.learning.teacher_model, config.model_name, lambda name: survey(name, [], *loading).shape
     )
     plan = plan_run(config, shape, placement_of(config, layout, gpu))
     return Planned(config, shape, plan, len(layout.gpus))

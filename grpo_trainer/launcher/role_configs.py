@@ -134,7 +134,9 @@ def with_steps_for_epochs(config: RunConfig) -> RunConfig:
         return config
     if config.is_supervised:
         continues = config.prompts.prompt_format == "continue"
-        steps = steps_for_epochs(config.dataset, continues, config.epochs, config.episodes_per_step)
+        steps = steps_for_epochs(
+            config.dataset, continues, config.epochs, config.episodes_per_step, bool(config.images)
+        )
         return config.with_flags(training_steps=steps)
     answers = config.epochs * load_task(config).train_count * config.group_size
     return config.with_flags(training_steps=max(int(answers / config.episodes_per_step), 1))

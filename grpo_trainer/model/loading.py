@@ -16,7 +16,7 @@ from grpo_trainer.base.model_files import base_of, weight_files
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.four_bit import FourBitLinear
 from grpo_trainer.model.internals import float32_names, has_frozen_quantised_layers, in_stored_form
-from grpo_trainer.model.wrappers import auto_class, is_wrapped, without_towers
+from grpo_trainer.model.wrappers import auto_class, is_wrapped, language_modules, without_towers
 from grpo_trainer.wire.limits import TOKENS_A_SEQUENCE
 
 
@@ -39,9 +39,13 @@ def load_model(
     device: torch.device | str | dict[str, int] = "cpu",
     trust_remote_code: bool = False,
     towers: bool = False,
+    images: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
-    """Load a model with its weights. It is in eval mode, since dropout has no place in a ratio of probabilities."""
+    """Load a model with its weights. It is in eval mode, since dropout has no place in a ratio of probabilities.
+
+    A wrapper keeps all of its `towers` if asked, or the one for `images`.
+    """
     try:
         config = AutoConfig.from_pretrained(model_name, trust_remote_code=trust_remote_code)
         model, loading = auto_class(config).from_pretrained(
@@ -62,7 +66,7 @@ def load_model(
             code="model_unloadable",
         )
     if not towers:
-        without_towers(model)
+        without_towers(model, images)
     # transformers would fill them with random numbers.
     if missing := sorted(model.state_dict().keys() & loading["missing_keys"]):
         raise UserError(
@@ -76,14 +80,16 @@ def load_model(
     return model.eval()
 
 
-def meta_model(model_name: str, dtype: torch.dtype, trust_remote_code: bool = False) -> PreTrainedModel:
+def meta_model(
+    model_name: str, dtype: torch.dtype, trust_remote_code: bool = False, images: bool = False
+) -> PreTrainedModel:
     """A model whose parameters are on the meta device. Buffers, such as scaled RoPE frequencies, are real."""
     config = load_config(model_name, trust_remote_code)
     with init_empty_weights(include_buffers=False):
         model = auto_class(config).from_config(
             config, dtype=dtype, attn_implementation=attention_for(config), trust_remote_code=trust_remote_code
         )
-    without_towers(model).tie_weights()
+    without_towers(model, images).tie_weights()
     for name, buffer in model.named_buffers():  # In 16 bits, a router's bias would choose other experts.
         if any(part in name for part in float32_names(model)):
             buffer.data = buffer.float()
@@ -106,9 +112,9 @@ def distinct_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def linear_layers(model: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
-    """Those that an adapter may change: all but the output head."""
-    head = model.get_output_embeddings()
-    return {name: each for name, each in model.named_modules() if _is_plain_linear(each) and each is not head}
+    """Those that an adapter may change: the language model's, but for the output head."""
+    chosen = language_modules(model) - {model.get_output_embeddings()}
+    return {name: each for name, each in model.named_modules() if _is_plain_linear(each) and each in chosen}
 
 
 def _is_plain_linear(module: nn.Module) -> bool:
@@ -133,6 +139,10 @@ def _unloadable(model_name: str, error: Exception) -> UserError:
     cause = str(error).strip().splitlines()[0]
     remedy = "give a whole causal language model"
     return UserError(f"Cannot load '{model_name}' ({cause})", remedy, code="model_unloadable")
+
+
+_NESTED_TOWERS = ("siglip_vision_model", "clip_vision_model")
+"""Published files have a level `vision_model` in these, which transformers drops in loading and does not put back."""
 
 
 class MetaModel:
@@ -161,7 +171,12 @@ class MetaModel:
         """Found once, as every conversion searches the whole model, and the server is paused meanwhile."""
         tensors = self._model.state_dict()
         keys = {id(each): key for key, each in in_stored_form(self._model, dict(tensors)).items()}
-        return {name: keys[id(each)] for name, each in tensors.items() if id(each) in keys}
+        renamed = {name: keys[id(each)] for name, each in tensors.items() if id(each) in keys}
+        if getattr(getattr(self._model.config, "vision_config", None), "model_type", None) not in _NESTED_TOWERS:
+            return renamed
+        return {
+            name: re.sub(r"^vision_tower\.(?!vision_model)", r"\g<0>vision_model.", renamed[name]) for name in renamed
+        }
 
 
 def attention_for(config: PreTrainedConfig) -> str | None:

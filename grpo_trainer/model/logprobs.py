@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from grpo_trainer.base.devices import avoid_cudnn_attention
 from grpo_trainer.distributed.fsdp import base_of, gathering
+from grpo_trainer.errors import UserError
 from grpo_trainer.model.cpu_linear import use_cpu_linear
 from grpo_trainer.model.fusion import Fused, fuse_layers
 from grpo_trainer.model.head import Head, Scores, compilable_log_softmax, log_softmax, score_tokens
@@ -21,6 +23,10 @@ from grpo_trainer.model.packers import Packer, PaddedPacker, TreePacker
 from grpo_trainer.model.packing import Pack
 from grpo_trainer.model.plan.needs import LOGITS_PER_CHUNK
 from grpo_trainer.wire.episodes import Sample
+
+if TYPE_CHECKING:
+    from grpo_trainer.model.pack_images import PackImages
+    from grpo_trainer.model.processor import ImageProcessor
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +36,11 @@ _PLAIN = "trains on the slower, plain path"
 class Scorer:
     """Computes a model's log-probs of packed samples, with the shortcuts that agree with its own forward pass."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: PreTrainedModel, processor: "ImageProcessor | None" = None) -> None:
         self.model = base_of(model)
         use_cpu_linear(self.model)
         avoid_cudnn_attention()
+        self._images: PackImages | None = None
         samples = _trial_samples(self.model.config.get_text_config().vocab_size)
         self.chunks = self._agrees("computing logits in chunks", partial(self._head_error, samples[0]))
         self._padded = PaddedPacker(self.model)
@@ -42,6 +49,12 @@ class Scorer:
         if not self.packs:
             self.packer = self._padded
             self.packs = self._agrees(self.packer.name, partial(self._packing_error, samples))
+        if processor:
+            from grpo_trainer.model import pack_images
+
+            images = pack_images.PackImages(self.model, processor)
+            images.is_plain = not self._agrees("encoding each image once", images.error)
+            self._images = images
         self._log_softmax: Callable[..., Scores] = log_softmax
         self.fused: list[Fused] = []
         if self.model.device.type == "cuda":  # On a CPU, compiling takes longer than most runs would gain.
@@ -54,7 +67,11 @@ class Scorer:
 
     def split(self, samples: list[Sample], max_tokens: int) -> list[Pack]:
         """Cut samples into micro-batches: packs, or for a model that cannot be packed, one sample each."""
-        return self.packer.split(samples, max_tokens if self.packs else 0)
+        budget = max_tokens if self.packs else 0
+        if not self._images or self._images.suit_a_tree:
+            return self.packer.split(samples, budget)
+        seeing = self._padded.split([each for each in samples if each.images], 0 if self._images.is_plain else budget)
+        return seeing + self.packer.split([each for each in samples if not each.images], budget)
 
     @contextmanager
     def scoring(self, pack: Pack, entropy_gradient: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
@@ -94,14 +111,24 @@ class Scorer:
 
     def _packer_of(self, pack: Pack) -> Packer:
         """A batch of one sample is the model's own forward pass."""
-        return self.packer if len(pack.samples) > 1 else self._padded
+        is_apart = self._images and not self._images.suit_a_tree and pack.samples[0].images
+        return self.packer if len(pack.samples) > 1 and not is_apart else self._padded
 
     def _states(self, pack: Pack) -> Tensor:
         """What predicts each trained token: a hidden state, or without chunks, the logits."""
         tensor = partial(torch.tensor, device=self.model.device)
         arrays, predictors = self._packer_of(pack).lay_out(pack)
         inputs = {name: tensor(array) for name, array in arrays.items()} | {"use_cache": False}
-        states = self.model.base_model(**inputs)[0] if self.chunks else self.model(**inputs).logits
+
+        def forward(**more: Tensor) -> Tensor:
+            return self.model.base_model(**inputs | more)[0] if self.chunks else self.model(**inputs | more).logits
+
+        if self._images:
+            states = self._images.run(forward, pack, self._packer_of(pack).places(pack), arrays["input_ids"].shape)
+        elif any(sample.images for sample in pack.samples):
+            raise UserError("A sample has images, and this model sees none", "pass --images", code="images_unsupported")
+        else:
+            states = forward()
         return states.flatten(0, 1).index_select(0, tensor(predictors))
 
     def _states_and_hidden(self, pack: Pack) -> tuple[Tensor, Tensor]:

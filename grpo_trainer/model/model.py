@@ -5,23 +5,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from grpo_trainer.base.adapter_files import record_base
 from grpo_trainer.base.model_files import canonical_name
 from grpo_trainer.config.checks import layer_indices
-from grpo_trainer.distributed.fsdp import shard
+from grpo_trainer.distributed.fsdp import base_of
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import UserError
-from grpo_trainer.model.capabilities import capabilities_of, require_trainable
+from grpo_trainer.model.base import load_base, processor_of
+from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit import four_bit_layers
-from grpo_trainer.model.four_bit_loading import four_bit_meta_model, load_dequantised, load_four_bit
 from grpo_trainer.model.internals import has_frozen_quantised_layers
-from grpo_trainer.model.loading import distinct_tensors, layer_number, load_model, meta_model
+from grpo_trainer.model.loading import distinct_tensors, layer_number
 from grpo_trainer.model.spec import ModelSpec
-from grpo_trainer.model.storage import load_into, save_model
+from grpo_trainer.model.storage import save_model
+from grpo_trainer.model.wrappers import tower_parameters
 from grpo_trainer.wire.weights import WeightVersion
 
 
@@ -44,6 +44,7 @@ class Model:
         """On the leader: the published version that these weights are. None once they have been changed."""
         self.writable = True
         """On the leader: False while a bridge has the model, except inside `bridge.updating()`."""
+        self.processor = processor_of(spec)
         if spec.lora:
             from grpo_trainer.model.start import adapted  # peft takes a second to import.
 
@@ -76,6 +77,8 @@ class Model:
             )
             for name, parameter in self.module.named_parameters():
                 parameter.requires_grad_(layer_number(name) in wanted)
+        for parameter in tower_parameters(base_of(self.module)).values():
+            parameter.requires_grad_(self.spec.trains_tower)
         return {name: parameter for name, parameter in self.module.named_parameters() if parameter.requires_grad}
 
     @contextmanager
@@ -91,35 +94,6 @@ class Model:
             yield
         finally:
             set_dropout(self.module, False)
-
-
-def meta_model_of(spec: ModelSpec) -> PreTrainedModel:
-    """The base model, without its weights."""
-    if spec.four_bit_kind:
-        return four_bit_meta_model(spec)
-    return meta_model(spec.name, getattr(torch, spec.dtype), spec.trust_remote_code)
-
-
-def load_base(spec: ModelSpec, ranks: Ranks) -> PreTrainedModel:
-    """On every rank: the base model from its files. Of several ranks, each reads only its shards."""
-    if spec.four_bit_kind:  # It is small and frozen, so each rank holds all of it.
-        return load_four_bit(spec, ranks.device)
-    if spec.dequantises and ranks.size == 1:
-        return load_dequantised(spec, ranks.device)
-    if not spec.dequantises:
-        require_trainable(spec.name, spec.trust_remote_code)
-    if ranks.size == 1:
-        return load_model(spec.name, getattr(torch, spec.dtype), ranks.device, spec.trust_remote_code)
-    base = meta_model_of(spec)
-    if getattr(base.config, "quantization_config", None):  # Its numbers mean nothing without their scales.
-        raise UserError(
-            f"'{spec.name}' is quantised, so it cannot be read in shards",
-            "pass --trainer-procs 1",
-            code="model_quantised",
-        )
-    shard(base, ranks, {})
-    load_into(base, spec.name, spec.trust_remote_code)
-    return base
 
 
 def _load(spec: ModelSpec, ranks: Ranks, storage: Storage | None) -> Model:

@@ -41,6 +41,10 @@ class Packer(ABC):
     def lay_out(self, pack: Pack) -> tuple[dict[str, Ints], Ints]:
         """The model's inputs; and for each trained token, where the one before it lies in the flattened output."""
 
+    @abstractmethod
+    def places(self, pack: Pack) -> list[Ints]:
+        """For each sample, where its tokens lie in the flattened input."""
+
     def applied(self, pack: Pack) -> AbstractContextManager[None]:
         """Have the model keep the pack's samples apart. Stay inside for the backward pass."""
         return nullcontext()
@@ -71,6 +75,9 @@ class TreePacker(Packer):
         ones = np.ones_like(ids)  # This mask stops transformers' own guess at the packing.
         return {"input_ids": ids, "position_ids": pack.positions[None], "attention_mask": ones}, pack.predictors
 
+    def places(self, pack: Pack) -> list[Ints]:
+        return list(pack.paths())
+
     @contextmanager
     def applied(self, pack: Pack) -> Iterator[None]:
         with packed_attention(self._model, pack), by_sample(self._recurrent, pack, self._model.device):
@@ -93,3 +100,7 @@ class PaddedPacker(Packer):
         ids = padded([inputs_of(sample) for sample in pack.samples])
         predictors = [row * ids.shape[1] + sample.positions - 1 for row, sample in enumerate(pack.samples)]
         return {"input_ids": ids}, np.concatenate(predictors)
+
+    def places(self, pack: Pack) -> list[Ints]:
+        width = self.size(pack) // len(pack.samples)
+        return [row * width + np.arange(len(inputs_of(sample))) for row, sample in enumerate(pack.samples)]

@@ -109,11 +109,15 @@ def share_of(samples: list[Sample], rank: int, size: int) -> list[Sample]:
 
 
 def _in_tree_order(samples: list[Sample]) -> list[tuple[Sample, int]]:
-    """Each with the number of tokens that it shares with the one before it."""
+    """Each with the number of tokens that it shares with the one before it. Equal ids may stand for other images."""
     # Big-endian bytes sort as the ids do, so common beginnings become neighbours.
-    ordered = sorted(samples, key=lambda each: inputs_of(each).astype(">i4").tobytes())
-    shared = [_common_length(*map(inputs_of, pair)) for pair in pairwise(ordered)]
+    ordered = sorted(samples, key=lambda each: (_references(each), inputs_of(each).astype(">i4").tobytes()))
+    shared = [_common_length(inputs_of(a), inputs_of(b)) if a.images == b.images else 0 for a, b in pairwise(ordered)]
     return list(zip(ordered, [0, *shared], strict=False))
+
+
+def _references(sample: Sample) -> list[str]:
+    return [image.reference for image in sample.images]
 
 
 def inputs_of(sample: Sample) -> Ints:

@@ -7,6 +7,7 @@ from typing import Any
 from grpo_trainer.base.adapter_files import merge_first
 from grpo_trainer.base.model_files import base_of, has_tokenizer, is_adapter
 from grpo_trainer.config.training import LoraOptions
+from grpo_trainer.errors import Unsupported, UserError
 from grpo_trainer.model.quantisation import DEQUANTISED_METHODS, four_bit_kind, stored_quantisation
 
 
@@ -25,6 +26,21 @@ class ModelSpec:
     load_in_4bit: bool = False
     adapter: str | None = None
     """The folder of a saved adapter to start from. `name` is then its base."""
+    images: bool = False
+    """True if it has its vision tower."""
+    image_size: int | None = None
+    trains_tower: bool = False
+
+    def __post_init__(self) -> None:
+        if self.trains_tower and not self.images:
+            cause = "--train-vision-tower would have no effect, as the model is shown no images"
+            raise UserError(cause, "leave it out, or give the server --images", code="flags_conflict")
+        if self.images and (self.load_in_4bit or self.stored_quantisation):
+            raise Unsupported(
+                f"'{self.name}' is held quantised, and such a model is shown no images",
+                "use its 16-bit weights, without --load-in-4bit; or for text alone, pass --no-images",
+                code="images_unsupported",
+            )
 
     @cached_property
     def stored_quantisation(self) -> dict[str, Any]:

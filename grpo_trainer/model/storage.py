@@ -73,7 +73,7 @@ class StoredWeights:
                 log.warning(
                     "the files hold %s in another form, so each rank loads a full copy for a moment", self._absent[0]
                 )
-            loaded = load_model(self._model_name, self._dtype, "cpu", self._trust_remote_code).state_dict()
+            loaded = load_model(self._model_name, self._dtype, "cpu", self._trust_remote_code, towers=True).state_dict()
             for name in self._absent:
                 live, start = self._parts[name]
                 live.copy_(loaded[name][window(start, live.shape)])

@@ -11,11 +11,13 @@ from typing import Literal, get_args
 import msgspec
 
 from grpo_trainer.config.options import QueueOptions
-from grpo_trainer.errors import Refused
+from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.rollout_api.batching import Entry, choose_batch, oldest_exact_fill
+from grpo_trainer.rollout_api.media import Media
 from grpo_trainer.rollout_api.replay import Replay
 from grpo_trainer.rollout_api.store import Deduplicator, Ledger, Store
 from grpo_trainer.wire.atropos import Post, PostedGroup, malformed, read_post, unfit_for
+from grpo_trainer.wire.posted_images import has_images
 from grpo_trainer.wire.problems import record_indices
 from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.ties import record_outcomes
@@ -45,7 +47,7 @@ class GroupQueue:
         self._store = store
         self._options = options
         self._replay = Replay(store, options, random.Random(seed))
-        self.deduplicator = Deduplicator(store)
+        self.deduplicator, self.media = Deduplicator(store), Media(store)
         self._steps_being_sent: list[int] = []
 
     @property
@@ -79,8 +81,12 @@ class GroupQueue:
                 self._store.execute("DELETE FROM groups WHERE id = ?", id_)
                 if unfit_for(run, post.group):
                     self._count_drop("unfit")
-                else:
+                    continue
+                try:
                     self._enqueue(post, ledger.version, id_)
+                except (UserError, Refused):  # Its images were not read when it came, as no trainer was known.
+                    self._count_drop("unfit")
+            self.media.remove_unused()
 
     def add(self, posts: list[Post], begun_under: Mapping[int, WeightVersion] | None = None) -> None:
         """Accept all or none. A group without a version gets the current one, unless `begun_under` has its env's."""
@@ -97,7 +103,12 @@ class GroupQueue:
             ledger.accepted += len(fresh)
             ledger.duplicates += len(posts) - len(fresh)
             for post in fresh:
-                self._enqueue(post, (begun_under or {}).get(_env_id(post.group), ledger.version))
+                try:
+                    self._enqueue(post, (begun_under or {}).get(_env_id(post.group), ledger.version))
+                except UserError as error:
+                    raise Refused(
+                        422, f"The group is refused, as {error.cause}", error.remedy, code=error.code
+                    ) from None
 
     def take(self, minimums: Minimums, acknowledged: bool, newest: float = math.inf) -> list[Entry] | None:
         """Make the next step's batch. Returns its fresh groups' entries, of which none is above version `newest`."""
@@ -115,8 +126,8 @@ class GroupQueue:
             ledger.step += 1
             for entry in chosen:
                 self._store.execute("UPDATE groups SET step = ? WHERE id = ?", ledger.step, entry.id)
-            for size, body in replayed:
-                self._insert((None, NO_ENV, size, None, ledger.step, True), body)
+            for size, body, images in replayed:
+                self._insert((None, NO_ENV, size, None, ledger.step, True), body, images)
             if acknowledged:
                 self._settle(ledger.step, ledger.step)
         return chosen
@@ -146,6 +157,7 @@ class GroupQueue:
         with self._store.transaction() as ledger:
             ledger.finished = True
             self._replay.clear()
+            self.media.remove_unused()
 
     def sweep(self) -> bool:
         """Delete a few megabytes of spent groups, and offer the trained ones to replay. False if none is left."""
@@ -159,11 +171,12 @@ class GroupQueue:
             for id_, step, replayed in spent:
                 swept_bytes += self._store.value("SELECT length(json) FROM bodies WHERE id = ?", id_)
                 body = self._body(id_) if step < 0 and not replayed and self._options.replay_fraction else None
-                self._store.execute("DELETE FROM groups WHERE id = ?", id_)
                 if body:
-                    self._replay.keep(body, -step)
+                    self._replay.keep(body, -step, self.media.used_by("queued", id_))
+                self._store.execute("DELETE FROM groups WHERE id = ?", id_)
                 if swept_bytes >= SWEEP_BYTES:
                     break
+            self.media.remove_unused()
         self._store.shrink()
         return True
 
@@ -275,15 +288,18 @@ class GroupQueue:
                 return self._count_drop("other_attempt")
             if ledger.version.number - version.number > ledger.run.max_staleness:
                 return self._count_drop("stale")
+        takes_images = ledger.run and ledger.run.takes_images and has_images(group.images)
+        images = self.media.take_from(group, is_stored=id_ is not None) if takes_images else []
         if group.draws:
             record_indices(ledger.data_positions, group.env_name or "", group.draws)
             record_outcomes(ledger.tie_histories, group.draws.outcomes)
         row = (id_, _env_id(group), group.size, version and version.number, None, False)
-        self._insert(row, Post(group, post.text).encode())
+        self._insert(row, Post(group, post.text).encode(), images)
 
-    def _insert(self, row: tuple[object, ...], body: bytes) -> None:
+    def _insert(self, row: tuple[object, ...], body: bytes, images: list[str]) -> None:
         id_ = self._store.execute("INSERT INTO groups VALUES (?, ?, ?, ?, ?, ?)", *row).lastrowid
         self._store.execute("INSERT INTO bodies VALUES (?, ?)", id_, body)
+        self.media.use(images, group_id=id_)
 
     def _settle(self, first_step: int, last_step: int) -> None:
         sql = "SELECT count(*) FROM groups WHERE step BETWEEN ? AND ? AND replayed = ?"

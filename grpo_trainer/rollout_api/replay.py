@@ -5,6 +5,7 @@ import random
 from statistics import fmean
 
 from grpo_trainer.config.options import QueueOptions
+from grpo_trainer.rollout_api.media import Media
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire.atropos import mean_absolute_advantage, read_post
 
@@ -17,13 +18,13 @@ class Replay:
     """Its methods run inside the queue's transactions."""
 
     def __init__(self, store: Store, options: QueueOptions, rng: random.Random) -> None:
-        self._store = store
+        self._store, self._media = store, Media(store)
         self._options = options
         self._rng = rng
         self._plan: dict[int, int] | None = None
         self._has_warned = False
 
-    def keep(self, body: bytes, step: int) -> None:
+    def keep(self, body: bytes, step: int, images: list[str]) -> None:
         post = read_post(body)
         group = post.group
         advantage = mean_absolute_advantage(group)
@@ -35,16 +36,20 @@ class Replay:
         group.replayed = True
         values = (step, group.size, fmean(group.rewards), advantage, post.encode())
         added = self._store.execute("INSERT INTO replay VALUES (NULL, ?, ?, ?, ?, ?)", *values).lastrowid or 0
+        self._media.use(images, replay_id=added)
         self._store.execute("DELETE FROM replay WHERE id <= ?", added - self._options.replay_capacity)
         self._plan = None
 
     def planned_episodes(self, batch_size: int) -> int:
         return sum(self._planned(batch_size).values())
 
-    def take(self, batch_size: int, mixed_in: bool) -> list[tuple[int, bytes]]:
-        """The planned groups' sizes and bodies, for the batch that is being handed out."""
+    def take(self, batch_size: int, mixed_in: bool) -> list[tuple[int, bytes, list[str]]]:
+        """The planned groups' sizes, bodies and images, for the batch that is being handed out."""
         plan, ledger = self._planned(batch_size) if mixed_in else {}, self._store.ledger
-        taken = [(size, self._store.value("SELECT json FROM replay WHERE id = ?", id_)) for id_, size in plan.items()]
+        taken = [
+            (size, self._store.value("SELECT json FROM replay WHERE id = ?", id_), self._media.used_by("replay", id_))
+            for id_, size in plan.items()
+        ]
         # Less than one group is carried over, so a store that was empty causes no burst later.
         largest = self._store.value("SELECT max(episodes) FROM replay") or 0
         ledger.replay_credit = min(self._due(batch_size) - sum(plan.values()), max(largest - PRIORITY_FLOOR, 0))

@@ -45,6 +45,7 @@ class RolloutService:
             route("GET", "/reset_data", anyone.reset_data, content_type="text/plain"),
             route("POST", "/register", trainer.register, wire.Registration),
             route("GET", "/batch", trainer.batch, wire.BatchRequest, cancellable=True, streams=True),
+            route("GET", "/image", trainer.image, wire.ImageRequest),
             route("POST", "/acknowledge", trainer.acknowledge, wire.Acknowledgement),
             route("POST", "/publish", trainer.publish, WeightVersion),
             route("POST", "/evaluate", trainer.evaluate, wire.EvaluationRequest, cancellable=True),
@@ -212,6 +213,9 @@ class ForTrainer:
             why = why_no_batch(state.queue, state.producers, state.pacing)
             return {"batch": None, "waiting_for": why + self._refusal_note()}
         return await self._whole_batch(step, write) if request.start is None else self._page(step, request.start)
+
+    async def image(self, request: wire.ImageRequest) -> dict[str, str]:
+        return {"url": self._state.queue.media.image(request.reference).url}
 
     async def acknowledge(self, acknowledgement: wire.Acknowledgement) -> None:
         state = self._state

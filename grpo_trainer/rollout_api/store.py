@@ -19,11 +19,26 @@ from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.ties import TieHistory
 from grpo_trainer.wire.weights import WeightVersion
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 APPLICATION_ID = int.from_bytes(b"GRPO")
 FILE_NAME = "queue.sqlite"
 SLACK_BYTES = 2**22
 
+_IMAGES = """
+CREATE TABLE images (reference TEXT PRIMARY KEY, content BLOB NOT NULL);
+CREATE TABLE image_uses (
+    reference TEXT NOT NULL,
+    queued INTEGER REFERENCES groups ON DELETE CASCADE,
+    replay INTEGER REFERENCES replay ON DELETE CASCADE
+);
+CREATE INDEX uses_by_image ON image_uses (reference);
+CREATE INDEX uses_by_group ON image_uses (queued);
+CREATE INDEX uses_by_replay ON image_uses (replay);
+-- The images that have lost a use, so that no request has to walk them all.
+CREATE TABLE released (reference TEXT PRIMARY KEY) WITHOUT ROWID;
+CREATE TRIGGER use_ended AFTER DELETE ON image_uses
+WHEN old.reference NOT IN released BEGIN INSERT INTO released VALUES (old.reference); END;
+"""
 _SCHEMA = f"""
 BEGIN;
 PRAGMA application_id = {APPLICATION_ID};
@@ -63,6 +78,7 @@ CREATE TABLE replay (
     id INTEGER PRIMARY KEY, step INTEGER NOT NULL, episodes INTEGER NOT NULL, reward REAL NOT NULL,
     advantage REAL NOT NULL, json BLOB NOT NULL
 );
+{_IMAGES}
 COMMIT;
 """
 ID_SECONDS = 3600.0
@@ -79,6 +95,7 @@ ALTER TABLE replay RENAME COLUMN size TO episodes;
 PRAGMA user_version = 2;
 COMMIT;
 """
+_MIGRATIONS = {1: _MIGRATION_FROM_1, 2: f"BEGIN IMMEDIATE; {_IMAGES} PRAGMA user_version = 3; COMMIT;"}
 
 
 class Ledger(msgspec.Struct):
@@ -169,7 +186,7 @@ class Store:
         """Forget everything. The groups are left as spent, for the queue to sweep."""
         with self.transaction():
             self.execute("UPDATE groups SET step = 0")
-            for table in ("waiting", "environments", "receipts", "replay"):
+            for table in ("waiting", "environments", "receipts", "replay", "images"):
                 self.execute(f"DELETE FROM {table}")
             self.ledger = Ledger()
 
@@ -188,8 +205,8 @@ class Store:
             self._db.executescript(_SCHEMA)
         if self.value("PRAGMA application_id") != APPLICATION_ID:
             raise sqlite3.DatabaseError("it is some other program's database")
-        if self.value("PRAGMA user_version") == 1:
-            self._db.executescript(_MIGRATION_FROM_1)
+        while migration := _MIGRATIONS.get(self.value("PRAGMA user_version")):
+            self._db.executescript(migration)
         if (version := self.value("PRAGMA user_version")) != FORMAT_VERSION:
             raise UserError(
                 f"{self.path} has format {version}, and this release reads {FORMAT_VERSION}",

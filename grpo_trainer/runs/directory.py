@@ -22,9 +22,12 @@ from grpo_trainer.runs.checkpoints import Checkpoint, Damaged, read_checkpoint
 from grpo_trainer.runs.lines import lines_from_end
 from grpo_trainer.runs.progress import is_evaluation, progress_line
 from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.images import by_reference
 from grpo_trainer.wire.rollouts import EvaluationResult
 
 log = logging.getLogger(__name__)
+
+MOST_THUMBNAILS = 16
 
 FORMAT_VERSION = 1
 Metrics = dict[str, Any]
@@ -109,8 +112,11 @@ class RunDirectory:
     def record_sample(self, step: int, groups: list[Group]) -> None:
         """Add the step's first group that has messages to samples.jsonl."""
         if group := next((each for each in groups if any(episode.messages for episode in each.episodes)), None):
-            chats = [episode.messages for episode in group.episodes]
+            chats = [by_reference(episode.messages) for episode in group.episodes]
             record = {"step": step, "scores": group.rewards, "messages": chats}
+            images = dict.fromkeys(each for one in group.episodes for sample in one.samples for each in sample.images)
+            if images:
+                record["thumbnails"] = {each.reference: each.thumbnail() for each in islice(images, MOST_THUMBNAILS)}
             notes: dict[str, list[Any]] = {
                 "unscored": [not episode.scored for episode in group.episodes],
                 "failures": [episode.failure or episode.grader_error for episode in group.episodes],

@@ -16,7 +16,9 @@ from typing import Any
 import cloudpickle
 import msgspec
 
+from grpo_trainer.base.pictures import is_picture
 from grpo_trainer.errors import UserError
+from grpo_trainer.wire.images import as_url
 
 _LOADER = """\
 # Written by grpo_trainer.train, for the code that the script gave it.
@@ -113,6 +115,8 @@ def _json_lines(label: str, rows: Any) -> bytes:
 
 
 def _plain(value: Any) -> Any:
+    if is_picture(value):
+        return as_url(value)
     if hasattr(value, "tolist"):  # numpy's and torch's.
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")

@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 import msgspec
 from transformers import AutoTokenizer
 
-from grpo_trainer.base.model_files import GENERATION_FILE, end_tokens, find_file, tokenizer_of
+from grpo_trainer.base.model_files import GENERATION_FILE, base_of, end_tokens, find_file, tokenizer_of
 from grpo_trainer.config.derived import part
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.tasks import TaskOptions
@@ -23,7 +24,9 @@ from grpo_trainer.envs.prompts import Prompts
 from grpo_trainer.envs.recorder import Recorder, Turn
 from grpo_trainer.envs.tools.toolbox import load_tools
 from grpo_trainer.errors import Refused, UserError
+from grpo_trainer.model.base import processor_of
 from grpo_trainer.model.loading import context_length
+from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.runs.prompting import read_prompting
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.problems import Messages
@@ -34,6 +37,7 @@ log = logging.getLogger(__name__)
 LENGTH_REMEDY = "shorten the rows, or raise --seq-len as far as the model's context allows"
 ROWS_CHECKED = 1000
 """How many are encoded before the first step. A later one that the template refuses is counted and passed over."""
+ROWS_WITH_IMAGES_CHECKED = 20
 
 
 class Demonstrations:
@@ -42,7 +46,7 @@ class Demonstrations:
     def __init__(self, config: TrainConfig) -> None:
         options = part(TaskOptions, config)
         train, held_out = load_demonstrations(
-            config.dataset, options.prompts.prompt_format == "continue", reads_held_out=not config.has_servers
+            config.dataset, options.prompts.prompt_format == "continue", not config.has_servers, bool(config.images)
         )
         self.train: Sequence[Demonstration] = train
         self.held_out: Sequence[Demonstration] = held_out[: options.eval_limit]
@@ -51,6 +55,8 @@ class Demonstrations:
         self._longest, self._warned = min(config.seq_len, context), set[str]()
         self.limit = f"--seq-len {config.seq_len}" if config.seq_len <= context else f"the model's context of {context}"
         """What a sample must fit, in words."""
+        self._rows_checked = ROWS_WITH_IMAGES_CHECKED if config.images else ROWS_CHECKED
+        self._images = bool(config.images), config.image_size
         self._saved_variables = read_prompting(config.model_name).chat_template_kwargs
         self._prompts = Prompts(self._answer_as_server, options)
         try:
@@ -70,7 +76,9 @@ class Demonstrations:
         except (UserError, Refused) as error:
             raise placed(demonstration.place, UserError(error.cause, error.remedy, code=error.code)) from None
         for turn in turns:
-            recorder.add(Turn(turn.prompt, turn.ids, [0.0] * len(turn.ids), "", "stop", None), "history_rewritten")
+            recorder.add(
+                Turn(turn.prompt, turn.ids, [0.0] * len(turn.ids), "", "stop", None, turn.images), "history_rewritten"
+            )
             for warning in set(turn.warnings) - self._warned:
                 self._warned.add(warning)
                 log.warning("%s, and perhaps others: %s", demonstration.place, warning)
@@ -102,7 +110,7 @@ class Demonstrations:
 
     def check(self) -> list[Episode]:
         """Encode rows from all over the data, so that a template's refusal comes before any training."""
-        return self.fitting(self.train[:: -(-len(self.train) // ROWS_CHECKED)], is_held_out=False)
+        return self.fitting(self.train[:: -(-len(self.train) // self._rows_checked)], is_held_out=False)
 
     def _written(self, request: PromptRequest, turns: Messages) -> list[Written]:
         if request.messages is None:
@@ -122,7 +130,7 @@ class Demonstrations:
         return found
 
     async def _settle(self, options: TaskOptions) -> None:
-        first = ((each.problem for each in islice(rows, ROWS_CHECKED)) for rows in (self.train, self.held_out))
+        first = ((each.problem for each in islice(rows, self._rows_checked)) for rows in (self.train, self.held_out))
         await self._prompts.settle(*first)
         if options.tools:
             await self._prompts.offer_tools([tool.schema for tool in load_tools(options.tools).values()])
@@ -131,6 +139,7 @@ class Demonstrations:
         """The two routes by which `Prompts` asks about a server's template."""
         given.chat_template_kwargs = self._saved_variables | given.chat_template_kwargs
         if path == TEMPLATE_PATH:
+            given.images, given.image_size = self._images
             given.chat_template = given.chat_template and self.template.source
             return TemplateInfo(given, bool(self.template.source), self.template.openings)
         return ProbedTemplate(self.template, given.chat_template_kwargs).check
@@ -143,4 +152,7 @@ def _load_template(config: TrainConfig) -> ChatTemplate:
     except (OSError, ValueError) as error:
         cause = f"Cannot load the tokenizer of '{model}' ({str(error).splitlines()[0]})"
         raise UserError(cause, "give a whole model", code="model_unloadable") from error
-    return ChatTemplate(tokenizer, config.template.template_text(), end_tokens(find_file(model, GENERATION_FILE)))
+    spec = ModelSpec(base_of(model), trust_remote_code=config.trust_remote_code)
+    processor = processor_of(replace(spec, images=bool(config.images), image_size=config.image_size))
+    stop_ids = end_tokens(find_file(model, GENERATION_FILE))
+    return ChatTemplate(tokenizer, config.template.template_text(), stop_ids, processor)

@@ -44,7 +44,7 @@ class Learner:
         """The step and the stats of the last optimizer step, if it was finished."""
         self._scales_loss = module.dtype == torch.float16
         self.loss_scale = LARGEST_LOSS_SCALE if self._scales_loss else 1.0
-        self._policy = Scorer(module)
+        self._policy = Scorer(module, model.processor)
         self._frozen = frozen_models(model, self._policy, options.learning)
         self._teacher: Teacher | None = None
         self.critic = Critic(module, options.learning, model.ranks) if options.learning.has_critic else None

@@ -46,10 +46,10 @@ class ServedTeacher:
                 "sample at --temperature 1, or give --teacher the model itself",
                 code="flags_conflict",
             )
-        sequences = {sample.tokens.tobytes(): sample for sample in samples}
+        sequences = {(sample.tokens.tobytes(), sample.images): sample for sample in samples}
         scored = self._run(lambda session: self._score_all(session, list(sequences.values())))
         by_sequence = dict(zip(sequences, scored, strict=True))
-        return [by_sequence[sample.tokens.tobytes()][sample.positions - 1] for sample in samples]
+        return [by_sequence[sample.tokens.tobytes(), sample.images][sample.positions - 1] for sample in samples]
 
     def _run(self, work: Callable[[aiohttp.ClientSession], Awaitable[Result]]) -> Result:
         """In a thread of its own, as the caller's may have an event loop running, and must stay open to signals."""
@@ -67,6 +67,7 @@ class ServedTeacher:
         async def score(sample: Sample) -> Floats:
             async with slots:
                 request = {"prompt": (ids := sample.tokens.tolist()), "max_tokens": 1, "prompt_logprobs": 0}
+                request |= {"images": [each.url for each in sample.images]} if sample.images else {}
                 reply = await self._ask(session, "POST", "/generate", request, GenerateReply)
             return np.array([at[token] for token, at in zip(ids[1:], reply.prompt_logprobs[1:], strict=True)])
 

@@ -15,6 +15,7 @@ from grpo_trainer.trainer.demonstrations import LENGTH_REMEDY, Demonstrations
 from grpo_trainer.trainer.sources import Source
 from grpo_trainer.wire import rollouts as wire
 from grpo_trainer.wire.episodes import Episode, Group, Sample
+from grpo_trainer.wire.images import with_runs_counted
 from grpo_trainer.wire.problems import MAX_SKIPPED, DataIndices, DataPosition
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -91,7 +92,7 @@ def dry_run(config: TrainConfig) -> None:
         print(printable(f"=== {demonstration.place}" + ("" if data.fits(episode) else f", which is over {data.limit}")))
         for sample in episode.samples:
             print(f"--- {len(sample.tokens)} tokens, of which the {len(sample.positions)} within ⟦ ⟧ are trained")
-            print(printable("".join(_marked(sample, data.template.decode))), end="\n\n")
+            print(printable(with_runs_counted("".join(_marked(sample, data.template.decode)))), end="\n\n")
     print(_lengths(episodes, len(data.train)))
 
 

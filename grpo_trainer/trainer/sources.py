@@ -5,9 +5,11 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import msgspec
 
+from grpo_trainer.base.pictures import require_whole
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.errors import UserError
 from grpo_trainer.net.client import Client
@@ -16,6 +18,8 @@ from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.wire import rollouts as wire
 from grpo_trainer.wire.atropos import BatchReply, PostedGroup, malformed, to_group, unfit_for
 from grpo_trainer.wire.episodes import Episode, Group
+from grpo_trainer.wire.images import Image
+from grpo_trainer.wire.posted_images import read_images
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
@@ -35,6 +39,8 @@ class Source(ABC):
         """How long `next_batch` has taken in all."""
         self.unrecorded: dict[int, list[Group]] = {}
         """The batches that have been handed out, by step, until the run puts them on record."""
+        self.takes_images = False
+        """True if the model has its vision tower. It is set before `register`."""
         self.held_out: list[Episode] = []
         """Demonstrations whose loss stands for an evaluation, where no environment makes one."""
 
@@ -78,7 +84,11 @@ class ApiSource(Source):
         self._api = api
 
     def _groups(self, step: int) -> list[Group]:
-        return [to_group(posted, self._config.temperature) for posted in self._fetch(step)]
+        fetch = cache(self._image)
+        return [to_group(posted, self._config.temperature, fetch) for posted in self._fetch(step)]
+
+    def _image(self, reference: str) -> Image:
+        return Image.parse(self._api.call_patiently("GET", "/image", wire.ImageRequest(reference))["url"])
 
     @abstractmethod
     def _fetch(self, step: int) -> Iterator[PostedGroup]:
@@ -103,6 +113,7 @@ class ApiSource(Source):
             max_staleness=config.max_staleness,
             steps_per_publish=config.bridge.steps_per_publish,
             vocab_size=vocab_size,
+            takes_images=self.takes_images,
         )
 
 
@@ -212,8 +223,10 @@ class AtroposSource(ApiSource):
         try:
             group = msgspec.json.decode(text, type=PostedGroup)
             if not (problem := malformed(group) or unfit_for(self._run, group)):
+                for image in {each for row in read_images(group.images, len(group.tokens)) for each in row}:
+                    require_whole(image.content)
                 return group
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeError, UserError) as error:
             problem = str(error)
         self.dropped_groups += 1
         log.warning("left a group out of the step: %s", problem)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from transformers import AutoTokenizer
 
-from grpo_trainer.base.model_files import tokenizer_of
+from grpo_trainer.base.model_files import has_vision_tower, tokenizer_of
 from grpo_trainer.config.training import TrainingOptions
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import context_length, load_config
@@ -49,7 +49,8 @@ class Teacher:
                 *(self._longest, self._vocab_size),
             )
             self._has_warned = True
-        return Sample(sample.tokens[:end], sample.positions[sample.positions < end], temperature=sample.temperature)
+        positions = sample.positions[sample.positions < end]
+        return Sample(sample.tokens[:end], positions, temperature=sample.temperature, images=sample.images)
 
 
 def open_teacher(options: TrainingOptions, student: ModelSpec, score_locally: Score) -> Teacher | None:
@@ -60,11 +61,15 @@ def open_teacher(options: TrainingOptions, student: ModelSpec, score_locally: Sc
     if options.learning.teacher_model:
         config = load_config(name, trusted).get_text_config()
         vocabulary, context = _vocabulary_of(tokenizer_of(name), trusted), context_length(name, trusted)
-        teacher = Teacher(score_locally, config.vocab_size, context)
+        teacher, sees_alike = Teacher(score_locally, config.vocab_size, context), has_vision_tower(name)
     else:
         server = ServedTeacher(name, options.stall_timeout)
         vocabulary, context = server.vocabulary(), server.served.max_model_len
         teacher = Teacher(server.logprobs, server.served.vocab_size, context - 1)  # It has to sample a token too.
+        sees_alike = server.served.images and server.served.image_size == student.image_size
+    if student.images and not sees_alike:
+        remedy = "choose one with a vision tower, and give its server --images and the student's --image-size"
+        raise UserError(f"The teacher {name} does not see the student's images", remedy, code="images_unsupported")
     _require_same_vocabulary(name, vocabulary, _vocabulary_of(student.tokenizer, trusted))
     if context < min(options.seq_len, context_length(student.name, trusted)):
         raise UserError(

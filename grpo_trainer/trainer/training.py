@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from grpo_trainer.base.adapter_files import require_model_or_adapter
@@ -14,10 +15,12 @@ from grpo_trainer.config.engines import EngineOptions
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.sft import check_flags_for_servers
 from grpo_trainer.data.demonstrations import steps_for_epochs
+from grpo_trainer.data.sources import has_images
 from grpo_trainer.model.quantisation import require_unquantised
 from grpo_trainer.net.waiting import Patience
 from grpo_trainer.runs.checkpoints import Progress
 from grpo_trainer.runs.directory import RunDirectory
+from grpo_trainer.runs.prompting import with_images_settled
 from grpo_trainer.runs.starts import record_start
 from grpo_trainer.trainer.sources import Source, open_source
 
@@ -45,7 +48,7 @@ class Training(NamedTuple):
 def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None) -> Iterator[Training]:
     """Load the model, open its bridge and register with the rollout API. `check` raises if a wait is in vain."""
     _check_quickly(config)
-    config = _with_steps_for_epochs(config)
+    config = _with_steps_for_epochs(_with_images_settled(config))
     directory, patience = RunDirectory(config), Patience(config.stall_timeout, check)
     with directory.claimed("train") as checkpoint:
         with heavy_imports():  # Only after the quick checks, as torch takes seconds.
@@ -84,7 +87,7 @@ def open_training(config: TrainConfig, check: Callable[[], None] = lambda: None)
                 served = "; the server holds its weights" if config.has_servers else ""
                 log.info("resumed from %s%s", checkpoint.folder, served, extra=NEWS)
 
-            source.check = bridge.check
+            source.check, source.takes_images = bridge.check, model.spec.images
             source.register(progress, bridge.version, model.module.config.get_text_config().vocab_size)
             with closing(Run(config, progress, source, learner, bridge)) as run:
                 yield Training(config, source, algorithm, learner, bridge, run)
@@ -98,11 +101,20 @@ def _open_source(config: TrainConfig, patience: Patience) -> Source:
     return DemonstrationSource(config, open_source(config, patience) if config.has_servers else None)
 
 
+def _with_images_settled(config: TrainConfig) -> TrainConfig:
+    """A trainer that neither reads the data nor starts the server follows its servers."""
+    if config.is_supervised:
+        continues = config.demonstrations.prompt_format == "continue"
+        return with_images_settled(config, config.model_name, partial(has_images, config.dataset, continues))
+    owns_server = config.bridge.weight_bridge_mode == "none"
+    return with_images_settled(config, config.model_name, lambda: config.train_vision_tower) if owns_server else config
+
+
 def _with_steps_for_epochs(config: TrainConfig) -> TrainConfig:
     if (epochs := config.demonstrations.epochs) is None:
         return config
     continues = config.demonstrations.prompt_format == "continue"
-    steps = steps_for_epochs(config.dataset, continues, epochs, config.episodes_per_step)
+    steps = steps_for_epochs(config.dataset, continues, epochs, config.episodes_per_step, bool(config.images))
     return config.with_flags(training_steps=steps)
 
 

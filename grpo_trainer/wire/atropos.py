@@ -15,6 +15,8 @@ from msgspec import Meta, Struct
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.episodes import Episode, Floats, Group, Sample, Truncation
 from grpo_trainer.wire.generation import MIN_TEMPERATURE
+from grpo_trainer.wire.images import Image, by_reference
+from grpo_trainer.wire.posted_images import Fetch, has_images, read_images, write_images
 from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.rollouts import Registration
 from grpo_trainer.wire.weights import WeightVersion
@@ -43,6 +45,7 @@ class PostedGroup(Struct):
     overrides: list[dict[str, Any]] | None = None
     group_overrides: dict[str, Any] | None = None
     images: Any = None
+    """For each sequence, its images. posted_images.py has the forms."""
     distill_token_ids: list[list[list[int]]] | None = None
     distill_logprobs: list[list[list[float]]] | None = None
     env_id: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
@@ -192,8 +195,9 @@ def read_posts(body: bytes) -> list[Post]:
         return list(map(Post, msgspec.json.decode(body, type=list[PostedGroup], strict=False)))
 
 
-def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
+def to_group(posted: PostedGroup, temperature: float = 1.0, fetch: Fetch | None = None) -> Group:
     """Read a group that has passed the checks below. `temperature` is for one that does not state its own."""
+    images = read_images(posted.images, len(posted.tokens), fetch)
     episodes, parts, failures = [], (posted.reward_parts or {}).items(), posted.failures or {}
     for rows in posted.episode_rows:
         first, last = rows[0], rows[-1]
@@ -201,7 +205,7 @@ def to_group(posted: PostedGroup, temperature: float = 1.0) -> Group:
         causes = [failures[row] for row in rows if row in failures]
         episodes.append(
             Episode(
-                samples=[_sample_at(posted, row, temperature) for row in rows],
+                samples=[_sample_at(posted, row, temperature, images[row]) for row in rows],
                 reward=float(posted.scores[first]),
                 messages=_item_at(posted.messages, last) or [],
                 finish_reason=_item_at(posted.finish_reasons, last),
@@ -238,10 +242,11 @@ def to_posted(group: Group) -> PostedGroup:
         ],
         # An episode's transcript is in its last row, and any other chats are in the rows before.
         messages=[
-            chat
+            by_reference(chat)
             for each in group.episodes
             for chat in (*_for_each_sample(each, each.other_chats, [])[:-1], each.messages)
         ],
+        images=write_images([sample.images for sample in samples]),
         generation_params=group.sampling,
         env_id=group.env_id,
         episode_ids=[number for number, *_ in rows] if len(rows) > len(group.episodes) else None,
@@ -269,7 +274,7 @@ def _for_each_sample(episode: Episode, items: list[Any], missing: Any) -> list[A
     return [*items, *[missing] * len(episode.samples)][: len(episode.samples)]
 
 
-def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
+def _sample_at(posted: PostedGroup, row: int, temperature: float, images: tuple[Image, ...]) -> Sample:
     spans = posted.trained_spans(row) or [range(0)]
     positions = np.concatenate([np.arange(span.start, span.stop) for span in spans])
 
@@ -294,7 +299,7 @@ def _sample_at(posted: PostedGroup, row: int, temperature: float) -> Sample:
     temperature = 1.0 if supervised else max(posted.temperature(row, temperature), MIN_TEMPERATURE)
     tokens = np.fromiter(posted.tokens[row], np.int64, count=len(posted.tokens[row]))
     truncation = Truncation() if supervised else Truncation.of(posted.generation_params or {})
-    return Sample(tokens, positions, arrays, temperature, posted.weight_version, truncation)
+    return Sample(tokens, positions, arrays, temperature, posted.weight_version, truncation, images)
 
 
 def _item_at(items: list[Any] | None, row: int) -> Any:
@@ -371,8 +376,8 @@ def unfit_for(run: Registration, group: PostedGroup) -> str | None:
         return (
             f"tokens holds id {highest!s:.40}, outside the model's {run.vocab_size}; use the trained model's tokenizer."
         )
-    if group.images and (not isinstance(group.images, list) or any(group.images)):
-        return "images is set, but the trainer learns from text alone."
+    if has_images(group.images) and not run.takes_images:
+        return "images is set, but the trainer learns from text alone; for a vision model, give grpo-serve --images."
     for row in range(len(group.tokens)):
         temperature = group.temperature(row, default=1.0)
         if not isinstance(temperature, int | float) or not 0 < temperature < LARGEST_NUMBER:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from grpo_trainer.errors import UserError
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.problems import DataIndices
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -51,6 +52,8 @@ class Sample:
     version: WeightVersion | None = None
     """Of the weights that sampled its oldest token."""
     truncation: Truncation = Truncation()
+    images: tuple[Image, ...] = ()
+    """Those whose tokens it has, in order."""
 
     def __post_init__(self) -> None:
         self.tokens, self.positions = np.asarray(self.tokens, np.int64), np.asarray(self.positions, np.int32)

@@ -37,6 +37,8 @@ class ScoreRequest(Struct, omit_defaults=True):
     """For each item, its episode's whole chat. Without them, that is the prompt and the completion."""
     max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
     """The most that a completion could have had."""
+    images: list[str] = []
+    """The problem's, as data: URLs. Prompts and transcripts have only references."""
 
     def transcript(self, at: int) -> Messages:
         """The whole chat of the item at this place."""

@@ -3,13 +3,14 @@
 An environment takes problems 0, 1, 2... from an endless order that its seed fixes.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, count
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from grpo_trainer.wire.images import as_url, image_parts, source_of, with_image_parts, with_images_placed
 from grpo_trainer.wire.ties import Outcomes
 
 Messages = list[dict[str, Any]]
@@ -31,9 +32,30 @@ class Problem:
     as_given: dict[str, Any] = field(default_factory=dict)
     """Where a file has them otherwise: `answer` with its own type, and `prompt` with the white space around it."""
 
+    images: list[str] = field(default_factory=list)
+    """As data: URLs, or given as a file's `Path` or bytes, or as Pillow's images. They go where the prompt marks their
+    places, or else before the first user's text."""
+
+    def __post_init__(self) -> None:
+        given = self.images if isinstance(self.images, list | tuple) else [self.images]
+        object.__setattr__(self, "images", list(map(as_url, given)))
+
+    def showing(self, urls: Sequence[str]) -> "Problem":
+        """For a grader, whose prompt has only references: the problem with those images back in their places."""
+        if urls and not isinstance(self.prompt, str):
+            return replace(self, prompt=with_image_parts(self.prompt, lambda _: {"type": "image"}), images=list(urls))
+        return replace(self, images=list(urls))
+
     @property
     def messages(self) -> Messages:
-        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        """The prompt as a chat, with its images."""
+        chat = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        return with_images_placed(chat, self.images) if self.images else chat
+
+    @property
+    def image_urls(self) -> list[str]:
+        """Of all the images that the model is shown, also those of the prompt's own parts."""
+        return [source_of(part) for part in image_parts(self.messages)]
 
 
 class DataIndices(Struct):

@@ -29,6 +29,8 @@ class Prompting(Struct, omit_defaults=True):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     stop: tuple[str, ...] = ()
+    images: bool = False
+    image_size: int | None = None
 
 
 class TemplateInfo(Struct):

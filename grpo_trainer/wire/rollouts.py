@@ -43,6 +43,12 @@ class Registration(Struct, kw_only=True):
     """Which of their problems had tied by then."""
     only_evaluates: bool = False
     """True for a trainer that takes no batches, as under SFT. Environments then get no room."""
+    takes_images: bool = False
+    """True for a trainer that gets a group's images by reference, and fetches each from /image."""
+
+
+class ImageRequest(Struct):
+    reference: str
 
 
 class Greeting(Struct):

@@ -38,6 +38,9 @@ class ModelInfo(Struct, frozen=True):
     """The share of each of its GPUs that the engine may take. None on a CPU."""
     unadaptable: tuple[str, ...] = ()
     """Kinds of linear layer, such as kv_b_proj, on which the engine would ignore an adapter."""
+    images: bool = False
+    """True if it holds the model's vision tower, and takes images."""
+    image_size: int | None = None
 
     @property
     def in_four_bits(self) -> bool:
@@ -78,6 +81,7 @@ class Scoring(Struct):
 
     prompt: str | list[int]
     seed: int = 0
+    images: list[str] = []
 
 
 class WorkerInfo(Struct):

@@ -148,8 +148,11 @@ Store(Path(sys.argv[1]))
 """
 
 
-@pytest.mark.parametrize("statement", ["ALTER TABLE waiting", "user_version = 2", "COMMIT"])
-def test_the_releases_queue_keeps_every_group_when_its_migration_is_killed(tmp_path, statement):
+@pytest.mark.parametrize(
+    ("statement", "reached"),
+    [("ALTER TABLE waiting", 1), ("user_version = 2", 1), ("COMMIT", 1), ("user_version = 3", 2)],
+)
+def test_the_releases_queue_keeps_every_group_when_its_migration_is_killed(tmp_path, statement, reached):
     def stored():
         with closing(sqlite3.connect(tmp_path / "queue/queue.sqlite")) as db:
             tables = [db.execute(f"SELECT * FROM {each}").fetchall() for each in ("groups", "bodies", "waiting")]
@@ -162,11 +165,11 @@ def test_the_releases_queue_keeps_every_group_when_its_migration_is_killed(tmp_p
     version, before = stored()
     assert (version, len(before[0])) == (1, 6)
     assert subprocess.run([sys.executable, "-c", KILLED_IN_MIGRATION, tmp_path / "queue", statement]).returncode == -9
-    assert stored() == (1, before)
+    assert stored() == (reached, before)
 
     with closing(Store(tmp_path / "queue")) as store:
         assert GroupQueue(store, QueueOptions()).waiting_episodes() == 8
-    assert stored() == (2, before)
+    assert stored() == (3, before)
 
 
 def set_pragma(path, pragma):
@@ -181,7 +184,7 @@ def set_pragma(path, pragma):
         (lambda path: path.write_bytes(b""), "cut to nothing"),
         (lambda path: path.write_text("a,b\n1,2\n" * 100), "not a database"),
         (lambda path: set_pragma(path, "application_id = 7"), "other program"),
-        (lambda path: set_pragma(path, "user_version = 3"), "has format 3"),
+        (lambda path: set_pragma(path, "user_version = 4"), "has format 4"),
     ],
     ids=["truncated", "emptied", "text", "foreign", "newer"],
 )

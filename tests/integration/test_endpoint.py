@@ -16,7 +16,8 @@ from transformers import AutoTokenizer
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.agents.endpoint import open_endpoint
 from grpo_trainer.envs.prompts import PromptTooLong
-from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, Policy, Sampler
+from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, Policy
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.trainer.metrics import rollout_metrics

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from grpo_trainer.doctor.tiny import BOS, EOS, byte_tokenizer
-from grpo_trainer.envs.rollout import _TEXT_SETTINGS
+from grpo_trainer.envs.sampler import _TEXT_SETTINGS
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from tests.support.errors import raising
 from tests.support.in_process import InProcess, running_task
@@ -136,7 +136,8 @@ async def test_a_model_without_a_template_gets_raw_text(posed, model_folder, wit
         await posed(server, {"prompt": "Hi."}, prompt_format="chat")
 
 
-@pytest.mark.parametrize("mode", ["lora_only", pytest.param("shared_vllm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["lora_only", "shared_vllm"])
 def test_a_checkpoint_keeps_its_prompts_flags_and_is_evaluated_under_them(mode, start, model_folder, tmp_path):
     (tmp_path / "own.jinja").write_text(template := "{{ word }}{% for m in messages %}{{ m.content }}{% endfor %}")
     (tmp_path / "data.jsonl").write_text(json.dumps({"prompt": PREFILLED}))

@@ -17,7 +17,8 @@ from grpo_trainer.bridge.common.shared_memory import offset_of_shard
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.distributed.startup import start_ranks
 from grpo_trainer.errors import PeerFailure
-from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.base import load_base
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.packing import packs_of, share_of
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.runs.checkpoints import Progress, read_checkpoint
@@ -314,6 +315,7 @@ def test_other_bridges_take_several_ranks(embedded_server, unstarted_server, sta
     train_and_check(server, kind, start, api, tmp_path / "run", trainer_procs=2, **flags)
 
 
+@pytest.mark.slow
 def test_an_adapters_gradient_is_that_of_one_process(embedded_server, tmp_path):
     groups, gradients = step_groups(load(embedded_server.model)), []
     for count in (1, 2):
@@ -328,6 +330,7 @@ def test_an_adapters_gradient_is_that_of_one_process(embedded_server, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_a_lost_rank_is_named(embedded_server, start, api, tmp_path):
     def trainer_past(step):
         trainer = start_trainer(

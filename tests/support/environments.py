@@ -9,6 +9,8 @@ import time
 import zlib
 from pathlib import Path
 
+import numpy as np
+
 from grpo_trainer.envs import Environment, MultiTurnEnvironment, Problem, Step
 
 
@@ -47,6 +49,22 @@ class Noisy(Environment):
 
     def reward(self, problem, completion):
         return noise(completion)
+
+
+class Pictures(Noisy):
+    """One question, about pictures of several sizes."""
+
+    def train_problems(self):
+        return [self._about(number) for number in range(12)]
+
+    def eval_problems(self):
+        return [self._about(number) for number in range(12, 15)]
+
+    def _about(self, number):
+        from PIL import Image
+
+        pixels = np.random.default_rng(number).integers(256, size=(24, 16 + 8 * (number % 4), 3), dtype=np.uint8)
+        return Problem("What is it?", images=[Image.fromarray(pixels)])
 
 
 class WithHelper(Noisy):

@@ -180,15 +180,17 @@ def save_random_model(folder, family, **changes):
     return str(folder)
 
 
+def with_published_tower_names(tensors):
+    """Gemma 3 is older than transformers' present names."""
+    return {re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", x): tensors[x] for x in tensors}
+
+
 def _lay_out_as_published(folder, family):
     for name in PROCESSOR_FILES:
         (folder / name).write_text(json.dumps({"processor_class": WRAPPERS[family][2]}))
     tensors = load_file(folder / "model.safetensors")
-    if family == "gemma3_wrapped":  # It is older than transformers' present names.
-        tensors = {
-            re.sub(r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): each
-            for name, each in tensors.items()
-        }
+    if family == "gemma3_wrapped":
+        tensors = with_published_tower_names(tensors)
     if family.startswith("qwen3_5"):  # A head for speculative decoding, which transformers does not load.
         tensors["mtp.fc.weight"] = torch.randn(128, 256)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})

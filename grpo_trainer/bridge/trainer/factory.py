@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from grpo_trainer.base.devices import device_id
 from grpo_trainer.base.gpus import torchrun_size
@@ -21,7 +21,8 @@ from grpo_trainer.bridge.trainer.single_copy import SharedStorage, SingleCopyBri
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import Refused, Unsupported, UserError
-from grpo_trainer.model.model import Model, meta_model_of
+from grpo_trainer.model.base import meta_model_of
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.net.waiting import FOR_EVER, Patience
 from grpo_trainer.wire.weights import Manifest
@@ -112,6 +113,8 @@ def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
     spec = ModelSpec(
         config.model_name, servers.dtype, lora, unadaptable, config.trust_remote_code, config.load_in_4bit
     ).with_start()
+    images, image_size = _images_of(servers, config)
+    spec = replace(spec, images=images, image_size=image_size, trains_tower=config.train_vision_tower)
     for link in servers.links:
         require_same_base(link, spec)
     if lora:
@@ -120,6 +123,16 @@ def _spec_for(servers: Servers, config: TrainConfig) -> ModelSpec:
         with advising(servers, "adapt"):
             require_adaptable(servers, spec, lora)
     return spec
+
+
+def _images_of(servers: Servers, config: TrainConfig) -> tuple[bool, int | None]:
+    """Whether the model is shown images, and their size. The servers decide, so that both sides see the same."""
+    served = {(link.served.images, link.served.image_size) for link in servers.links}
+    images, size = next(iter(served), (bool(config.images), config.image_size))
+    if len(served) > 1 or config.images not in (None, images) or config.image_size not in (None, size):
+        cause = "The trainer and its servers differ in --images or --image-size"
+        raise UserError(cause, "give each grpo-serve the same, and the trainer follows", code="flags_conflict")
+    return images, size
 
 
 def _sharing(servers: Servers, config: TrainConfig, spec: ModelSpec, ranks: Ranks) -> tuple[bool, SharedStorage | None]:

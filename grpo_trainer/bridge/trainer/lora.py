@@ -12,8 +12,9 @@ from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.model.base import meta_model_of
 from grpo_trainer.model.lora import adapter_config, served_settings, served_tensors
-from grpo_trainer.model.model import Model, meta_model_of
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.transfers import StageAdapter
 from grpo_trainer.wire.weights import WEIGHTS_PATH, Abilities, WeightVersion

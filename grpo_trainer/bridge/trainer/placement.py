@@ -97,9 +97,10 @@ class Seat:
 def fit_to_devices(servers: Servers, config: TrainConfig, ranks: Ranks, stack: ExitStack, shares_weights: bool) -> Fit:
     """Plan the trainer's side, before it loads anything."""
     dtype = getattr(torch, servers.dtype)
+    images = bool(config.images) or any(link.served.images for link in servers.links)
 
     def measure(name: str) -> ModelShape:
-        return shape_of(meta_model(name, dtype, config.trust_remote_code))
+        return shape_of(meta_model(name, dtype, config.trust_remote_code, images))
 
     shape = measure(config.model_name).taught_by(config.learning.teacher_model, config.model_name, measure)
     shape, seats = shape.loaded(config.load_in_4bit), ranks.run_and_gather(_seat, ranks)

@@ -6,16 +6,18 @@ from itertools import combinations, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import AutoTokenizer
 
 from grpo_trainer.base.signals import raise_if_stopping
 from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
-from grpo_trainer.distributed.fsdp import gathering
+from grpo_trainer.distributed.fsdp import base_of, gathering
 from grpo_trainer.errors import UserError
 from grpo_trainer.model.model import Model
 from grpo_trainer.wire.generation import GenerateReply
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.weights import ModelInfo, Scoring
 
 PROBE_TEXT = "A ferry leaves the harbour at 7, and 14 + 9 people wave from its deck."
@@ -50,17 +52,31 @@ class Scores(NamedTuple):
 class Probe:
     """Scores one text on both sides, which catches an engine that computes from a private copy.
 
-    The server also samples a few tokens, as it may decode from other tensors than it scores a prompt with.
+    The server also samples a few tokens, as it may decode from other tensors than it scores a prompt with. With a
+    vision tower, the text follows an image: at the first check, and if the tower is trained, at every one.
     """
 
     def __init__(self, model: Model) -> None:
-        self._model, self._spec, self._ranks = model.module, model.spec, model.ranks
-        self._prompt: str | list[int] = PROBE_TEXT
+        self._model, self._spec, self._ranks = model, model.spec, model.ranks
         self._seed = 0
-        self._sampled_ids: list[int] = []
         self._doubted = False
         self._ahead: Scores | None = None
+        self._ask_about(PROBE_TEXT)
+        if model.processor:
+            from grpo_trainer.model.processor import trial_image
+
+            text, image = self._text_ids(), trial_image()
+            opening = [*text[:2], *model.processor.expansion(image).ids.tolist()]
+            self._ask_about([*opening, *text[2:]], (image,), unscored=len(opening) - 1)
+
+    def _ask_about(self, prompt: str | list[int], images: tuple[Image, ...] = (), unscored: int = 0) -> None:
+        self._prompt, self._images, self._unscored = prompt, images, unscored
+        self._sampled_ids: list[int] = []
         self._histories: WeakKeyDictionary[ServerLink, ScoreHistory] = WeakKeyDictionary()
+
+    def _text_ids(self) -> list[int]:
+        tokenizer = AutoTokenizer.from_pretrained(self._spec.name, trust_remote_code=self._spec.trust_remote_code)
+        return tokenizer.encode(PROBE_TEXT)
 
     def score_ahead(self) -> None:
         """Compute the trainer's side of the next check now, for a model that cannot be read then.
@@ -68,8 +84,7 @@ class Probe:
         The seed stays the same, so the server mostly samples the tokens that it did at the last check.
         """
         if isinstance(self._prompt, str):  # The servers are asleep, and cannot tokenise it.
-            tokenizer = AutoTokenizer.from_pretrained(self._spec.name, trust_remote_code=self._spec.trust_remote_code)
-            self._prompt = tokenizer.encode(PROBE_TEXT)
+            self._prompt = self._text_ids()
         self._ahead = self._own_scores()
 
     def check(self, servers: Servers) -> float:
@@ -91,11 +106,16 @@ class Probe:
         for link, scores in served:
             with _dropping_if_closed(servers, link):
                 gaps.append(self._require_agreement(link, scores, own))
+        if self._images and not self._spec.trains_tower:
+            self._ask_about(PROBE_TEXT)
         return max(gaps)
 
     def _score_both(self, servers: Servers, ahead: Scores | None) -> tuple[Scores, list[tuple[ServerLink, Scores]]]:
-        replies = servers.each(lambda link: (link, link.score(Scoring(self._prompt, self._seed))), raise_if_stopping)
+        request = Scoring(self._prompt, self._seed, [each.url for each in self._images])
+        replies = servers.each(lambda link: (link, link.score(request)), raise_if_stopping)
         self._prompt, self._sampled_ids = replies[0][1].prompt_token_ids, replies[0][1].token_ids[0]
+        if processor := self._model.processor:  # The model's own pass would take a sampled one for a slot.
+            self._sampled_ids = list(takewhile(lambda token: token != processor.token_id, self._sampled_ids))
         served = []
         for link, reply in replies:
             with _dropping_if_closed(servers, link):
@@ -105,13 +125,13 @@ class Probe:
                         "give them all the same model",
                         code="tokenizer_differs",
                     )
-                served.append((link, _served_scores(reply)))
+                served.append((link, _served_scores(reply, self._unscored)))
         return ahead or self._own_scores(), served
 
     def _own_scores(self) -> Scores:
-        logprobs = self._ranks.run(_own_logprobs, self._model, [*self._prompt, *self._sampled_ids])
+        logprobs = self._ranks.run(_own_logprobs, self._model, [*self._prompt, *self._sampled_ids], self._images)
         scored = len(self._prompt) - 1
-        return Scores(logprobs[:scored], self._sampled_ids, logprobs[scored:])
+        return Scores(logprobs[self._unscored : scored], self._sampled_ids, logprobs[scored:])
 
     def _require_agreement(self, link: ServerLink, served: Scores, own: Scores) -> float:
         gap, allowed = _gap(served, own), self._tolerance(link)
@@ -130,7 +150,7 @@ class Probe:
         )
 
     def _tolerance(self, link: ServerLink) -> float:
-        return tolerance(link.served, self._model.device)
+        return tolerance(link.served, self._model.module.device)
 
 
 def _dropping_if_closed(servers: Servers, link: ServerLink) -> AbstractContextManager[None]:
@@ -138,11 +158,11 @@ def _dropping_if_closed(servers: Servers, link: ServerLink) -> AbstractContextMa
     return servers.dropping_on_failure(link, UserError) if link.closed else nullcontext()
 
 
-def _served_scores(reply: GenerateReply) -> Scores:
+def _served_scores(reply: GenerateReply, unscored: int = 0) -> Scores:
     scored = zip(reply.prompt_token_ids[1:], (reply.prompt_logprobs or [])[1:], strict=True)
     sampled = zip(reply.token_ids[0], reply.logprobs[0], strict=True)
     return Scores(
-        torch.tensor([(at or {})[token] for token, at in scored]),
+        torch.tensor([(at or {})[token] for token, at in scored])[unscored:],
         reply.token_ids[0],
         torch.tensor([at[0][token] for token, at in sampled]),
     )
@@ -162,10 +182,15 @@ def _gap(served: Scores, own: Scores) -> float:
 
 
 @torch.no_grad()
-def _own_logprobs(model: PreTrainedModel, prompt: list[int]) -> Tensor:
-    ids = torch.tensor([prompt], device=model.device)
-    with gathering(model):
-        logits = model(ids, use_cache=False).logits[0, :-1].float()
+def _own_logprobs(model: Model, prompt: list[int], images: tuple[Image, ...]) -> Tensor:
+    """By the model's own forward pass, with none of the trainer's shortcuts."""
+    ids, pixels = torch.tensor([prompt], device=model.module.device), {}
+    if images and model.processor:
+        from grpo_trainer.model.vision import Vision
+
+        pixels = Vision(base_of(model.module), model.processor).plain_arguments(np.array(prompt), images)
+    with gathering(model.module):
+        logits = model.module(ids, use_cache=False, **pixels).logits[0, :-1].float()
     return -torch.nn.functional.cross_entropy(logits, ids[0, 1:], reduction="none").cpu()
 
 

@@ -18,10 +18,11 @@ from grpo_trainer.bridge.trainer.servers import ServerLink, Servers
 from grpo_trainer.distributed.fsdp import full_tensor, shard
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import Refused, Unsupported, UserError, listed
+from grpo_trainer.model.base import meta_model_of
 from grpo_trainer.model.four_bit_loading import FourBitWeights
 from grpo_trainer.model.layout import window
 from grpo_trainer.model.loading import distinct_tensors
-from grpo_trainer.model.model import Model, meta_model_of
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.model.storage import StoredWeights, shards_of
 from grpo_trainer.wire.weights import WEIGHTS_PATH, Claim, Manifest, Sentinels, TensorPlace

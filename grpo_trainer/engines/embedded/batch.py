@@ -1,5 +1,8 @@
 """The running sequences, and their rows in the KV cache. Sequences share a row while their tokens are equal."""
 
+from typing import TYPE_CHECKING
+
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -10,6 +13,9 @@ from grpo_trainer.engines.embedded.model import adapted
 from grpo_trainer.engines.embedded.sequence import Sequence
 from grpo_trainer.model.capabilities import capabilities_of
 
+if TYPE_CHECKING:
+    from grpo_trainer.model.vision import Vision
+
 MIN_SAVED_TOKENS = 32
 """A forward pass of its own for a common prefix costs about as much as these."""
 
@@ -17,8 +23,8 @@ MIN_SAVED_TOKENS = 32
 class Batch:
     """After `admit` or `advance` the cache covers every token of the sequences concerned; they then sample one more."""
 
-    def __init__(self, model: PreTrainedModel, max_cached_tokens: int) -> None:
-        self._model = model
+    def __init__(self, model: PreTrainedModel, max_cached_tokens: int, vision: "Vision | None" = None) -> None:
+        self._model, self._vision = model, vision
         self._buffers = Buffers(max_cached_tokens)
         self._graphs = graphs_for(model, self._buffers)
         self._shares_prefixes = capabilities_of(model).packs
@@ -45,11 +51,13 @@ class Batch:
             self._buffers.wipe()
         everyone = [*self._row_of, *newcomers]
         self._buffers.make_room(len(everyone), max(each.length for each in everyone))
-        keys = {each: (id(each.adapter), *each.all_ids) for each in newcomers}
+        keys = {each: each.key for each in newcomers}
         distinct = {keys[each]: each for each in sorted(newcomers, key=lambda each: -each.length)}
         first_row = max(self._row_of.values(), default=-1) + 1
         logits = self._prefill(list(distinct.values()), first_row)
         places = {key: place for place, key in enumerate(distinct)}
+        for each in newcomers:
+            each.position_shift = distinct[keys[each]].position_shift
         self._row_of |= {each: first_row + places[keys[each]] for each in newcomers}
         return logits[[places[keys[each]] for each in newcomers]]
 
@@ -60,10 +68,11 @@ class Batch:
         self._buffers.make_room(len(self._row_of), past)
         self._buffers.end += 1
         logits = None
-        if self._graphs and not any(each.adapter for each in rows):
+        if self._graphs and not any(each.adapter or each.position_shift for each in rows):
             logits = self._graphs.decode([each.token_ids[-1] for each in rows], [each.length for each in rows])
         if logits is None:
-            logits = self._forward(rows, 0, [each.token_ids[-1:] for each in rows])
+            positions = self._tensor([[each.length - 1 + each.position_shift] for each in rows])
+            logits = self._forward(rows, 0, [each.token_ids[-1:] for each in rows], position_ids=positions)
         return logits.index_select(0, self._tensor(list(self._row_of.values())))
 
     def drop_finished(self) -> None:
@@ -90,6 +99,8 @@ class Batch:
     def _prefill(self, rows: list[Sequence], first_row: int) -> Tensor:
         """The longest comes first. What all begin with is computed in its row, and copied to the others."""
         prompts, end = [each.all_ids for each in rows], self._buffers.end
+        if self._vision and any(each.images for each in rows):
+            return self._prefill_with_images(self._vision, rows, first_row)
         last = len(prompts[-1]) - 1  # Each row must have a token left to feed.
         common = next((at for at in range(last) if any(each[at] != prompts[0][at] for each in prompts)), last)
         one_adapter = all(each.adapter is rows[0].adapter for each in rows)
@@ -104,14 +115,25 @@ class Batch:
                     self._buffers.copy(source, source + place, known, end - len(prompts[0]), end - len(prompt))
         return self._forward(rows, first_row, [([0] * width + each)[-width:] for each in prompts])
 
-    def _forward(self, rows: list[Sequence], first_row: int, ids: list[list[int]], unfed: int = 0) -> Tensor:
-        """`ids` are the rows' last tokens, but for `unfed` more."""
+    def _prefill_with_images(self, vision: "Vision", rows: list[Sequence], first_row: int) -> Tensor:
+        width, placed = rows[0].length, []
+        for row, each in enumerate(rows, 1):
+            placed.append((ids := np.array(each.all_ids), each.images, np.arange(-len(ids), 0) + row * width))
+            if vision.has_own_positions:
+                each.position_shift = int(vision.positions(ids, each.images).max()) + 1 - len(ids)
+        with vision.showing(placed, (len(rows), width)) as more:
+            return self._forward(rows, first_row, [([0] * width + each.all_ids)[-width:] for each in rows], 0, **more)
+
+    def _forward(
+        self, rows: list[Sequence], first_row: int, ids: list[list[int]], unfed: int = 0, **more: Tensor
+    ) -> Tensor:
+        """`ids` are the rows' last tokens, but for `unfed` others. `more` goes to the model."""
         longest, end = max(each.length for each in rows), self._buffers.end
         columns = slice(end - longest, end - unfed)
         window = Window(self._buffers, slice(first_row, first_row + len(rows)), columns, longest - unfed - len(ids[0]))
         padding = self._tensor([[longest - each.length] for each in rows])
         with adapted([each.adapter for each in rows]):
-            return next_logits(self._model, window, self._tensor(ids), padding)
+            return next_logits(self._model, window, self._tensor(ids), padding, **more)
 
     def _tensor(self, values: list) -> Tensor:
         return torch.tensor(values, dtype=torch.long, device=self._model.device)

@@ -126,7 +126,7 @@ class Window(Cache):
         return seen
 
 
-def next_logits(model: PreTrainedModel, window: Window, ids: Tensor, padding: Tensor) -> Tensor:
+def next_logits(model: PreTrainedModel, window: Window, ids: Tensor, padding: Tensor, **more: Tensor) -> Tensor:
     """Feed `ids` [row, token]. `padding` [row, 1] is the number of the window's columns before each row begins."""
     columns = torch.arange(window.columns.stop - window.columns.start, device=ids.device)
     positions = (columns[: ids.shape[1]] + window.offset - padding).clamp(min=0)
@@ -135,4 +135,4 @@ def next_logits(model: PreTrainedModel, window: Window, ids: Tensor, padding: Te
         "position_ids": positions,
         cache_keyword(model.__class__): window,
     }
-    return model(ids, **inputs, use_cache=True, logits_to_keep=1).logits[:, -1]
+    return model(ids, **inputs | more, use_cache=True, logits_to_keep=1).logits[:, -1]

@@ -5,7 +5,7 @@ import logging
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -19,7 +19,11 @@ from grpo_trainer.engines.embedded.scheduler import Scheduler
 from grpo_trainer.engines.embedded.sequence import Sequence
 from grpo_trainer.errors import Refused
 from grpo_trainer.wire.generation import Completion, Generation, Sampling
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
+
+if TYPE_CHECKING:
+    from grpo_trainer.model.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +36,18 @@ MAX_ARRIVAL_GAPS = 10
 class EmbeddedEngine:
     """The engine that runs a transformers model inside the server's process."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, info: ModelInfo) -> None:
-        self.info = info
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        info: ModelInfo,
+        vision: "Vision | None" = None,
+    ) -> None:
+        self.info, self.processor = info, vision and vision.processor
         self.tokenizer = tokenizer
         self._model = model
         use_decoding_kernels(model)
-        self._scheduler = Scheduler(model, tokenizer, info.gpu_share)
+        self._scheduler = Scheduler(model, tokenizer, info.gpu_share, vision)
         self._thread = ThreadPoolExecutor(max_workers=1)
         self._unpaused = asyncio.Event()
         self._unpaused.set()
@@ -58,21 +68,24 @@ class EmbeddedEngine:
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids)
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+    async def generate(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...] = ()) -> Generation:
         await self._unpaused.wait()
         with self.adapters.lease() as adapter:
             generation = await self._generate(
-                prompt, sampling, self._held.adapters[adapter.number] if adapter else None
+                prompt, sampling, self._held.adapters[adapter.number] if adapter else None, images
             )
         if adapter and adapter.version:
             generation.weight_version = adapter.version
         return generation
 
-    async def _generate(self, prompt: list[int], sampling: Sampling, adapter: LowRank | None) -> Generation:
+    async def _generate(
+        self, prompt: list[int], sampling: Sampling, adapter: LowRank | None, images: tuple[Image, ...]
+    ) -> Generation:
         stop_ids = frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else self._eos_ids)
         seeds = random.Random(sampling.seed)
         sequences = [
-            Sequence(prompt, sampling, stop_ids, random.Random(seeds.random()), adapter) for _ in range(sampling.n)
+            Sequence(prompt, sampling, stop_ids, random.Random(seeds.random()), adapter, images)
+            for _ in range(sampling.n)
         ]
         prompt_logprobs = None
         if sampling.prompt_logprobs is not None:

@@ -1,7 +1,10 @@
 """Continuous batching: between any two tokens, new sequences join the batch and finished ones leave."""
 
 from collections import deque
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -15,18 +18,25 @@ from grpo_trainer.engines.embedded.sequence import Sequence
 from grpo_trainer.wire.generation import TokenLogprobs
 from grpo_trainer.wire.weights import WeightVersion
 
+if TYPE_CHECKING:
+    from grpo_trainer.model.vision import Vision
+
 
 class Scheduler:
     """`waiting` may be appended to at any time. No two methods may run at once."""
 
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, gpu_share: float | None = None
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        gpu_share: float | None = None,
+        vision: "Vision | None" = None,
     ) -> None:
         self.waiting: deque[Sequence] = deque()
         self._model = model
         self._tokenizer = tokenizer
         self._max_cached_tokens = cache_budget(model, gpu_share)
-        self._batch = Batch(model, self._max_cached_tokens)
+        self._vision, self._batch = vision, Batch(model, self._max_cached_tokens, vision)
 
     @property
     def has_work(self) -> bool:
@@ -46,8 +56,12 @@ class Scheduler:
         """The log-probs of the group's prompt. The same pass gives the first tokens, which are all a probe asks for."""
         first = group[0]
         ids = torch.tensor([first.prompt], device=self._model.device)
-        with adapted([first.adapter]):
-            logits = self._model(ids, use_cache=False).logits[0]
+        placed = np.array(first.prompt), first.images, np.arange(len(first.prompt))
+        showing: AbstractContextManager[dict[str, Tensor]] = nullcontext({})
+        if self._vision and first.images:
+            showing = self._vision.showing([placed], ids.shape)
+        with adapted([first.adapter]), showing as more:
+            logits = self._model(ids, use_cache=False, **more).logits[0]
         if first.sampling.max_tokens == 1:
             for start in range(0, len(group), MAX_ROWS):
                 some = group[start : start + MAX_ROWS]
@@ -59,6 +73,8 @@ class Scheduler:
         """Running sequences keep their tokens, and go to the head of the line to be computed again."""
         self.waiting.extendleft(reversed(self._batch.sequences))
         self._batch.clear()
+        if self._vision:
+            self._vision.forget()
 
     def release_memory(self) -> None:
         """Call after `forget_cache`, and before the weights move."""
@@ -81,7 +97,7 @@ class Scheduler:
 
     def _admissible(self) -> list[Sequence]:
         chosen: list[Sequence] = []
-        prompts: set[tuple[int, ...]] = set()
+        prompts: set[tuple[object, ...]] = set()
         rows = len(self._batch.sequences)
         longest = max((each.longest for each in self._batch.sequences), default=0)
         widest = 0
@@ -90,7 +106,7 @@ class Scheduler:
             if candidate.finish_reason is not None:  # Its caller has hung up.
                 self.waiting.popleft()
                 continue
-            prompts.add((id(candidate.adapter), *candidate.all_ids))
+            prompts.add(candidate.key)
             longest, widest = max(longest, candidate.longest), max(widest, candidate.length)
             cache_full = rows and (rows + 1) * columns_for(longest) > self._max_cached_tokens
             prefill_full = len(prompts) > 1 and len(prompts) * widest > MAX_PREFILL_TOKENS

@@ -1,9 +1,11 @@
 """Loads the model and serves it."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
+import msgspec
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedModel
 
 from grpo_trainer.base.devices import default_device, dtype_name
 from grpo_trainer.base.model_files import base_of, canonical_name, tokenizer_of
@@ -17,6 +19,9 @@ from grpo_trainer.model.internals import has_frozen_quantised_layers
 from grpo_trainer.model.loading import load_model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.weights import ModelInfo
+
+if TYPE_CHECKING:
+    from grpo_trainer.model.vision import Vision
 
 FALLBACK_MODEL_LEN = 2048
 
@@ -32,11 +37,13 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
         config.serving.dtype_on(device.type),
         trust_remote_code=config.trust_remote_code,
         load_in_4bit=config.load_in_4bit,
+        images=bool(config.images),
+        image_size=config.image_size,
     )
     if spec.four_bit_kind:
         model = load_four_bit(spec, device)
     else:
-        model = load_model(spec.name, getattr(torch, spec.dtype), device, spec.trust_remote_code)
+        model = load_model(spec.name, getattr(torch, spec.dtype), device, spec.trust_remote_code, images=spec.images)
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             tokenizer_of(config.model_name), trust_remote_code=config.trust_remote_code
@@ -71,4 +78,18 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
     info = ModelInfo(
         "transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, method, gpu_share=share
     )
-    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info)
+    info = msgspec.structs.replace(info, images=spec.images, image_size=spec.image_size)
+    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info, _vision(model, spec) if spec.images else None)
+
+
+def _vision(model: PreTrainedModel, spec: ModelSpec) -> "Vision":
+    from grpo_trainer.model.processor import processor_for
+    from grpo_trainer.model.vision import Vision
+
+    vision = Vision(model, processor_for(spec.name, spec.image_size, spec.trust_remote_code))
+    try:
+        vision.require_agreement()
+    except (AssertionError, AttributeError, TypeError, RuntimeError) as error:
+        cause = f"The transformers engine cannot show images to '{spec.name}' ({' '.join(str(error).split())[:100]})"
+        raise Unsupported(cause, "use --engine vllm", code="model_unsupported") from None
+    return vision

@@ -2,15 +2,19 @@
 
 import json
 import re
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import product
 from typing import Any
 
 from grpo_trainer.errors import Refused
+from grpo_trainer.wire.images import with_image_parts
 from grpo_trainer.wire.problems import Messages
 
 Message = dict[str, Any]
+IMAGE_MARK = f"{secrets.randbelow(10**24):024}"
+"""Stands for an image in a message that has been made one text."""
 
 
 def forms_of(messages: Messages, template: str) -> Iterator[Messages]:
@@ -50,7 +54,7 @@ def text_of(content: Any) -> str:
             raise Refused(
                 400,
                 f"A message has the part {part!r:.60}",
-                "keep to text, as images are not supported",
+                "keep to text and, in a chat for a vision model, images",
                 code="chat_refused",
             )
         seam = text[-1:] + part["text"][:1]
@@ -67,6 +71,7 @@ def _null_as_empty(message: Message) -> Message:
 
 
 def _content_as_text(message: Message) -> Message:
+    [message] = with_image_parts([message], lambda _: {"type": "text", "text": IMAGE_MARK})
     return message if message.get("content") is None else message | {"content": text_of(message["content"])}
 
 

@@ -1,5 +1,6 @@
 """The routes by which an environment has its prompts built, and its completions read."""
 
+import asyncio
 import json
 import logging
 from functools import lru_cache, partial
@@ -17,6 +18,7 @@ from grpo_trainer.errors import Refused
 from grpo_trainer.net.routes import Route
 from grpo_trainer.runs.prompting import read_prompting
 from grpo_trainer.wire import prompts as wire
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE, images_in, with_image_parts
 from grpo_trainer.wire.problems import Messages
 from grpo_trainer.wire.prompts import Prompt, Prompting, PromptRequest, TemplateInfo
 
@@ -42,7 +44,9 @@ class PromptRoutes:
             log.info("the model was trained with --chat-template-kwargs %s, which stand by default", json.dumps(saved))
         self._source, self._variables = template, saved | variables
         stop_ids = end_tokens(find_file(model, GENERATION_FILE))
-        self._template = lru_cache(8)(partial(ChatTemplate, self._engine.tokenizer, stop_ids=stop_ids))
+        self._template = lru_cache(8)(
+            partial(ChatTemplate, self._engine.tokenizer, stop_ids=stop_ids, processor=self._engine.processor)
+        )
         self._probed = lru_cache(32)(lambda source, text: ProbedTemplate(self._template(source), json.loads(text)))
 
     def routes(self) -> list[Route]:
@@ -62,6 +66,7 @@ class PromptRoutes:
         """Complete an environment's settings with the server's, and describe the template."""
         given.chat_template = given.chat_template or self._source
         given.chat_template_kwargs = self._variables | given.chat_template_kwargs
+        given.images, given.image_size = self._engine.info.images, self._engine.info.image_size
         template = self._template(given.chat_template)
         given.chat_template = given.chat_template and template.source  # A checkpoint needs the text of ADD_TOOLS.
         return TemplateInfo(given, bool(template.source), template.openings)
@@ -81,6 +86,9 @@ class PromptRoutes:
     async def prompt(self, request: PromptRequest) -> Prompt:
         """Encode a chat or a text."""
         source, warnings = request.chat_template, list[str]()
+        if processor := self._engine.processor:  # Off the loop. The template then finds them ready.
+            for image in images_in(request.messages or [])[:IMAGES_A_SAMPLE]:
+                await asyncio.to_thread(processor.expansion, image)
         if request.messages is not None and request.after_token is not None:
             variables = self._checked(request.messages, request.chat_template_kwargs)
             ids = ids_after(self._template(source or self._source), request.after_token, request.messages, variables)
@@ -104,7 +112,7 @@ class PromptRoutes:
         _tools_in(variables)
         if not messages:
             raise Refused(400, "The chat has no message.", code="chat_refused")
-        fitting(self._engine, str([messages, variables]))
+        fitting(self._engine, str([with_image_parts(messages, lambda _: {}), variables]))
         return self._variables | variables
 
     def _probe(self, source: str | None, variables: dict[str, Any]) -> ProbedTemplate:

@@ -4,23 +4,28 @@ import inspect
 import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from grpo_trainer.engines.prompts.forms import forms_of
+from grpo_trainer.engines.prompts.forms import IMAGE_MARK, forms_of
 from grpo_trainer.engines.prompts.guard import MARK, Guard
 from grpo_trainer.engines.prompts.traces import losses
 from grpo_trainer.engines.prompts.turns import find_turn_tokens
 from grpo_trainer.errors import Refused
+from grpo_trainer.wire.images import IMAGES_A_SAMPLE, image_parts, images_in, with_image_parts
 from grpo_trainer.wire.problems import Messages
 from grpo_trainer.wire.prompts import ADD_TOOLS
+
+if TYPE_CHECKING:
+    from grpo_trainer.model.processor import ImageProcessor
 
 _NO_VARIABLES = set(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters) - {"tools", "documents"}
 _SYSTEM_ROLES = ("system", "developer")
 _SPELT_TOKEN = (
-    "a message spells a token that opens or closes a turn, and the model gets it as ordinary text; "
+    "a message spells a token that opens or closes a turn, or marks an image, and the model gets it as ordinary text; "
     "for prompts that are already templated, pass --prompt-format raw"
 )
 
@@ -36,7 +41,11 @@ class ChatTemplate:
     """One template, on one tokenizer. Where `apply_chat_template` keeps a chat whole, the ids are the same."""
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, source: str | None = None, stop_ids: Collection[int] = ()
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        source: str | None = None,
+        stop_ids: Collection[int] = (),
+        processor: "ImageProcessor | None" = None,
     ) -> None:
         """`source` is in place of the tokenizer's own template. ADD_TOOLS stands for that one, with tools added."""
         if source == ADD_TOOLS:
@@ -46,7 +55,8 @@ class ChatTemplate:
         self.turns = find_turn_tokens(tokenizer, self._probe, stop_ids)
         self.stop_ids = frozenset({*stop_ids, tokenizer.eos_token_id})
         self.turn_ids = self.stop_ids | set(tokenizer.convert_tokens_to_ids(list(self.turns.of_any_turn)))
-        self._guard = Guard(tokenizer, self.turns, self.source)
+        self._processor = processor
+        self._guard = Guard(tokenizer, self.turns.including(processor.tokens) if processor else self.turns, self.source)
         self._bos = str(tokenizer.bos_token or "")
         self.openings = sorted({bos + opener for opener in self.turns.openers for bos in ("", self._bos)})
 
@@ -79,10 +89,12 @@ class ChatTemplate:
             cause = f"chat_template_kwargs has '{min(reserved)}', which is no variable of a template"
             raise Refused(400, cause, "remove it", code="chat_refused")
         generation_prompt &= not continued
+        expansions = self._expansions(messages)
+        messages = with_image_parts(messages, lambda _: {"type": "image"})
         form, warnings = self._fitting_form(messages, variables, generation_prompt)
-        marked = [self._guard.marked(message, is_result=message["role"] == "tool") for message in form]
         try:
-            return self._render(marked, self._guard.marked(variables), generation_prompt, continued), warnings
+            pieces = self._around_images(form, variables, generation_prompt, continued)
+            return "".join(chain.from_iterable(zip(pieces, [*expansions, ""], strict=True))), warnings
         except Exception as error:  # A template can raise anything.
             raise _failed(str(error).replace(MARK, "")) from None
 
@@ -114,6 +126,31 @@ class ChatTemplate:
                 return whole[len(head) :]
         return self._guard.encode(text)[0]
 
+    def _expansions(self, messages: Messages) -> list[str]:
+        """The text that stands for each of the chat's images."""
+        if not (count := len(list(image_parts(messages)))):
+            return []
+        if self._processor is None:
+            remedy = "for a vision model, pass --images to grpo-run or grpo-serve"
+            raise Refused(400, "The chat has an image, and the model is shown none", remedy, code="chat_refused")
+        if count > IMAGES_A_SAMPLE:
+            raise Refused(400, f"The chat has over {IMAGES_A_SAMPLE} images.", code="over_limit")
+        return [self._processor.expansion(image).text for image in images_in(messages)]
+
+    def _around_images(
+        self, form: Messages, variables: dict[str, Any], generation_prompt: bool, continued: bool = False
+    ) -> list[str]:
+        """The marked text, cut at each token that the template has written for an image."""
+        marked = [self._guard.marked(message, is_result=message["role"] == "tool") for message in form]
+        text = self._render(marked, self._guard.marked(variables), generation_prompt, continued)
+        if self._processor is None:
+            return [text]
+        if IMAGE_MARK in text:  # The template takes only a text there, as for a tool's result.
+            around = {"type": "text", "text": IMAGE_MARK}
+            example = self._render([{"role": "user", "content": [around, {"type": "image"}, around]}], {}, False)
+            text = text.replace(IMAGE_MARK, example.split(IMAGE_MARK)[1])
+        return text.split(self._processor.placeholder)
+
     def _doubts_about(self, variables: dict[str, Any]) -> Iterator[str]:
         for name, value in variables.items():
             if name != "tools" and not re.search(rf"(?<![\w.]){re.escape(name)}\b", self.source):
@@ -129,10 +166,12 @@ class ChatTemplate:
         def render(chat: Messages, tools: list[Any] | None) -> str:
             return self._render(chat, variables | ({"tools": tools} if tools else {}), generation_prompt)
 
-        causes = []
+        causes, images = [], len(list(image_parts(messages)))
         for form in forms_of(messages, self.source):
             try:
                 lost = losses(form, variables.get("tools"), render)
+                if images and len(self._around_images(form, variables, generation_prompt)) != images + 1:
+                    lost.refused.append("an image")
             except Refused:
                 raise
             except Exception as error:

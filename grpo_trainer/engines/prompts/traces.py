@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from grpo_trainer.engines.prompts.forms import Message, has_parts, text_of, with_calls
+from grpo_trainer.wire.images import is_image_part
 from grpo_trainer.wire.problems import Messages
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -67,8 +68,8 @@ def _labelled(message: Message, place: str, label: Callable[..., str]) -> Messag
         return thought + end + (label(piece, rest) if rest.strip() else rest)
 
     if has_parts(content):
-        text_of(content)  # It refuses parts that are no text.
-        content = [part | {"text": in_text(part["text"])} for part in content]
+        text_of([part for part in content if not is_image_part(part)])  # It refuses any other part that is no text.
+        content = [part if is_image_part(part) else part | {"text": in_text(part["text"])} for part in content]
     elif isinstance(content, list):
         content = [{"result": label(piece)}]
     elif content is not None:

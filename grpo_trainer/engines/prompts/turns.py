@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
@@ -23,6 +23,9 @@ class TurnTokens:
     """Those and the tags around a tool's result. Other messages may name such a tag, to explain the format."""
     openers: frozenset[str]
     begins_with_bos: bool
+
+    def including(self, tokens: frozenset[str]) -> "TurnTokens":
+        return replace(self, of_any_turn=self.of_any_turn | tokens, of_results=self.of_results | tokens)
 
 
 def find_turn_tokens(

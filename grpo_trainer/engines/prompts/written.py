@@ -16,6 +16,7 @@ from grpo_trainer.engines.prompts.template import ChatTemplate
 from grpo_trainer.engines.prompts.traces import REASONING_FIELDS
 from grpo_trainer.engines.prompts.turns import any_of
 from grpo_trainer.errors import Refused
+from grpo_trainer.wire.images import Image, images_in
 from grpo_trainer.wire.problems import Messages
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -29,6 +30,8 @@ class Written(NamedTuple):
     prompt: list[int]
     ids: list[int]
     warnings: list[str]
+    images: tuple[Image, ...] = ()
+    """Those of its prompt."""
 
 
 def written_turn(
@@ -48,7 +51,7 @@ def written_turn(
     ids = as_sampled(template, template.ids_following(before, text))
     if not template.stop_ids.intersection(ids[-1:]):
         ids = _ended(template, ids, message, variables, warnings)
-    return Written(prompt, ids, [*warnings, *_lost_pieces(template, text, message)])
+    return Written(prompt, ids, [*warnings, *_lost_pieces(template, text, message)], images_in(history))
 
 
 def written_text(template: ChatTemplate, prompt: str, completion: str) -> Written:

@@ -24,6 +24,7 @@ from grpo_trainer.engines.sglang.adapters import lora_id
 from grpo_trainer.engines.sglang.sampler import sampling_params
 from grpo_trainer.errors import Refused, Unsupported
 from grpo_trainer.wire.generation import LOGPROB_FLOOR, Completion, Generation, Sampling, TokenLogprobs
+from grpo_trainer.wire.images import Image
 from grpo_trainer.wire.weights import ModelInfo, WeightVersion
 
 Json = dict[str, Any]
@@ -31,6 +32,8 @@ Json = dict[str, Any]
 
 class SglangEngine:
     """SGLang behind our engine interface."""
+
+    processor = None
 
     def __init__(self, manager: Any, model_name: str) -> None:
         self._manager = manager
@@ -58,7 +61,7 @@ class SglangEngine:
     def decode(self, token_ids: list[int]) -> str:
         return self.tokenizer.decode(token_ids)
 
-    async def generate(self, prompt: list[int], sampling: Sampling) -> Generation:
+    async def generate(self, prompt: list[int], sampling: Sampling, images: tuple[Image, ...] = ()) -> Generation:
         if sampling.ignore_eos and sampling.stop_token_ids:
             raise Refused(
                 400,

@@ -16,7 +16,8 @@ from aiohttp import web
 from grpo_trainer.envs.agents.chat import ChatRequest, Json, as_events, read_request, unfollowed, whole_reply
 from grpo_trainer.envs.agents.forks import CAUSES
 from grpo_trainer.envs.agents.session import Session
-from grpo_trainer.envs.rollout import Policy, Sampler
+from grpo_trainer.envs.rollout import Policy
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.errors import Refused
 from grpo_trainer.grading.failures import MOST_KINDS, in_brief
 from grpo_trainer.net.ports import LOOPBACK, listen

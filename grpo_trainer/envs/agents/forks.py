@@ -8,6 +8,7 @@ import msgspec
 
 from grpo_trainer.engines.prompts.forms import text_of
 from grpo_trainer.envs.agents.chat import Choice, Json
+from grpo_trainer.wire.images import by_reference, source_of, with_image_parts
 from grpo_trainer.wire.problems import Messages
 from grpo_trainer.wire.prompts import PromptRequest
 
@@ -73,7 +74,9 @@ class ForkFinder:
         ids, text = _Prefix.of((*turn.prompt, *turn.ids)), _Prefix.of(prompt_text + turn.text)
         self._answered[answered] = _Call(variables, ids, text, choice.met_stop_text)
         self.open_chats = {chat: kept for chat, kept in self.open_chats.items() if chat not in gone_on}
-        self.open_chats[answered] = [{"content": None} | each for each in (*(request.messages or ()), choice.message)]
+        self.open_chats[answered] = [
+            {"content": None} | each for each in by_reference([*(request.messages or ()), choice.message])
+        ]
         return cause
 
     def _cause(self, chats: list[int], variables: int, ids: tuple[int, ...], text: str) -> str:
@@ -98,6 +101,7 @@ def _essence(message: Json) -> int:
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [(each["name"], each.get("arguments")) for each in functions]
     reasoning = message.get("reasoning_content") or message.get("reasoning") or ""
+    [message] = with_image_parts(by_reference([message]), lambda part: {"type": "text", "text": str(source_of(part))})
     return _digest([message["role"], text_of(message.get("content")), reasoning, calls])
 
 

@@ -48,6 +48,8 @@ class AgentRollout:
     async def __call__(self, problem: Problem, policy: Policy) -> Episode:
         """The episode's samples are the agent's calls. The agent gives its reward, or the text to grade."""
         arguments = problem.columns | {"prompt": problem.prompt, "answer": problem.answer}
+        if images := problem.image_urls:
+            arguments |= {"images": images} | ({} if isinstance(problem.prompt, str) else {"prompt": problem.messages})
         async with self._slots, self._endpoint.session(policy) as session:
             connection = session.base_url, session.api_key, session.model
             if self._options.agents.agent:
@@ -111,4 +113,5 @@ async def open_agent(
 
 
 def _columns(problems: Iterable[Problem]) -> list[str]:
-    return list(dict.fromkeys(name for problem in problems for name in problem.columns))
+    names = (name for each in problems for name in (*each.columns, *["images"] * bool(each.image_urls)))
+    return list(dict.fromkeys(names))

@@ -15,6 +15,7 @@ from grpo_trainer.envs.recorder import Turn
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
 from grpo_trainer.errors import Refused, first_error
 from grpo_trainer.wire.grading import Failure
+from grpo_trainer.wire.images import images_in
 from grpo_trainer.wire.limits import SEQUENCES_A_GROUP
 from grpo_trainer.wire.prompts import Prompt, PromptRequest
 
@@ -107,6 +108,7 @@ class Session:
         if request.tools:
             await policy.group.sampler.prompts.require_tools()
         prompt, limit = await policy.build(opening, is_first=not self._turns)
+        images = images_in(request.messages)
         self._require_turns(count)
         self._turns += count
         self._idle_seconds_left = self._options.tool_timeout
@@ -114,7 +116,7 @@ class Session:
             limit = min(limit, len(prompt.tokens) + request.most_tokens)
 
         async def choose() -> Choice:
-            turn = await policy.sample(prompt.tokens, limit, request.stop_texts)
+            turn = await policy.sample(prompt.tokens, limit, request.stop_texts, images=images)
             return await self._read(request, opening.request, turn)
 
         with first_error():

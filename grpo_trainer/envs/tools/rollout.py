@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from grpo_trainer.base.logs import NEWS
+from grpo_trainer.base.pictures import is_picture
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import MultiTurnEnvironment
 from grpo_trainer.envs.rollout import EpisodeFailed, Policy
@@ -21,11 +22,13 @@ from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
 from grpo_trainer.errors import UserError, first_error
 from grpo_trainer.grading.failures import FailureLog
 from grpo_trainer.wire.episodes import Episode
+from grpo_trainer.wire.images import as_url, is_image_part, part_by_url, source_of
 from grpo_trainer.wire.problems import Messages, Problem
 
 log = logging.getLogger(__name__)
 
 Call = dict[str, Any]
+Content = str | list[dict[str, Any]]
 UNREADABLE = "unknown"
 """The tool's name in the answer to a call that could not be read."""
 _GOES_TO_THE_MODEL = "the model gets that as the result, and others of this kind are not logged"
@@ -84,14 +87,14 @@ class ToolUse:
             for name, call, result in zip(names, calls, results, strict=True)
         ]
 
-    async def _start(self, name: str, call: Call, offered: list[str]) -> str | Awaitable[Any]:
+    async def _start(self, name: str, call: Call, offered: list[str]) -> Content | Awaitable[Any]:
         """A plain function's result, or an async one's coroutine."""
         if name not in offered:
             return _error(f"There is no tool {name!r}. The tools are {', '.join(map(str, offered))}.")
         return await self._run(name, partial(_called, name, self._tools[name], call["function"]["arguments"]))
 
-    async def _finish(self, name: str, started: str | Awaitable[Any]) -> str:
-        return started if isinstance(started, str) else await self._run(name, partial(_awaited, started))
+    async def _finish(self, name: str, started: Content | Awaitable[Any]) -> Content:
+        return started if isinstance(started, str | list) else await self._run(name, partial(_awaited, started))
 
     async def _run(self, name: str, work: Callable[[], Any]) -> Any:
         """An exception becomes the result. Only a call that is late fails the episode, since it may still run."""
@@ -105,16 +108,37 @@ class ToolUse:
                 return _error(error.failure.cause)
 
 
-def _called(name: str, tool: Tool, arguments: dict[str, Any]) -> str | Awaitable[Any]:
+def _called(name: str, tool: Tool, arguments: dict[str, Any]) -> Content | Awaitable[Any]:
     try:
         function = tool.bound(arguments)  # This runs users' code too, such as a dataclass's __post_init__.
     except BadCall as error:
         return _error(f"{name}: {error}")
-    return result if inspect.isawaitable(result := function()) else _as_text(result)
+    return result if inspect.isawaitable(result := function()) else _as_content(result)
 
 
-async def _awaited(result: Awaitable[Any]) -> str:
-    return _as_text(await result)
+async def _awaited(result: Awaitable[Any]) -> Content:
+    return _as_content(await result)
+
+
+def _as_content(result: Any) -> Content:
+    """A result is a text, unless it is an image or holds one: Pillow's, or one of OpenAI's parts."""
+
+    def part(item: Any) -> dict[str, Any]:
+        if is_picture(item) or is_image_part(item):
+            return part_by_url(item)
+        is_text_part = isinstance(item, dict) and item.get("type") == "text" and "text" in item
+        return {"type": "text", "text": _as_text(item["text"] if is_text_part else item)}
+
+    items = result if isinstance(result, list | tuple) else [result]
+    if isinstance(result, dict) and not is_image_part(result) and any(map(is_picture, result.values())):
+        items = [each for name, value in result.items() for each in (f"{name}: ", value, "\n")][:-1]
+    has_image = any(is_picture(each) or (is_image_part(each) and _is_whole(each)) for each in items)
+    return list(map(part, items)) if has_image else _as_text(result)
+
+
+def _is_whole(part: dict[str, Any]) -> bool:
+    """A search's hit may have the type 'image' and a remote URL. That is only data."""
+    return str(as_url(source_of(part))).startswith("data:")
 
 
 def _as_text(result: Any) -> str:

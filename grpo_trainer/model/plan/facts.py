@@ -27,6 +27,16 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Tower:
+    """A vision tower, with its projector."""
+
+    parameters: int
+    layers: int
+    kept: int
+    """The values that one layer keeps for the backward pass, for all the patches of one token of a prompt."""
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """Sizes are in values, not bytes. Those of activations are for one token in one layer."""
 
@@ -55,6 +65,8 @@ class ModelShape:
     """Of the linear layers that have 4 bits, or that --load-in-4bit would give them."""
     in_four_bits: bool = False
     dequantised_by_trainer: bool = False
+    tower: Tower | None = None
+    """If the model is shown images. `parameters` includes its own."""
     teacher: "ModelShape | None" = None
     """Of the model that the trainer consults under --algorithm distill."""
     teacher_is_own: bool = False
@@ -112,14 +124,17 @@ class Survey:
     gpus: list[Gpu]
 
 
-def survey(model_name: str, gpus: Sequence[str] | None, trust_remote_code: bool = False) -> Survey:
+def survey(
+    model_name: str, gpus: Sequence[str] | None, trust_remote_code: bool = False, images: bool = False
+) -> Survey:
     """Read the model's shape and these GPUs, or with None the first visible one.
 
     A child process does it, as whoever asks CUDA for its free memory holds a context on that GPU until it ends.
     """
     command = [sys.executable, "-P", "-m", "grpo_trainer.model.plan.survey", model_name, str(trust_remote_code)]
     variables = os.environ | ({} if gpus is None else {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
-    child = subprocess.run([*command, str(1 if gpus is None else len(gpus))], env=variables, capture_output=True)
+    command += [str(1 if gpus is None else len(gpus)), str(images)]
+    child = subprocess.run(command, env=variables, capture_output=True)
     if child.returncode == UserError.EXIT_CODE:
         raise decode_error(child.stdout.splitlines()[-1])
     if child.returncode:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from grpo_trainer.config.checks import layer_indices
 from grpo_trainer.config.training import TrainingOptions
-from grpo_trainer.model.plan.facts import GB, Linear, ModelShape
+from grpo_trainer.model.plan.facts import GB, Linear, ModelShape, Tower
 
 CONTEXT_BYTES = 750_000_000
 """What a process holds on a GPU beside its tensors: the CUDA context, kernels, and the libraries' workspaces."""
@@ -43,10 +43,11 @@ class Trainer:
         shape, options = self.shape, self.options
         if options.uses_lora:
             return options.lora.lora_r * sum(each.inputs + each.outputs for each in self._adapted)
+        tower = shape.tower.parameters if shape.tower else 0
         if options.train_layer_indices is None:
-            return shape.parameters
+            return shape.parameters - tower * (not options.train_vision_tower)
         chosen = layer_indices("train_layer_indices", options.train_layer_indices, shape.layers)
-        return sum(shape.layer_parameters[each] for each in chosen)
+        return sum(shape.layer_parameters[each] for each in chosen) + tower * options.train_vision_tower
 
     def resting(self) -> dict[str, int]:
         """What stays on the device from step to step."""
@@ -70,6 +71,8 @@ class Trainer:
         # A critic holds its curvature, and two copies of the hidden states, all in float32.
         critic = {"critic": 4 * self.shape.hidden * (self.shape.hidden + 2 * max(tokens, self.options.seq_len))}
         own = {"gradients": gradients, "activations and buffers": passing}
+        if tower := self.shape.tower:
+            own["vision tower's activations"] = self._tower_pass(tower, tokens, recomputes)
         return self.resting() | own | (critic if self.options.learning.has_critic else {})
 
     def offloaded(self) -> int:
@@ -169,6 +172,13 @@ class Trainer:
         at_end = (4 * root + reduced) * self._trains_embedding
         return max(at_start, gathered + in_head, gathered + reducing, at_end)
 
+    def _tower_pass(self, tower: Tower, tokens: int, recomputes: bool) -> int:
+        """An allowance. A frozen tower takes one image at a time, and keeps nothing."""
+        if not self.options.train_vision_tower:
+            return encoder_bytes(tower, self.width, self.options.seq_len)
+        layers = 1 + tower.layers / 12 if recomputes else tower.layers
+        return int(layers * encoder_bytes(tower, self.width, max(tokens, self.options.seq_len)))
+
     def _pass_without_gradient(self, tokens: int) -> int:
         """It holds one layer's activations, or one chunk of logits, and under FSDP the gathered weights."""
         shape, width, tokens = self.shape, self.width, max(tokens, self.options.seq_len)
@@ -193,6 +203,11 @@ class Trainer:
         return norms + values * width + scores
 
 
+def encoder_bytes(tower: Tower, width: int, tokens: int) -> int:
+    """What one of a tower's layers holds, if half of so many tokens are images'."""
+    return tokens // 2 * tower.kept * width
+
+
 def with_allowances(parts: dict[str, int]) -> int:
     """What a process with these tensors takes of a GPU."""
     return int(sum(parts.values()) * (1 + FRAGMENTATION)) + CONTEXT_BYTES
@@ -208,6 +223,7 @@ def server_workspace(shape: ModelShape, width: int, gpu_bytes: int, engine: str,
     larger = engine == "vllm" and gpu_bytes >= 70 * 2**30  # As vLLM's are on an H100.
     tokens, sequences = 8192 if larger or engine != "vllm" else 2048, sequences or (1024 if larger else 256)
     in_layer = tokens * (6 * shape.hidden + 3 * shape.mlp_width) * width + shape.expanded_layer_bytes(width)
+    in_layer += encoder_bytes(shape.tower, width, tokens) if shape.tower else 0
     return in_layer + sequences * shape.vocab * 24 + GRAPH_BYTES
 
 

@@ -12,9 +12,10 @@ from transformers import GradientCheckpointingLayer, PreTrainedModel
 from grpo_trainer.errors import UserError, encode_error
 from grpo_trainer.model.capabilities import capabilities_of, experts_per_token
 from grpo_trainer.model.loading import layer_number, linear_layers, meta_model
-from grpo_trainer.model.plan.facts import Gpu, Linear, ModelShape, Survey
+from grpo_trainer.model.plan.facts import Gpu, Linear, ModelShape, Survey, Tower
 from grpo_trainer.model.plan.needs import CONTEXT_BYTES
 from grpo_trainer.model.quantisation import DEQUANTISED_METHODS, four_bit_kind
+from grpo_trainer.model.wrappers import language_modules, tower_parameters
 
 
 def shape_of(model: PreTrainedModel) -> ModelShape:
@@ -22,8 +23,9 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
     text = model.config.get_text_config()
     config = text.per_layer_config[-1] if getattr(text, "is_heterogeneous", False) else text
     by_layer: Counter[int | None] = Counter()
+    in_tower, language = tower_parameters(model), language_modules(model)
     for name, parameter in model.named_parameters():
-        by_layer[layer_number(name)] += parameter.numel()
+        by_layer[None if name in in_tower else layer_number(name)] += parameter.numel()
     linears = [
         Linear(name, layer_number(name), *each.weight.shape[:: -1 if isinstance(each, nn.Linear) else 1])
         for name, each in linear_layers(model).items()
@@ -31,7 +33,7 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
     hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
     key_heads = getattr(config, "num_key_value_heads", None) or heads
     head_size = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or hidden // heads
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer)]
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each in language]
     able = capabilities_of(model)
     stored = getattr(model.config, "quantization_config", None) or {}
     other_bits = None if four_bit_kind(stored) else _quantised_bits(stored)
@@ -58,7 +60,17 @@ def shape_of(model: PreTrainedModel) -> ModelShape:
         four_bit_values=0 if able.has_experts or other_bits else _four_bit_values(model, stored),
         in_four_bits=bool(four_bit_kind(stored)),
         dequantised_by_trainer=stored.get("quant_method") in DEQUANTISED_METHODS,
+        tower=_tower(model.config, sum(each.numel() for each in in_tower.values())) if in_tower else None,
     )
+
+
+def _tower(whole: Any, parameters: int) -> Tower:
+    config = whole.vision_config
+    merged = getattr(whole, "scale_factor", None) or getattr(config, "spatial_merge_size", None)
+    patches = (merged or getattr(config, "pooling_kernel_size", 4)) ** 2
+    mlp = getattr(config, "intermediate_size", 4 * config.hidden_size)
+    layers = getattr(config, "num_hidden_layers", None) or config.depth
+    return Tower(parameters, layers, patches * (8 * config.hidden_size + 2 * mlp))
 
 
 def _experts_width(config: Any) -> int:
@@ -98,9 +110,9 @@ def _gpu(index: int) -> Gpu:
     return Gpu(total, min(free + CONTEXT_BYTES // 2, total), torch.cuda.get_device_capability(index) >= (8, 0))
 
 
-def main(model_name: str, trust_remote_code: str, gpu_count: str) -> None:
+def main(model_name: str, trust_remote_code: str, gpu_count: str, images: str) -> None:
     try:
-        shape = shape_of(meta_model(model_name, torch.bfloat16, trust_remote_code == "True"))
+        shape = shape_of(meta_model(model_name, torch.bfloat16, trust_remote_code == "True", images == "True"))
     except UserError as error:
         print(encode_error(error))
         sys.exit(error.EXIT_CODE)

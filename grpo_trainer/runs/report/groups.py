@@ -1,5 +1,6 @@
 """A few groups from samples.jsonl, spread over the run, and cut to a size that a page can hold."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,6 +43,8 @@ class ShownGroup:
     """The best first."""
     size: int
     mean_reward: float
+    thumbnails: dict[str, str]
+    """By reference, as data: URLs."""
 
     @property
     def tied(self) -> bool:
@@ -91,7 +94,14 @@ def _group(record: Record) -> ShownGroup:
     shared = _prompt_length(record)
     ranked = sorted(range(len(chats)), key=lambda at: -scores[at])
     answers = [_answer(record, at, shared) for at in _spread(ranked, MOST_ANSWERS)]
-    return ShownGroup(record["step"], shown_chat(max(chats, key=len)[:shared]), answers, len(chats), fmean(scores))
+    prompt = shown_chat(max(chats, key=len)[:shared])
+    return ShownGroup(record["step"], prompt, answers, len(chats), fmean(scores), _thumbnails(record))
+
+
+def _thumbnails(record: Record) -> dict[str, str]:
+    given = record.get("thumbnails")
+    pairs = given.items() if isinstance(given, dict) else ()
+    return {name: url for name, url in pairs if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]{1,100000}", str(url))}
 
 
 def _prompt_length(record: Record) -> int:

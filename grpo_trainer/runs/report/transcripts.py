@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+from grpo_trainer.wire.images import by_reference, is_image_part, source_of
+
 MOST_PASSAGES = 100
 PASSAGE_CHARACTERS = 3000
 CHAT_CHARACTERS = 20_000
@@ -14,7 +16,7 @@ class Passage(NamedTuple):
     label: str
     text: str
     kind: str = "text"
-    """text, reasoning, call or result."""
+    """text, reasoning, call or result; or image, whose text is its reference."""
 
 
 def passages_of(message: Any) -> list[Passage]:
@@ -22,6 +24,16 @@ def passages_of(message: Any) -> list[Passage]:
     if not isinstance(message, dict):
         return [Passage("", _as_text(message))]
     role, content = str(message.get("role", ""))[:20], message.get("content")
+    if isinstance(content, list) and any(map(is_image_part, content)):
+        return [
+            passage
+            for part in by_reference([message])[0]["content"]
+            for passage in (
+                [Passage("image", str(source_of(part))[:100], "image")]
+                if is_image_part(part)
+                else passages_of(message | {"content": part.get("text", part) if isinstance(part, dict) else part})
+            )
+        ]
     if role == "tool":
         name = message.get("name")
         return [Passage(f"result of {name!s:.40}" if name else "result", _as_text(content), "result")]
@@ -43,7 +55,7 @@ def shown_chat(messages: list[Any], characters: int = CHAT_CHARACTERS) -> list[P
     half = max(_longest_allowed([len(each.text) for each in passages], characters) // 2, 20)
     return [
         each._replace(text=f"{each.text[:half]}\n[{extra} characters left out]\n{each.text[-half:]}")
-        if (extra := len(each.text) - 2 * half) > 1
+        if (extra := len(each.text) - 2 * half) > 1 and each.kind != "image"
         else each
         for each in passages
     ]

@@ -8,7 +8,8 @@ import pytest
 from grpo_trainer.config.tasks import TaskOptions
 from grpo_trainer.envs.base import Step
 from grpo_trainer.envs.conversation import Conversation
-from grpo_trainer.envs.rollout import GroupRequests, OneQuestion, Policy, Sampler
+from grpo_trainer.envs.rollout import GroupRequests, OneQuestion, Policy
+from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.wire.problems import Problem
 from tests.support.environments import Countdown
 from tests.support.in_process import InProcess

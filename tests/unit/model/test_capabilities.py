@@ -13,10 +13,11 @@ from grpo_trainer.config.roles import MergeConfig, ServeConfig
 from grpo_trainer.config.training import LoraOptions
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.engines.embedded.server import load_engine
+from grpo_trainer.model.base import load_base
 from grpo_trainer.model.capabilities import require_trainable
 from grpo_trainer.model.loading import linear_layers
 from grpo_trainer.model.merge import merge
-from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.wire.generation import Sampling
 from tests.support.errors import raising

@@ -16,10 +16,11 @@ from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.launcher.main import main as launch
 from grpo_trainer.loop import make_learner
 from grpo_trainer.model import four_bit
+from grpo_trainer.model.base import load_base
 from grpo_trainer.model.four_bit import four_bit_layers
 from grpo_trainer.model.loading import distinct_tensors, meta_model
 from grpo_trainer.model.merge import merge
-from grpo_trainer.model.model import Model, load_base
+from grpo_trainer.model.model import Model
 from grpo_trainer.model.plan.survey import shape_of
 from grpo_trainer.model.spec import ModelSpec
 from grpo_trainer.runs.checkpoints import Progress, read_checkpoint

@@ -49,7 +49,7 @@ def planned(shape, monkeypatch):
 
     def planned(size, gigabytes, flags="", gpus=1, used=0):
         gpu = Gpu(int(gigabytes * GB), int((gigabytes - used) * GB))
-        monkeypatch.setattr(memory, "survey", lambda _, names, __: Survey(shape(size), [gpu] * len(names)))
+        monkeypatch.setattr(memory, "survey", lambda _, names, *__: Survey(shape(size), [gpu] * len(names)))
         return memory.plan_for(config := config_from(flags), lay_out(config, list(map(str, range(gpus)))))
 
     return planned
