@@ -1,4 +1,4 @@
-"""grpo-run beside TRL's GRPOTrainer at its best, on SmolLM2-135M in float32, at staleness 0.
+"""grpo-run beside TRL's GRPOTrainer at its best, on SmolLM2-135M or SmolVLM-256M, in float32, at staleness 0.
 
 `speed` times steps, `learning` gives the reward that each gains a step, and `accuracy` the time from the command to 0.7
 on held-out sums.
@@ -6,6 +6,7 @@ on held-out sums.
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,8 +18,8 @@ from typing import Any, Literal
 from unittest.mock import patch
 
 import tyro
-from measuring import NEVER_TIED, SMOL, WARM_UP_STEPS, Failed, Run, Until, grpo_run, processor, watched
-from shapes import GROUP_SIZE, LORA_RANK, MAX_LENGTH, shape_of
+from measuring import NEVER_TIED, WARM_UP_STEPS, Failed, Run, Until, grpo_run, processor, watched
+from shapes import GROUP_SIZE, IMAGE_SIZE, LORA_RANK, MAX_LENGTH, shape_of
 
 from grpo_trainer.launcher.role_configs import KEEP_FREED_MEMORY
 from grpo_trainer.model.cpu_linear import prefers_onednn
@@ -41,7 +42,7 @@ class Work:
     seed: int = 0
     tied: bool = False
     """Whether the reward is the plain one, under which groups may tie."""
-    gsm8k: Path | None = None
+    shape: str = "sums"
     until: Until | None = None
     """Of a record. With it, the held-out sums are evaluated."""
 
@@ -50,7 +51,7 @@ Side = Callable[[Work], Run]
 
 
 def ours(engine: str, work: Work, private_kernel: bool = False, **flags: Any) -> Run:
-    shape = shape_of(work.gsm8k)
+    shape = shape_of(work.shape)
     flags = {
         "batch_size": shape.prompts,
         "gradient_accumulation_steps": GROUP_SIZE,
@@ -59,28 +60,29 @@ def ours(engine: str, work: Work, private_kernel: bool = False, **flags: Any) ->
         "max_staleness": 0,
         "reward": "last_number" if work.tied else NEVER_TIED,
         **({"weight_bridge_mode": "lora_only", "lora_r": LORA_RANK} if shape.lora else {}),
+        **({"image_size": IMAGE_SIZE} if work.shape == "pictures" else {}),
         **({"eval_limit": 100, "eval_interval": EVAL_INTERVAL} if work.until else {}),
     } | flags
     with TemporaryDirectory() as folder, patch.dict(os.environ, GRPO_ONEDNN=str(int(private_kernel))):
-        if work.gsm8k:
+        if work.shape != "sums":
             flags["data"] = rows = Path(folder, "rows.jsonl")
             rows.write_text("\n".join(map(json.dumps, shape.rows)))
-        settings = {"model": SMOL, "engine": engine, "training_steps": work.steps, "lr": work.lr, "seed": work.seed}
-        return grpo_run(work.until, **settings | flags)
+        settings = {"engine": engine, "training_steps": work.steps, "lr": work.lr, "seed": work.seed}
+        return grpo_run(work.until, model=shape.model, **settings | flags)
 
 
 def trl(micro_batch: int, work: Work, keeps_memory: bool = True, **flags: Any) -> Run:
     """`keeps_memory` gives it the allocator's settings that grpo-run gives our trainer."""
     flags |= {"steps": work.steps, "lr": work.lr, "seed": work.seed, "micro_batch": micro_batch, "tied": work.tied}
-    flags |= {"gsm8k": work.gsm8k, "eval_interval": EVAL_INTERVAL if work.until else 0}
+    flags |= {"shape_name": work.shape, "eval_interval": EVAL_INTERVAL if work.until else 0}
     words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     variables = [f"{name}={value}" for name, value in KEEP_FREED_MEMORY.items() if keeps_memory]
     return watched(["env", *variables, sys.executable, str(Path(__file__).with_name("trl_run.py")), *words], work.until)
 
 
-def trl_set_ups(gsm8k: Path | None) -> dict[str, Side]:
-    """The second shape's logits and activations allow only smaller micro-batches."""
-    small, large = (2, 8) if gsm8k else (8, 32)
+def trl_set_ups(shape: str) -> dict[str, Side]:
+    """GSM8K's logits and activations allow only smaller micro-batches, and a step of pictures has 16 answers."""
+    small, large = {"sums": (8, 32), "pictures": (4, 16)}.get(shape, (2, 8))
     return {
         f"TRL, micro-batches of {small}, glibc's usual allocator": partial(trl, small, keeps_memory=False),
         f"TRL, micro-batches of {small}": partial(trl, small),
@@ -91,17 +93,19 @@ def trl_set_ups(gsm8k: Path | None) -> dict[str, Side]:
     }
 
 
-def try_trl(gsm8k: Path | None) -> dict[str, Run]:
-    """A short run of each set-up. It says which do not run here."""
-    runs = {}
-    for name, side in trl_set_ups(gsm8k).items():
+def fastest_of_trl(shape: str, only: str) -> tuple[str, list[Run]]:
+    """The fastest set-up's name, and a short run of each, if there is a choice. It says which do not run here."""
+    runs, set_ups = {}, {name: side for name, side in trl_set_ups(shape).items() if re.search(only, name)}
+    if len(set_ups) == 1:
+        return next(iter(set_ups)), []
+    for name, side in set_ups.items():
         try:
-            runs[name] = side(Work(WARM_UP_STEPS + 2, gsm8k=gsm8k))
+            runs[name] = side(Work(WARM_UP_STEPS + 2, shape=shape))
             show(name, [runs[name]])
         except Failed as failure:
             errors = [line for line in str(failure).splitlines() if "Error" in line] or ["no error was named"]
             print(f"{name} does not run here: {errors[-1].strip()[:200]}", flush=True)
-    return runs
+    return min(runs, key=lambda name: step_seconds([runs[name]])), list(runs.values())
 
 
 def step_seconds(runs: list[Run]) -> float:
@@ -119,22 +123,21 @@ def show(name: str, runs: list[Run]) -> None:
     )
 
 
-def compare_speed(engines: tuple[str, ...], steps: int, rounds: int, gsm8k: Path | None) -> None:
+def compare_speed(engines: tuple[str, ...], steps: int, rounds: int, shape: str, only: str) -> None:
     """The sides take turns, so that a change in the machine's speed meets them all."""
-    tried = try_trl(gsm8k)
-    fastest = min(tried, key=lambda name: step_seconds([tried[name]]))
-    leanest = min(peak_gb([each]) for each in tried.values())
+    fastest, tried = fastest_of_trl(shape, only)
     sides: dict[str, Side] = {engine: partial(ours, engine) for engine in engines}
     if prefers_onednn():
         sides |= {f"{each}, with the private kernel": partial(ours, each, private_kernel=True) for each in engines}
-    if gsm8k and "vllm" in engines:
+    if shape_of(shape).lora and "vllm" in engines:
         sides["vllm, all weights"] = partial(ours, "vllm", weight_bridge_mode="shared_vllm")
     runs: dict[str, list[Run]] = {name: [] for name in (fastest, *sides)}
     for seed in range(rounds):
-        for name, side in ({fastest: trl_set_ups(gsm8k)[fastest]} | sides).items():
-            runs[name].append(side(Work(steps, seed=seed, gsm8k=gsm8k)))
+        for name, side in ({fastest: trl_set_ups(shape)[fastest]} | sides).items():
+            runs[name].append(side(Work(steps, seed=seed, shape=shape)))
     print(f"The median of {rounds}:")
     show(fastest, runs[fastest])
+    leanest = min(peak_gb([each]) for each in (*tried, *runs[fastest]))
     for name in sides:
         show(name, own := runs[name])
         parts = (
@@ -181,23 +184,24 @@ def main(
     engines: tuple[str, ...] = ("transformers", "vllm"),
     steps: int = 6,
     rounds: int = 3,
-    gsm8k: Path | None = None,
+    shape: str = "sums",
+    only: str = "",
     lr: float = LEARNING_LR,
 ) -> None:
     """
     Args:
-        gsm8k: For `speed`: the folder of GSM8K's train.jsonl, for the second shape.
+        shape: For `speed`: sums, pictures, or the folder of GSM8K's train.jsonl.
+        only: A pattern for the names of TRL's set-ups that are tried.
         lr: For `accuracy`, on both sides.
     """
     print(f"On {processor()}")
     if what == "speed":
-        return compare_speed(engines, steps, rounds, gsm8k)
+        return compare_speed(engines, steps, rounds, shape, only)
     sides: dict[str, Side] = {engine: partial(ours, engine) for engine in engines}
     if what == "learning":
         return compare_learning(sides | {"TRL": partial(trl, 8)}, max(steps, 10))
-    tried = try_trl(None)
-    fastest = min(tried, key=lambda name: step_seconds([tried[name]]))
-    compare_time_to_accuracy(sides | {"TRL": trl_set_ups(None)[fastest]}, lr)
+    fastest, _ = fastest_of_trl("sums", only)
+    compare_time_to_accuracy(sides | {"TRL": trl_set_ups("sums")[fastest]}, lr)
 
 
 if __name__ == "__main__":

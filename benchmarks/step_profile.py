@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 import tyro
@@ -60,12 +59,12 @@ def profiled(name: str) -> Iterator[None]:
     print(f"  {1 - by_operator.total() / seconds:6.1%}  outside any operator")
 
 
-def main(gsm8k: Path | None = None) -> None:
+def main(shape_name: str = "sums") -> None:
     """
     Args:
-        gsm8k: The folder of GSM8K's train.jsonl, for the second shape.
+        shape_name: sums, or the folder of GSM8K's train.jsonl.
     """
-    shape, rng = shape_of(gsm8k), random.Random(0)
+    shape, rng = shape_of(shape_name), random.Random(0)
     mode = "lora_only" if shape.lora else "shared_vllm"
     config = TrainConfig.from_flags(model_name=SMOL, weight_bridge_mode=mode, lora_r=LORA_RANK, batch_size=4)
     engine = load_engine(ServeConfig.from_flags(model_name=SMOL))

@@ -13,15 +13,17 @@ from typing import Any, Literal
 import torch
 import tyro
 from datasets import Dataset
-from measuring import SMOL, never_tied
+from measuring import never_tied
 from peft import LoraConfig
-from shapes import GROUP_SIZE, LORA_RANK, MAX_LENGTH, Shape, shape_of
-from transformers import TrainerCallback
+from shapes import GROUP_SIZE, IMAGE_SIZE, LORA_RANK, MAX_LENGTH, Shape, shape_of
+from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from grpo_trainer.base.pictures import decoded
 from grpo_trainer.envs.arithmetic import Arithmetic
 from grpo_trainer.grading.graders import last_number
 from grpo_trainer.net.ports import LOOPBACK, free_ports
+from grpo_trainer.wire.images import Image
 
 Sampler = Literal["generate", "continuous", "colocate", "server"]
 VLLM_ON_A_CPU = {
@@ -66,7 +68,7 @@ class Record(TrainerCallback):
 
 
 @contextmanager
-def sampling_by(sampler: Sampler) -> Iterator[dict[str, Any]]:
+def sampling_by(sampler: Sampler, model: str) -> Iterator[dict[str, Any]]:
     """TRL's settings for a way to sample, with its server running if it has one."""
     if sampler in ("generate", "continuous"):
         cache = {"transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 2048}}
@@ -79,13 +81,27 @@ def sampling_by(sampler: Sampler) -> Iterator[dict[str, Any]]:
         yield settings | {"vllm_max_model_length": MAX_LENGTH}
         return
     port, group_port = free_ports(2)
-    flags = [f"--model={SMOL}", f"--host={LOOPBACK}", f"--port={port}", "--dtype=float32", "--enforce-eager"]
+    flags = [f"--model={model}", f"--host={LOOPBACK}", f"--port={port}", "--dtype=float32", "--enforce-eager"]
     command = [str(Path(sys.executable).with_name("trl")), "vllm-serve", *flags, f"--max-model-len={MAX_LENGTH}"]
     with subprocess.Popen(command) as server:
         try:
             yield settings | {"vllm_server_base_url": f"http://{LOOPBACK}:{port}", "vllm_group_port": group_port}
         finally:
             server.terminate()
+
+
+def model_and_data(shape: Shape) -> dict[str, Any]:
+    """A vision model gets one tile for a picture, and its tower is frozen, as ours is."""
+    if "image" not in shape.rows[0]:
+        return {"model": shape.model, "train_dataset": Dataset.from_list(shape.rows)}
+    model = AutoModelForImageTextToText.from_pretrained(shape.model, dtype=torch.float32)
+    for tower in (model.model.vision_model, model.model.connector):
+        tower.requires_grad_(False)
+    processor = AutoProcessor.from_pretrained(shape.model, padding_side="left")
+    processor.image_processor.do_image_splitting = False
+    processor.image_processor.size = {"longest_edge": IMAGE_SIZE}
+    rows = [row | {"image": decoded(Image.parse(row["image"]).content)} for row in shape.rows]
+    return {"model": model, "processing_class": processor, "train_dataset": Dataset.from_list(rows)}
 
 
 def main(
@@ -97,7 +113,7 @@ def main(
     tied: bool,
     sampler: Sampler = "generate",
     recomputes: bool = False,
-    gsm8k: Path | None = None,
+    shape_name: str = "sums",
     eval_interval: int = 0,
 ) -> None:
     def reward(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
@@ -105,8 +121,8 @@ def main(
         return [grade(chat[0]["content"], each) for chat, each in zip(completions, answer, strict=True)]
 
     save_path.mkdir()
-    shape = shape_of(gsm8k)
-    with sampling_by(sampler) as sampling:
+    shape = shape_of(shape_name)
+    with sampling_by(sampler, shape.model) as sampling:
         settings = GRPOConfig(
             output_dir=str(save_path),
             max_steps=steps,
@@ -120,7 +136,7 @@ def main(
             beta=0.0,
             use_cpu=True,
             bf16=False,
-            model_init_kwargs={"dtype": "float32"},
+            model_init_kwargs=None if "image" in shape.rows[0] else {"dtype": "float32"},
             gradient_checkpointing=recomputes,
             optim="adamw_torch_fused",
             logging_steps=1,
@@ -129,10 +145,9 @@ def main(
             **sampling,
         )
         GRPOTrainer(
-            SMOL,
+            **model_and_data(shape),
             reward_funcs=reward,
             args=settings,
-            train_dataset=Dataset.from_list(shape.rows),
             callbacks=[Record(save_path / "metrics.jsonl", shape, eval_interval)],
             peft_config=LoraConfig(r=LORA_RANK, lora_alpha=32, target_modules="all-linear") if shape.lora else None,
         ).train()
