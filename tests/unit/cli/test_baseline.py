@@ -20,6 +20,14 @@ def test_a_checkpoints_variables_go_to_both_models_and_its_template_gets_a_note(
     assert (len(list(_notes_on_templates(config))), list(_notes_on_templates(given))) == (1, [])
 
 
+@pytest.mark.parametrize("sides", [("model_name", "baseline"), ("baseline", "model_name")])
+def test_both_models_see_images_at_the_checkpoints_size(tmp_path, sides):
+    save_prompting(Prompting(images=True, image_size=32), tmp_path)
+    config = EvalConfig.from_flags(**dict(zip(sides, (str(tmp_path), "base"), strict=True)))
+    assert (_as_trained(config).images, _as_trained(config).image_size) == (True, 32)
+    assert _as_trained(config.with_flags(images=False)).image_size is None
+
+
 def test_a_run_notes_another_template_or_tool_but_not_a_file_that_has_moved(tmp_path):
     def flags_in(folder, template, tool):
         (tmp_path / folder).mkdir()
