@@ -204,7 +204,8 @@ class Layout:
             return []
         by_column = dict.fromkeys(tuple(images_of(cell, self.table.folder)) for cell in cells)
         found = [image for images in by_column for image in images]
-        return [] if [each.url for each in found] == Problem(prompt).image_urls else found
+        in_chat = Problem(prompt).image_urls
+        return [] if in_chat and in_chat == [each.url for each in found] else found
 
     def _read_part(self, part: dict[str, Any]) -> dict[str, Any]:
         """An image of a chat's own, as a data: URL."""

@@ -143,7 +143,7 @@ def _write(learner: Learner, progress: Progress, folder: Path) -> None:
     learner.model.ranks.run(_save_state, learner, folder / STATE_FOLDER)
     if learner.critic:
         learner.critic.save(folder / STATE_FOLDER)
-    spec = learner.model.spec  # A plain client's groups do not say how the model sees.
+    spec = learner.model.spec
     save_prompting(msgspec.structs.replace(progress.prompting, images=spec.images, image_size=spec.image_size), folder)
     about = msgspec.structs.replace(progress, format_version=FORMAT_VERSION, loss_scale=learner.loss_scale)
     (folder / ABOUT_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(about)) + b"\n")

@@ -56,7 +56,6 @@ class Demonstrations:
         self.limit = f"--seq-len {config.seq_len}" if config.seq_len <= context else f"the model's context of {context}"
         """What a sample must fit, in words."""
         self._rows_checked = ROWS_WITH_IMAGES_CHECKED if config.images else ROWS_CHECKED
-        self._images = bool(config.images), config.image_size
         self._saved_variables = read_prompting(config.model_name).chat_template_kwargs
         self._prompts = Prompts(self._answer_as_server, options)
         try:
@@ -139,7 +138,6 @@ class Demonstrations:
         """The two routes by which `Prompts` asks about a server's template."""
         given.chat_template_kwargs = self._saved_variables | given.chat_template_kwargs
         if path == TEMPLATE_PATH:
-            given.images, given.image_size = self._images
             given.chat_template = given.chat_template and self.template.source
             return TemplateInfo(given, bool(self.template.source), self.template.openings)
         return ProbedTemplate(self.template, given.chat_template_kwargs).check

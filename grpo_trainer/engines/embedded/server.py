@@ -13,6 +13,7 @@ from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.embedded.engine import EmbeddedEngine
 from grpo_trainer.engines.http_app import serve_engine
 from grpo_trainer.errors import Unsupported, UserError
+from grpo_trainer.model.base import processor_of
 from grpo_trainer.model.capabilities import capabilities_of
 from grpo_trainer.model.four_bit_loading import load_four_bit
 from grpo_trainer.model.internals import has_frozen_quantised_layers
@@ -79,14 +80,15 @@ def load_engine(config: ServeConfig) -> EmbeddedEngine:
         "transformers", name, dtype_name(model.dtype), text_config.vocab_size, length, method, gpu_share=share
     )
     info = msgspec.structs.replace(info, images=spec.images, image_size=spec.image_size)
-    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info, _vision(model, spec) if spec.images else None)
+    return EmbeddedEngine(model.requires_grad_(False), tokenizer, info, _vision(model, spec))
 
 
-def _vision(model: PreTrainedModel, spec: ModelSpec) -> "Vision":
-    from grpo_trainer.model.processor import processor_for
+def _vision(model: PreTrainedModel, spec: ModelSpec) -> "Vision | None":
+    if not (processor := processor_of(spec)):
+        return None
     from grpo_trainer.model.vision import Vision
 
-    vision = Vision(model, processor_for(spec.name, spec.image_size, spec.trust_remote_code))
+    vision = Vision(model, processor)
     try:
         vision.require_agreement()
     except (AssertionError, AttributeError, TypeError, RuntimeError) as error:

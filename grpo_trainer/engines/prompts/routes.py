@@ -66,7 +66,6 @@ class PromptRoutes:
         """Complete an environment's settings with the server's, and describe the template."""
         given.chat_template = given.chat_template or self._source
         given.chat_template_kwargs = self._variables | given.chat_template_kwargs
-        given.images, given.image_size = self._engine.info.images, self._engine.info.image_size
         template = self._template(given.chat_template)
         given.chat_template = given.chat_template and template.source  # A checkpoint needs the text of ADD_TOOLS.
         return TemplateInfo(given, bool(template.source), template.openings)
