@@ -7,8 +7,9 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from grpo_trainer.base.signals import until_signalled
+from grpo_trainer.bridge.server.protocol import Torn
 from grpo_trainer.bridge.server.start import load_start
-from grpo_trainer.bridge.server.updates import Torn, WeightUpdates
+from grpo_trainer.bridge.server.updates import WeightUpdates
 from grpo_trainer.config.roles import ServeConfig
 from grpo_trainer.engines.engine import Engine
 from grpo_trainer.engines.generate import generate_route, score_probe
