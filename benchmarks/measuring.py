@@ -54,7 +54,8 @@ def never_tied(completion: str, answer: str) -> float:
 
 
 def grpo_run(until: Until | None = None, /, **flags: Any) -> Run:
-    words = [f"--{name.replace('_', '-')}={value}" for name, value in ({"eval_limit": 0} | flags).items()]
+    named = {name.replace("_", "-"): value for name, value in ({"eval_limit": 0} | flags).items()}
+    words = [f"--no-{name}" if value is False else f"--{name}={value}" for name, value in named.items()]
     return watched([sys.executable, "-m", "grpo_trainer.cli", "run", *words], until)
 
 

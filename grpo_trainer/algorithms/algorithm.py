@@ -153,7 +153,8 @@ class Algorithm:
         self.annotate(
             [sample for _, episode in trained for sample in episode.samples if len(sample.positions)], learner
         )
-        weights = dict(zip((episode for _, episode in trained), self._weights(trained), strict=True))
+        divisor = self.divisor(groups)
+        weights = {episode: 1 / (divisor * self._length(group, episode)) for group, episode in trained}
 
         samples = []
         for group in groups:  # One at a time, so that the step's advantages are never held twice.
@@ -193,18 +194,20 @@ class Algorithm:
                 ) from None
         return found
 
+    def divisor(self, groups: list[Group]) -> int:
+        """What every token's weight is divided by: the whole step's tokens or episodes, and never a micro-batch's."""
+        lengths = [each.trained_tokens for group in groups for each in group.episodes if self._is_trained(each)]
+        return sum(lengths) if self.loss.objective.aggregation == "token" else len(lengths)
+
+    def _length(self, group: Group, episode: Episode) -> int:
+        """What an episode's own tokens are divided by, too."""
+        if (aggregation := self.loss.objective.aggregation) == "constant":
+            most = group.sampling.get("max_tokens")
+            return most if isinstance(most, int) and 0 < most < self._seq_len else self._seq_len
+        return episode.trained_tokens if aggregation == "sequence" else 1
+
     def _is_trained(self, episode: Episode) -> bool:
         return episode.trained_tokens > 0 and not (self._options.mask_truncated and episode.is_cut_off)
-
-    def _weights(self, trained: list[tuple[Group, Episode]]) -> list[float]:
-        """Each episode's weight for a token. It is normalised over the whole step, and not over a micro-batch."""
-        aggregation, lengths = self.loss.objective.aggregation, [episode.trained_tokens for _, episode in trained]
-        if aggregation == "token":
-            return [1 / max(sum(lengths), 1)] * len(trained)
-        if aggregation == "constant":
-            stated = [group.sampling.get("max_tokens") for group, _ in trained]
-            lengths = [most if isinstance(most, int) and 0 < most < self._seq_len else self._seq_len for most in stated]
-        return [1 / (len(trained) * length) for length in lengths]
 
 
 def _with_flags(usual: Objective, options: AlgorithmOptions) -> Objective:

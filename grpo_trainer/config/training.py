@@ -328,6 +328,9 @@ class TrainingOptions(Options):
     batch-size x seq-len, or as many as fit."""
     max_staleness: int = 1
     """How many published versions old a group may be. 0 is strictly on-policy."""
+    overlap: bool = True
+    """At --max-staleness 0, let a trainer with GPUs of its own begin on the finished groups while the others are
+    still sampled."""
     trainer_procs: int | None = None
     """How many ranks share the model, under FSDP. By default one for each of the trainer's GPUs."""
     stall_timeout: float = 3600.0

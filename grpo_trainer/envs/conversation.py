@@ -14,11 +14,10 @@ from grpo_trainer.envs.base import MultiTurnEnvironment, Step
 from grpo_trainer.envs.rollout import EpisodeFailed, GroupRequests, Policy
 from grpo_trainer.envs.user_calls import TookTooLong, UserCalls
 from grpo_trainer.grading.failures import as_reward, in_brief, no_reward
-from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.episodes import Episode
 from grpo_trainer.wire.grading import Failure
 from grpo_trainer.wire.images import part_by_url, with_image_parts
-from grpo_trainer.wire.limits import NESTING, OBSERVATION_BYTES
+from grpo_trainer.wire.limits import NESTING, OBSERVATION_BYTES, too_deep
 from grpo_trainer.wire.problems import Messages, Problem
 
 

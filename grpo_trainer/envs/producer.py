@@ -25,8 +25,9 @@ from grpo_trainer.errors import Refused, UserError
 from grpo_trainer.net.async_client import AsyncClient
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.atropos import size_problem, to_posted
+from grpo_trainer.wire.atropos import to_posted
 from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.posted_checks import size_problem
 from grpo_trainer.wire.problems import DataIndices, DataPosition, Drawn, DrawRequest, Problem, Start
 from grpo_trainer.wire.weights import WEIGHTS_PATH, ServerInfo, WeightVersion
 

@@ -16,9 +16,9 @@ from grpo_trainer.base.pictures import decoded
 from grpo_trainer.base.user_code import wanted_arguments
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.failures import as_reward, failure_from, in_brief, no_reward
-from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import Failure, Grade, Graded, Item, ScoreRequest
 from grpo_trainer.wire.images import Image
+from grpo_trainer.wire.limits import too_deep
 from grpo_trainer.wire.problems import Messages
 
 LONGEST_NOTE = 10_000

@@ -8,8 +8,8 @@ import traceback
 from typing import Any
 
 from grpo_trainer.base.logs import printable
-from grpo_trainer.wire.atropos import LARGEST_NUMBER
 from grpo_trainer.wire.grading import Failure
+from grpo_trainer.wire.limits import LARGEST_NUMBER
 
 log = logging.getLogger(__name__)
 

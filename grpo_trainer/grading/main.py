@@ -11,9 +11,8 @@ from grpo_trainer.grading.trial import settle_conventions
 from grpo_trainer.net.ports import listen
 from grpo_trainer.net.routes import Route
 from grpo_trainer.net.server import build_app, serve_until_signalled
-from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import Failure, ScoreReply, ScoreRequest
-from grpo_trainer.wire.limits import NESTING
+from grpo_trainer.wire.limits import NESTING, too_deep
 from grpo_trainer.wire.problems import Problem
 
 log = logging.getLogger(__name__)

@@ -18,9 +18,8 @@ from grpo_trainer.grading.failures import LONGEST_CAUSE, LONGEST_TRACEBACK, as_r
 from grpo_trainer.grading.pool import joined
 from grpo_trainer.net.replies import request_headers
 from grpo_trainer.net.waiting import RETRY_SECONDS, Waiting, cause_of
-from grpo_trainer.wire.atropos import too_deep
 from grpo_trainer.wire.grading import Failure, Grade, Graded, ScoreReply, ScoreRequest
-from grpo_trainer.wire.limits import BODY_BYTES
+from grpo_trainer.wire.limits import BODY_BYTES, too_deep
 
 DEADLINE_IN_TIMEOUTS = 10
 """A request has several items, and the service may have other callers."""

@@ -16,7 +16,8 @@ from grpo_trainer.rollout_api.batching import Entry, choose_batch, oldest_exact_
 from grpo_trainer.rollout_api.media import Media
 from grpo_trainer.rollout_api.replay import Replay
 from grpo_trainer.rollout_api.store import Deduplicator, Ledger, Store
-from grpo_trainer.wire.atropos import Post, PostedGroup, malformed, read_post, unfit_for
+from grpo_trainer.wire.atropos import Post, PostedGroup, read_post
+from grpo_trainer.wire.posted_checks import malformed, unfit_for
 from grpo_trainer.wire.posted_images import has_images
 from grpo_trainer.wire.problems import record_indices
 from grpo_trainer.wire.rollouts import Registration
@@ -215,6 +216,16 @@ class GroupQueue:
             if body is None:
                 raise Refused(409, "The rollout API was reset, or now serves another trainer.", code="other_trainer")
             yield body
+
+    def preview(self, start: int) -> Iterator[bytes]:
+        """The JSON of the waiting groups in order of arrival, from the one at `start`, as far as a batch has room."""
+        room = self.fresh_per_batch()
+        sql = "SELECT id, episodes FROM groups WHERE step IS NULL ORDER BY id LIMIT ?"
+        for index, (id_, size) in enumerate(self._store.execute(sql, room).fetchall()):
+            if (room := room - size) < 0:
+                return
+            if index >= start:
+                yield self._body(id_)
 
     def newest(self) -> bytes | None:
         sql = "SELECT json FROM groups JOIN bodies USING (id) WHERE step IS NULL OR step > 0 ORDER BY id DESC LIMIT 1"

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from grpo_trainer.rollout_api.state import PendingEvaluation, State
 from grpo_trainer.rollout_api.status import CONTENT_TYPE, ForAnyone, why_no_batch
 from grpo_trainer.rollout_api.store import Store
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.atropos import BatchReply, Post, PostedGroup, read_post, read_posts, size_problem
+from grpo_trainer.wire.atropos import BatchReply, Post, PostedGroup, read_post, read_posts
+from grpo_trainer.wire.posted_checks import size_problem
 from grpo_trainer.wire.ties import TieHistory
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
@@ -211,7 +213,8 @@ class ForTrainer:
             return {"status": "error", "message": "No trainer has registered; call /register first.", "batch": []}
         if step is None:
             why = why_no_batch(state.queue, state.producers, state.pacing)
-            return {"batch": None, "waiting_for": why + self._refusal_note()}
+            preview = {} if request.preview is None else {"preview": _first_page(state.queue.preview(request.preview))}
+            return {"batch": None, "waiting_for": why + self._refusal_note()} | preview
         return await self._whole_batch(step, write) if request.start is None else self._page(step, request.start)
 
     async def image(self, request: wire.ImageRequest) -> dict[str, str]:
@@ -259,13 +262,8 @@ class ForTrainer:
         return "]}"
 
     def _page(self, step: int, start: int) -> BatchReply:
-        groups: list[msgspec.Raw] = []
-        size = 0
-        for body in self._state.queue.handed_out(step, start):
-            groups.append(msgspec.Raw(body))
-            if (size := size + len(body)) >= PAGE_BYTES:
-                return BatchReply(groups, next_start=start + len(groups))
-        return BatchReply(groups)
+        groups = _first_page(self._state.queue.handed_out(step, start))
+        return BatchReply(groups, next_start=start + len(groups) if sum(map(len, groups)) >= PAGE_BYTES else None)
 
     def _step_for(self, request: wire.BatchRequest) -> int | None:
         """The step whose batch answers the request. None while there is no batch."""
@@ -298,3 +296,12 @@ class ForTrainer:
 
     def _refusal_note(self) -> str:
         return f" (last refusal: {self._state.last_refusal})" if self._state.last_refusal else ""
+
+
+def _first_page(bodies: Iterable[bytes]) -> list[msgspec.Raw]:
+    groups, size = [], 0
+    for body in bodies:
+        groups.append(msgspec.Raw(body))
+        if (size := size + len(body)) >= PAGE_BYTES:
+            break
+    return groups

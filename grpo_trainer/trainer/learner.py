@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -28,6 +28,8 @@ from grpo_trainer.wire.weights import WeightVersion
 LARGEST_LOSS_SCALE = 2.0**16
 STEPS_BETWEEN_DOUBLINGS = 100
 SPARED_FOR_EACH_MEASURED = 8
+Passed = tuple[PassStats, dict[int, Floats]]
+"""All ranks' sums, and each scored sample's log-probs by its index."""
 
 
 class Learner:
@@ -99,18 +101,15 @@ class Learner:
 
         It writes this pass's log-probs into each sample that has no `old_logprobs`, for any further update on it.
         """
-        began, samples = time.monotonic(), list(samples)
-        if not isinstance(loss, Loss):
-            raise UserError(f"{loss!r:.60} is no Loss", "subclass grpo_trainer.loop.Loss", code="loss_invalid")
-        lr = policy_learning_rate(self._options, step)
-        for sample in samples:
-            sample.require_trainable()
-        stats, logprobs = self._ranks.run(self._gradient, samples, self._ranks.share(loss), step, self.model.version)
-        stats.lr = lr
-        for index, values in logprobs.items():
-            samples[index].arrays.setdefault("old_logprobs", values)
-        stats.seconds, self._annotating_seconds = time.monotonic() - began + self._annotating_seconds, 0.0
-        return stats
+        return self._run_passes(self._gradient, list(samples), loss, step)
+
+    def add_gradient(self, samples: list[Sample], loss: Loss, step: int, scale: float) -> PassStats:
+        """For a batch that comes in parts: add `scale` times a part's gradient to the step's. See overlap.py."""
+        return self._run_passes(self._add_gradient, samples, loss, step, scale)
+
+    def finish_gradient(self, stats: PassStats, scale: float) -> None:
+        """Divide the sum of the parts by `scale`, and clip it. `stats` are those of all parts."""
+        self._ranks.run(self._finish_gradient, stats, scale)
 
     def optimizer_step(self) -> None:
         """Apply the last gradient, unless its stats say `skipped`. Call it inside `bridge.updating()`."""
@@ -144,6 +143,22 @@ class Learner:
         yield
         self._annotating_seconds += time.monotonic() - began
 
+    def _run_passes(
+        self, passes: Callable[..., Passed], samples: list[Sample], loss: Loss, step: int, *more: float
+    ) -> PassStats:
+        began = time.monotonic()
+        if not isinstance(loss, Loss):
+            raise UserError(f"{loss!r:.60} is no Loss", "subclass grpo_trainer.loop.Loss", code="loss_invalid")
+        lr = policy_learning_rate(self._options, step)
+        for sample in samples:
+            sample.require_trainable()
+        stats, logprobs = self._ranks.run(passes, samples, self._ranks.share(loss), step, self.model.version, *more)
+        stats.lr = lr
+        for index, values in logprobs.items():
+            samples[index].arrays.setdefault("old_logprobs", values)
+        stats.seconds, self._annotating_seconds = time.monotonic() - began + self._annotating_seconds, 0.0
+        return stats
+
     def _frozen_logprobs(self, name: str, samples: list[Sample]) -> list[Floats]:
         return in_order(self._ranks.run_and_gather(self._score_frozen, name, samples))
 
@@ -156,21 +171,14 @@ class Learner:
             self.critic.step()
         return (self.critic and self.critic.fault()) or self.optimizer.fault_in_weights()
 
-    def _gradient(
-        self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None
-    ) -> tuple[PassStats, dict[int, Floats]]:
+    def _gradient(self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None) -> Passed:
         """After an overflow in float16 the samples are computed again at a smaller scale, and so are not lost."""
-        if step != self._step:
-            self._step = step
-            torch.manual_seed(hash((self._seed, step)) + self._ranks.rank)  # A resume needs no other random state.
-            if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
-                self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
-        options, scale, self._pending = self._options.optimization, self.loss_scale, None
+        self._enter_step(step)
+        scale, self._pending = self.loss_scale, None
         while True:
-            with self.model.dropping_out():
-                passes = partial(self._passes, samples, loss, version, scale)
-                stats, logprobs = self._batcher.within_memory(passes, samples, self._policy)
-            stats.grad_norm = self.optimizer.clip_gradient(options.max_grad_norm, scale)
+            self.optimizer.zero_grad()
+            stats, logprobs = self._add_gradient(samples, loss, step, version, scale)
+            stats.grad_norm = self.optimizer.clip_gradient(self._options.optimization.max_grad_norm, scale)
             if math.isfinite(stats.grad_norm):
                 self.loss_scale = scale
             if math.isfinite(stats.grad_norm) or scale <= 1:
@@ -180,6 +188,30 @@ class Learner:
         stats.idle = loss.why_idle(samples)
         stats.loss_scale = self.loss_scale if self._scales_loss else None
         critic_norm, stats.critic_metrics = self.critic.finish_gradient(samples) if self.critic else (0.0, {})
+        self._keep_or_skip(stats, critic_norm)
+        return stats, logprobs
+
+    def _add_gradient(
+        self, samples: list[Sample], loss: Loss, step: int, version: WeightVersion | None, scale: float
+    ) -> Passed:
+        self._enter_step(step)
+        with self.model.dropping_out():
+            passes = partial(self._passes, samples, loss, version, scale)
+            return self._batcher.within_memory(passes, samples, self._policy)
+
+    def _finish_gradient(self, stats: PassStats, scale: float) -> None:
+        stats.grad_norm = self.optimizer.clip_gradient(self._options.optimization.max_grad_norm, scale)
+        self._keep_or_skip(stats)
+
+    def _enter_step(self, step: int) -> None:
+        if step != self._step:
+            self._step = step
+            torch.manual_seed(hash((self._seed, step)) + self._ranks.rank)  # A resume needs no other random state.
+            if self._scales_loss and step % STEPS_BETWEEN_DOUBLINGS == 0:
+                self.loss_scale = min(2 * self.loss_scale, LARGEST_LOSS_SCALE)
+
+    def _keep_or_skip(self, stats: PassStats, critic_norm: float = 0.0) -> None:
+        """Decide whether the optimizer gets the gradient."""
         policy_rests = stats.grad_norm == 0 and stats.idle
         if policy_rests and critic_norm == 0:
             stats.skipped = stats.idle
@@ -189,13 +221,9 @@ class Learner:
             self.optimizer.zero_grad()
         if not stats.skipped:
             self._pending = stats
-        return stats, logprobs
 
-    def _passes(
-        self, samples: list[Sample], loss: Loss, version: WeightVersion | None, scale: float
-    ) -> tuple[PassStats, dict[int, Floats]]:
-        """One pass for each micro-batch. Returns all ranks' sums, and each scored sample's log-probs by its index."""
-        self.optimizer.zero_grad()
+    def _passes(self, samples: list[Sample], loss: Loss, version: WeightVersion | None, scale: float) -> Passed:
+        """One pass for each micro-batch."""
         if critic := self.critic:
             critic.begin_gradient()
         indices = {sample: index for index, sample in enumerate(samples)}

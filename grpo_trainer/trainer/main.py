@@ -6,7 +6,6 @@ from grpo_trainer.base.gpus import torchrun_size
 from grpo_trainer.base.imports import heavy_imports
 from grpo_trainer.config.roles import TrainConfig
 from grpo_trainer.runs.report.main import write_report
-from grpo_trainer.trainer.loop import train_steps
 from grpo_trainer.trainer.training import open_training
 
 
@@ -20,6 +19,8 @@ def main(config: TrainConfig) -> None:
             from grpo_trainer.distributed.startup import follow
         return follow()
     with open_training(config) as training:
+        from grpo_trainer.trainer.loop import train_steps  # It needs torch, which comes after the quick checks.
+
         train_steps(training)
     if config.instance is None:  # grpo-run writes its own report, however the run ends.
         write_report(config.records.save_path)

@@ -90,6 +90,7 @@ def pass_metrics(passes: Sequence[PassStats]) -> Metrics:
         "train/skipped": first.skipped,
         **({"train/loss_scale": last.loss_scale} if last.loss_scale else {}),
         "time/train": seconds,
+        **({"time/overlapped": first.overlapped_seconds} if first.overlapped_seconds else {}),
         "time/optimizer": sum(stats.optimizer_seconds for stats in passes),
         "policy/loss": fmean(stats.loss for stats in passes),
         "policy/clipped_share": 0.0,

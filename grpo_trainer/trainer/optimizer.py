@@ -34,6 +34,8 @@ class Optimizer:
     ) -> None:
         """Its state is allocated now, so that a run that has no room for it fails before its first step."""
         self._ranks = ranks
+        self.drops = 0
+        """How often the gradients have been dropped, as they are when memory runs out."""
         staging = Staging(local(next(iter(parameters.values()))).device) if options.offload_optimizer else None
         self._slots = {
             name: _Slot(each, options, any(each is layer.weight for layer in embeddings), staging, sums_on_device)
@@ -65,6 +67,7 @@ class Optimizer:
 
     def zero_grad(self) -> None:
         """Drop the gradients."""
+        self.drops += 1
         for slot in self._slots.values():
             slot.gradient = None
 

@@ -1,5 +1,6 @@
 """Where a trainer's batches come from: our rollout API, or Atropos's own. SFT's source is in sft_source.py."""
 
+import hashlib
 import logging
 import time
 import uuid
@@ -15,16 +16,20 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.net.client import Client
 from grpo_trainer.net.waiting import RETRY_SECONDS, Patience, Waiting
 from grpo_trainer.runs.checkpoints import Progress
+from grpo_trainer.wire import limits
 from grpo_trainer.wire import rollouts as wire
-from grpo_trainer.wire.atropos import BatchReply, PostedGroup, malformed, to_group, unfit_for
+from grpo_trainer.wire.atropos import BatchReply, PostedGroup, to_group
 from grpo_trainer.wire.episodes import Episode, Group
 from grpo_trainer.wire.images import Image
+from grpo_trainer.wire.posted_checks import malformed, unfit_for
 from grpo_trainer.wire.posted_images import read_images
 from grpo_trainer.wire.weights import Claim, WeightVersion
 
 log = logging.getLogger(__name__)
 
 QUIET_SECONDS = 15.0
+PAST_THE_END = limits.SEQUENCES_A_STEP
+"""The page that starts here is empty, and says only that the batch is complete."""
 
 
 class Source(ABC):
@@ -82,10 +87,20 @@ class ApiSource(Source):
     def __init__(self, api: Client, config: TrainConfig) -> None:
         super().__init__(config)
         self._api = api
+        self._previewed: dict[bytes, Group] = {}
+        """By their digests. The batch that follows has these very objects."""
+        self._previews_hold = True
 
     def _groups(self, step: int) -> list[Group]:
-        fetch = cache(self._image)
-        return [to_group(posted, self._config.temperature, fetch) for posted in self._fetch(step)]
+        fetch, known, self._previewed = cache(self._image), self._previewed, {}
+        groups = []
+        for posted in self._fetch(step):
+            digest = _digest(posted) if known else b""
+            groups.append(known.pop(digest) if digest in known else to_group(posted, self._config.temperature, fetch))
+        if known:  # An environment posts more than it is asked for, and will again.
+            self._previews_hold = False
+            log.warning("step %d's batch lacks groups that came first, so steps now wait for their whole batch", step)
+        return groups
 
     def _image(self, reference: str) -> Image:
         return Image.parse(self._api.call_patiently("GET", "/image", wire.ImageRequest(reference))["url"])
@@ -158,20 +173,42 @@ class QueueSource(ApiSource):
     def finish(self) -> None:
         self._call("POST", "/finish", Claim(self._attempt))
 
+    def previews(self, step: int) -> Iterator[list[Group]]:
+        """Wait for a step's batch, and meanwhile yield the groups that arrive for it.
+
+        None comes before a long poll has passed in vain, so groups that end together stay together.
+        """
+        fetch, seen, waits = cache(self._image), 0, True
+        while self._previews_hold:
+            asked = time.monotonic()
+            reply = self._await_batch(wire.BatchRequest(waits, self._attempt, step, PAST_THE_END, seen))
+            posted = [msgspec.json.decode(text, type=PostedGroup) for text in reply.preview]
+            groups = [to_group(each, self._config.temperature, fetch) for each in posted]
+            self._previewed.update(zip(map(_digest, posted), groups, strict=True))
+            del posted  # As lists, it takes several times the memory.
+            self.waited_seconds += time.monotonic() - asked
+            if not groups:
+                return
+            seen, waits = seen + len(groups), False
+            yield groups
+
     def _fetch(self, step: int) -> Iterator[PostedGroup]:
         start: int | None = 0
         while start is not None:
-            page = self._page(step, start)
+            page = self._await_batch(wire.BatchRequest(True, self._attempt, step, start))
             yield from (msgspec.json.decode(text, type=PostedGroup) for text in page.batch or [])
             start = page.next_start
         self.dropped_groups = self._dropped_by_api() - self._dropped_before
 
-    def _page(self, step: int, start: int) -> BatchReply:
-        request = wire.BatchRequest(True, self._attempt, step, start)
+    def _await_batch(self, request: wire.BatchRequest) -> BatchReply:
+        """Ask until the reply has a page, or else a preview."""
         waiting = Waiting(self._api.patience, QUIET_SECONDS)
         while (reply := self._call("GET", "/batch", request, BatchReply)).batch is None:
             self.check()
-            forgotten = step > self._acknowledged + self._config.bridge.steps_per_publish
+            if reply.preview:
+                break
+            request.wait = True
+            forgotten = (request.step or 0) > self._acknowledged + self._config.bridge.steps_per_publish
             hint = f"; the loop has not called acknowledge() since step {self._acknowledged}" if forgotten else ""
             waiting.say(f"{reply.waiting_for}{hint}", news=True)
         return reply
@@ -233,3 +270,7 @@ class AtroposSource(ApiSource):
         self.dropped_groups += 1
         log.warning("left a group out of the step: %s", problem)
         return None
+
+
+def _digest(posted: PostedGroup) -> bytes:
+    return hashlib.blake2b(msgspec.json.encode(posted)).digest()

@@ -35,6 +35,8 @@ class PassStats:
     loss_scale: float | None = None
     seconds: float = 0.0
     """With those of the annotation before it."""
+    overlapped_seconds: float | None = None
+    """Those of `seconds` that were spent on groups that came ahead of their batch."""
     optimizer_seconds: float = 0.0
 
     def add(self, other: "PassStats") -> None:

@@ -89,6 +89,8 @@ class BatchRequest(Struct):
     """Where given, the batch is kept until it is acknowledged, and asking again gives the same one."""
     start: _Index | None = None
     """Where given, the reply is one page of the step's batch: a few megabytes of groups, from this one on."""
+    preview: _Index | None = None
+    """Where given, a reply without a batch has a page of the groups that wait for one, from this one on."""
 
 
 class Acknowledgement(Struct):

@@ -9,7 +9,8 @@ from grpo_trainer.algorithms.algorithm import Algorithm
 from grpo_trainer.config.training import AlgorithmOptions
 from grpo_trainer.errors import GraderBroken
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.wire.atropos import malformed, to_group, to_posted
+from grpo_trainer.wire.atropos import to_group, to_posted
+from grpo_trainer.wire.posted_checks import malformed
 from grpo_trainer.wire.weights import WeightVersion
 from tests.support.environments import FAULTS
 from tests.support.in_process import InProcess, running_task

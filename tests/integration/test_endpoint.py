@@ -21,8 +21,9 @@ from grpo_trainer.envs.sampler import Sampler
 from grpo_trainer.errors import Refused
 from grpo_trainer.net.async_client import AsyncClient, open_session
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.wire.atropos import PostedGroup, malformed, to_group, to_posted
+from grpo_trainer.wire.atropos import PostedGroup, to_group, to_posted
 from grpo_trainer.wire.episodes import Group
+from grpo_trainer.wire.posted_checks import malformed
 from grpo_trainer.wire.problems import Problem
 from tests.support.errors import raising
 from tests.support.in_process import InProcess

@@ -26,7 +26,8 @@ from grpo_trainer.errors import UserError
 from grpo_trainer.model.loading import distinct_tensors, load_model, meta_model
 from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.wire import limits
-from grpo_trainer.wire.atropos import PostedGroup, malformed, to_group, unfit_for
+from grpo_trainer.wire.atropos import PostedGroup, to_group
+from grpo_trainer.wire.posted_checks import malformed, unfit_for
 from grpo_trainer.wire.weights import Manifest, SharedFile, WeightVersion
 from tests.support.errors import raising
 from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, WEIGHT_REQUESTS, mutated, mutated_bytes

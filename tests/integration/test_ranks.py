@@ -34,7 +34,15 @@ from tests.support.learning import VERSION, config_of, distance, learn, sampled_
 from tests.support.models import FAMILIES, RECENT_FAMILIES, load
 from tests.support.ppo import FLAGS as PPO_FLAGS
 from tests.support.ppo import assert_as_by_hand, head_of, ppo_groups
-from tests.support.ranks import addresses_of, bytes_held, fill_adapter, gradient_of, take_no_shortcuts, weights_of
+from tests.support.ranks import (
+    addresses_of,
+    bytes_held,
+    fill_adapter,
+    gradient_of,
+    gradient_of_parts,
+    take_no_shortcuts,
+    weights_of,
+)
 from tests.support.roles import ROOT, read_metrics, running
 from tests.support.streams import PROMPT
 from tests.support.training import ENVIRONMENTS, SAMPLING, SMALL_STEPS, bridge_to, start_env, start_trainer, training
@@ -73,6 +81,11 @@ class TestTwoRanks:
                 config_of(save_path=tmp_path_factory.mktemp("ranks"), stall_timeout=60),
             ):
                 yield ranks
+
+    def test_a_gradient_that_is_added_up_from_parts_is_that_of_one_rank(self, ranks, model_folder):
+        groups = step_groups(load(folder := model_folder("llama")))
+        ours, _ = gradient_of_parts(learner_for(ranks, folder), groups, [[2], [1]], VERSION)
+        assert distance(ours, gradient_of(learner_for(Ranks(), folder), groups, VERSION)[0]) < 1e-5
 
     @pytest.mark.parametrize(
         ("family", "flags"),

@@ -19,6 +19,7 @@ from grpo_trainer.runs.health import HealthMonitor
 from grpo_trainer.trainer.learner import Learner
 from grpo_trainer.trainer.loop import train_step
 from grpo_trainer.trainer.metrics import pass_metrics, rollout_metrics
+from grpo_trainer.trainer.overlap import HeadStart
 from grpo_trainer.trainer.training import Training
 from grpo_trainer.wire.atropos import PostedGroup, to_group
 from grpo_trainer.wire.weights import WeightVersion
@@ -78,12 +79,17 @@ class NoServer:
         self.health.examine(self.metrics, groups, passes[0].idle == "tied", passes[0].tokens_without_logprob > 0)
 
 
-def learn(learner, step, groups, version=None, before_write=lambda: None):
-    """One step of the built-in loop, on groups in Atropos's shape. Returns its metrics."""
+def learn(learner, step, groups, version=None, before_write=lambda: None, early=(), before_the_rest=lambda: None):
+    """One step of the built-in loop, on groups in Atropos's shape, of which some come `early`. Returns its metrics."""
     rest, config = vars(learner).setdefault("no_server", NoServer(learner)), learner._options
     learner.model.version, rest.before_write = version, before_write
     training = Training(config, None, rest.algorithm, learner, rest, rest)
-    train_step(training, step, [to_group(each, config.temperature) for each in groups], publishes=False)
+    ahead, head_start = {id(each): to_group(each, config.temperature) for each in early}, None
+    if early:
+        (head_start := HeadStart(rest.algorithm, learner, step)).add(list(ahead.values()))
+        before_the_rest()
+    batch = [ahead.get(id(each)) or to_group(each, config.temperature) for each in groups]
+    train_step(training, step, batch, False, head_start)
     return rest.metrics
 
 

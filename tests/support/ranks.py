@@ -2,7 +2,10 @@
 
 import torch
 
+from grpo_trainer.algorithms.choice import make_algorithm
 from grpo_trainer.distributed.fsdp import full_tensor, local, placed_like
+from grpo_trainer.trainer.overlap import HeadStart
+from grpo_trainer.wire.atropos import to_group
 from tests.support.learning import samples_of
 
 
@@ -11,13 +14,29 @@ def gradient_of(learner, groups, version):
     published, learner.model.version = learner.model.version, version
     stats = learner.forward_backward(*samples_of(groups, learner._options, learner), 1)
     learner.model.version = published
-    return learner.model.ranks.run(_take_gradient, learner), stats.grad_norm, stats
+    return take_gradient(learner), stats.grad_norm, stats
 
 
 def gradient_of_samples(learner, samples, loss):
     """The whole gradient, and the pass's figures."""
     stats = learner.forward_backward(samples, loss, 1)
-    return learner.model.ranks.run(_take_gradient, learner), stats
+    return take_gradient(learner), stats
+
+
+def gradient_of_parts(learner, groups, parts, version):
+    """The same, where the groups at these indices have come ahead of their batch, in parts."""
+    published, learner.model.version = learner.model.version, version
+    head_start = HeadStart(make_algorithm(learner._options.learning, learner._options.seq_len), learner, 1)
+    batch = [to_group(each) for each in groups]
+    for part in parts:
+        head_start.add([batch[index] for index in part])
+    assert head_start.complete(batch)
+    learner.model.version = published
+    return take_gradient(learner), head_start.stats
+
+
+def take_gradient(learner):
+    return learner.model.ranks.run(_take_gradient, learner)
 
 
 def _take_gradient(learner):

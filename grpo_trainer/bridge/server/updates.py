@@ -1,4 +1,4 @@
-"""The routes by which each bridge's weights reach a server: a broadcast, a delta, an adapter, and colocation's sleep."""
+"""The routes by which the weights reach a server: a broadcast, a delta, an adapter, and colocation's sleep."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

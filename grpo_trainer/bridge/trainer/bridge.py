@@ -94,6 +94,10 @@ class Bridge(ABC):
         if self._servers.arrived and self.model.version:
             self._sync(self.version)
 
+    def competes_with_servers(self) -> bool:
+        """True if the trainer's passes would slow the sampling down."""
+        return self._servers.compete_with(self.model.ranks)
+
     def holds_weights(self) -> bool:
         """False once the weights have gone, with a rank that held a shard or a server that held the memory."""
         return not self.model.ranks.broken

@@ -14,10 +14,11 @@ from urllib.parse import urlsplit
 
 import torch
 
-from grpo_trainer.base.devices import default_device
+from grpo_trainer.base.devices import default_device, device_id
 from grpo_trainer.base.model_files import canonical_name
 from grpo_trainer.base.threads import in_background
 from grpo_trainer.config.roles import TrainConfig
+from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.errors import PeerFailure, Refused, UserError
 from grpo_trainer.net.client import PATIENT_TIMEOUT_SECONDS, TIMEOUT_SECONDS, Client, Unreachable
 from grpo_trainer.net.ports import is_loopback
@@ -210,6 +211,14 @@ class Servers:
     @property
     def workers(self) -> list[WorkerInfo]:
         return [worker for link in self.links for worker in link.workers]
+
+    def compete_with(self, ranks: Ranks) -> bool:
+        """True if a worker is on the leader's GPU, or on a CPU of which the ranks take more than half of the cores."""
+        if ranks.device.type != "cpu":
+            return any(worker.device == device_id(ranks.device) for worker in self.workers)
+        near = (link for link in self.links if is_loopback(urlsplit(link.url).hostname or ""))
+        takes_most = 2 * ranks.size * torch.get_num_threads() > len(os.sched_getaffinity(0))
+        return takes_most and any(worker.device == "cpu" for link in near for worker in link.workers)
 
     def lone_link(self) -> ServerLink:
         self.links = [ServerLink(self._config.server_urls[0], self.attempt, self._resuming, self._patience)]

@@ -11,7 +11,7 @@ from grpo_trainer.engines.prompts.call_formats import CALL_FORMATS, PLAIN, REASO
 from grpo_trainer.engines.prompts.forms import Message
 from grpo_trainer.engines.prompts.template import ChatTemplate
 from grpo_trainer.engines.prompts.traces import REASONING_FIELDS
-from grpo_trainer.wire.atropos import too_deep
+from grpo_trainer.wire.limits import too_deep
 from grpo_trainer.wire.prompts import Reply
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}

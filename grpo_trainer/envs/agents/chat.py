@@ -13,8 +13,7 @@ from msgspec import Meta, Struct
 from grpo_trainer.engines.prompts.forms import text_of, with_calls
 from grpo_trainer.envs.recorder import Turn
 from grpo_trainer.errors import Refused
-from grpo_trainer.wire.atropos import too_deep
-from grpo_trainer.wire.limits import NESTING
+from grpo_trainer.wire.limits import NESTING, too_deep
 from grpo_trainer.wire.problems import Messages
 
 Json = dict[str, Any]

@@ -16,7 +16,7 @@ from grpo_trainer.base.user_code import load_module
 from grpo_trainer.envs.tools.schemas import Schema, hints_of, name_of, parameters_of, schema_of
 from grpo_trainer.errors import UserError
 from grpo_trainer.grading.failures import in_brief
-from grpo_trainer.wire.atropos import too_deep
+from grpo_trainer.wire.limits import too_deep
 
 _NAME = re.compile(r"[\w.-]{1,128}")
 

@@ -4,7 +4,8 @@ import pytest
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.rollout_api.queue import GroupQueue
-from grpo_trainer.wire.atropos import PostedGroup, malformed
+from grpo_trainer.wire.atropos import PostedGroup
+from grpo_trainer.wire.posted_checks import malformed
 from tests.support.errors import raising
 from tests.support.groups import registration, take
 from tests.support.learning import config_of, distance, gradient, learn, learner_of, our_pass, samples_of

@@ -11,8 +11,9 @@ from grpo_trainer.algorithms.choice import make_algorithm
 from grpo_trainer.algorithms.ppo import clipped_value_loss, gae
 from grpo_trainer.config.roles import EnvConfig, RunConfig
 from grpo_trainer.trainer.metrics import rollout_metrics
-from grpo_trainer.wire.atropos import PostedGroup, malformed, read_post, to_group, to_posted
+from grpo_trainer.wire.atropos import PostedGroup, read_post, to_group, to_posted
 from grpo_trainer.wire.episodes import Episode, Group, Sample
+from grpo_trainer.wire.posted_checks import malformed
 from tests.support.errors import raising
 from tests.support.learning import VERSION, config_of
 

@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 from grpo_trainer.config.options import QueueOptions
 from grpo_trainer.rollout_api.queue import GroupQueue
-from grpo_trainer.wire.atropos import LARGEST_NUMBER, PostedGroup, malformed, read_post, read_posts, to_group
+from grpo_trainer.wire.atropos import PostedGroup, read_post, read_posts, to_group
+from grpo_trainer.wire.limits import LARGEST_NUMBER
+from grpo_trainer.wire.posted_checks import malformed
 from tests.support.fuzz import GROUP, mutated_bytes
 from tests.support.groups import posted, registration, take
 

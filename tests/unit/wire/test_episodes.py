@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpo_trainer.wire.atropos import malformed, read_post, to_group, to_posted
+from grpo_trainer.wire.atropos import read_post, to_group, to_posted
 from grpo_trainer.wire.episodes import Episode, Group, Sample
+from grpo_trainer.wire.posted_checks import malformed
 from grpo_trainer.wire.weights import WeightVersion
 
 
