@@ -11,7 +11,7 @@ from grpo_trainer.bridge.trainer.servers import Servers
 from grpo_trainer.distributed.ranks import Ranks
 from grpo_trainer.trainer.overlap import may_overlap
 from grpo_trainer.wire.weights import WorkerInfo
-from tests.support.learning import VERSION, distance, learn, learner_of, step_groups, weights
+from tests.support.learning import VERSION, config_of, distance, learn, learner_of, step_groups, weights
 from tests.support.models import random_model
 from tests.support.ranks import fill_adapter, gradient_of, gradient_of_parts
 from tests.unit.trainer.test_gradients import naive_gradient
