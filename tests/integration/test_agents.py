@@ -200,6 +200,7 @@ def test_256_episodes_at_once_finish_their_step_though_a_tenth_crash_or_hang(sta
     rows = [{"prompt": f"Say {number}.", "folder": str(tmp_path), "size": 256} for number in range(32)]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags = {"data": "rows.jsonl", "eval_fraction": 0, "group_size": 8, "max_new_tokens": 8, "tool_timeout": 30}
+    flags["max_agents"] = 256  # The default depends on the memory that is free.
     env = start("grpo-env", agent=f"{AGENTS}:in_a_crowd", vllm_port=server.port, atropos_url=api.url, **flags)
     sizes = {"batch_size": 32, "gradient_accumulation_steps": 8}
     with training(server, api.url, tmp_path / "run", training_steps=1, max_staleness=0, **sizes) as trainer:

@@ -90,7 +90,8 @@ def test_after_three_steps_an_image_that_the_server_has_seen_is_scored_as_the_ch
     assert now < served.tolerance and before > 3 * max(now, 1e-2)
     assert len(steps) == 3 and all(each["policy/logprob_gap_max"] < served.tolerance for each in steps)
     if "lora" not in kind:
-        towers = (tower_parameters(load(each)).values() for each in (checkpoint, served.model))
+        dtype = parts.learner.model.module.dtype  # A frozen tower is saved as it was served, perhaps rounded.
+        towers = (tower_parameters(load(each).to(dtype)).values() for each in (checkpoint, served.model))
         assert any(not torch.equal(*pair) for pair in zip(*towers, strict=True)) == trains_tower
     assert AutoProcessor.from_pretrained(checkpoint).image_processor
     write_report(run)
