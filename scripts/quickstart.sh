@@ -15,6 +15,6 @@ install() { "$@" install --quiet -r requirements.txt; }
 
 exec "$root/.venv-quickstart/bin/grpo-run" \
     --model-name HuggingFaceTB/SmolLM2-135M-Instruct ${DTYPE:+--dtype "$DTYPE"} "${TASK_FLAGS[@]}" \
-    --training-steps 20 --batch-size 4 --gradient-accumulation-steps 8 --group-size 8 \
+    --training-steps 8 --seed 0 --batch-size 4 --gradient-accumulation-steps 8 --group-size 8 \
     --max-new-tokens 16 --lr 2e-5 --max-staleness 0 \
     --save-path "$root/runs/quickstart-$(date +%Y%m%d-%H%M%S)" "$@"

@@ -59,6 +59,8 @@ def log_to_stderr(command: str, marks_news: bool = False) -> None:
         logger.handlers = [handler]
         logger.setLevel(logging.INFO)
         logger.propagate = False
+    # On import, it asks for an optional kernel that we do not use.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 class _Formatter(logging.Formatter):

@@ -27,7 +27,7 @@ _MODEL = "--model HuggingFaceTB/SmolLM2-135M-Instruct"
 _TASK = "--data questions.csv --reward reward.py:reward"
 _TRAINING = (
     "training_steps batch_size gradient_accumulation_steps lr weight_bridge_mode load_in_4bit save_path resume "
-    "eval_interval report_to"
+    "eval_interval max_staleness"
 )
 
 
@@ -113,7 +113,7 @@ run = Command(
     roles.RunConfig,
     "launcher.main",
     f"{_MODEL} {_TASK} --training-steps 20 --save-path runs/first",
-    f"model_name data reward max_new_tokens {_TRAINING} dry_run plan",
+    f"model_name data reward env max_new_tokens {_TRAINING} seed dry_run plan",
 )
 reward = Command(
     "reward", roles.RewardConfig, "grading.main", "--reward reward.py:reward --port 8002", "reward reward_weights port"

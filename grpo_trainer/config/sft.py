@@ -16,7 +16,7 @@ _OF_SFT = ("algorithm", "loss_aggregation", "updates_per_batch")
 _OF_TRAINING_ON_SAMPLES = (
     *(field.name for field, _ in flat_fields(AlgorithmOptions) if field.name not in _OF_SFT),
     *("group_size", "weight", "dynamic_sampling", "max_resamples", "prompt_selection", "max_staleness"),
-    *("temperature", "top_p", "top_k", "env", "env_args", "extra_envs"),
+    *("overlap", "temperature", "top_p", "top_k", "env", "env_args", "extra_envs"),
     *("max_queued_groups", "replay_fraction", "replay_priority", "replay_capacity", "replay_max_age"),
 )
 _OF_SERVERS = (

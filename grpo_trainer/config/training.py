@@ -29,8 +29,8 @@ class BridgeOptions(Options):
     """How new weights reach the servers."""
 
     weight_bridge_mode: BridgeMode = "none"
-    """How new weights reach the server: shared_vllm updates the whole model in place, lora_only trains and swaps an
-    adapter, and none restarts a server of the trainer's own. lora_restart is lora_only."""
+    """Whether the whole model is updated in place, an adapter is swapped, or a server is restarted. These are
+    shared_vllm, lora_only and none, which starts a server of the trainer's own. lora_restart is lora_only."""
     single_copy: OpenSwitch = None
     """Use the server's own tensors, or fail: train them in place, or with LoRA, as the frozen base. By default they
     are used wherever they can be. With LoRA, --no-single-copy loads a base of the trainer's own."""
@@ -235,7 +235,7 @@ class OptimizerOptions(Options):
     optimizer: Literal["adamw", "adamw_8bit", "adafactor"] = "adamw"
     """Their state takes 8, 2 and almost 0 bytes a parameter."""
     lr: float | None = None
-    """The highest learning rate. By default 1e-5, and with LoRA 3e-5."""
+    """The peak rate: by default 1e-5, and with LoRA 3e-5."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How it falls after the warm-up."""
     warmup_steps: int = 0

@@ -46,7 +46,7 @@ async def _show_groups(options: GroupOptions, task: Task, server_url: str) -> No
             _show(group, runner.rubric)
             tied += group.tied
     if options.group_size > 1 and options.needs_reward:
-        print(f"{tied} of {PROMPTS} groups are tied, which under the usual advantage teaches nothing.")
+        print(f"The rewards differ within {PROMPTS - tied} of {PROMPTS} groups. GRPO learns only from such groups.")
 
 
 def _show_columns(task: Task, rubric: Rubric, has_agent: bool) -> None:
@@ -94,6 +94,7 @@ def _verdict(episode: Episode, rubric: Rubric) -> str:
     scores |= {name: f"{score:g}" for name, score in episode.reward_parts.items()}
     parts = f" ({', '.join(f'{name} {score}' for name, score in scores.items())})" if scores else ""
     if episode.scored:
+        parts = "" if scores == {"reward": f"{episode.reward:g}"} else parts  # It would say the same twice.
         return f"reward {episode.reward:g}{parts}"
     return f"no reward, and no advantage{parts}" if parts else "no reward"
 

@@ -108,7 +108,8 @@ def _answer(episode: Episode) -> str:
     replies = [at for at, each in enumerate(episode.messages) if each.get("role") == "assistant"]
     written = replies[-episode.turns :] if episode.turns else []
     own = episode.messages[min([episode.prompt_messages, *written]) :]
-    return _chat_text(own) if episode.completion is None else episode.completion
+    is_its_own = episode.completion is not None and not (own and episode.completion == own[-1].get("content"))
+    return "\n".join(filter(None, [_chat_text(own), f"the agent returned: {episode.completion}" * is_its_own]))
 
 
 def _chat_text(messages: Messages) -> str:

@@ -95,6 +95,8 @@ def save_model(model: PreTrainedModel, spec: ModelSpec, ranks: Ranks, folder: Pa
     else:
         model.save_pretrained(folder, max_shard_size=FILE_BYTES)  # From a GPU, one file at a time is copied out.
     AutoTokenizer.from_pretrained(spec.tokenizer, trust_remote_code=spec.trust_remote_code).save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # safetensors writes them for their owner alone, whatever the umask.
+        shutil.copymode(folder / "tokenizer_config.json", weights)
     for name in ("generation_config.json", *(PROCESSOR_FILES if is_wrapped(model.config) else ())):
         _copy_file(spec.name, name, folder)
     if spec.adapter:

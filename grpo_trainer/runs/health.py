@@ -36,13 +36,13 @@ RULES = (
     Rule(
         "completion/duplicate_share",
         "{:.0%} of the answers were copies of another in their group, which teach nothing; "
-        "raise --temperature, and give each sample its own seed",
+        "unless the task is solved, raise --temperature",
         most=0.7,
     ),
     Rule(
         "reward/tied_share",
         "{:.0%} of the groups had equal rewards throughout, which teach nothing; "
-        "the task may be too hard or too easy, or the reward broken: read the samples",
+        "the task may be solved or too hard, or the reward broken: read the samples",
         most=0.8,
     ),
     Rule(
@@ -64,7 +64,8 @@ RULES = (
     ),
     Rule(
         "policy/entropy",
-        "the entropy was near 0, so the policy has stopped exploring; lower --lr, or set --entropy-coef",
+        "the entropy was near 0, so the policy has stopped exploring; "
+        "unless the task is solved, lower --lr, or set --entropy-coef",
         least=0.01,
     ),
 )

@@ -64,4 +64,5 @@ def failure(role: str, code: int, child: Child) -> UserError:
     print(printable("\n".join(child.last_lines(SHOWN_LOG_LINES))), file=sys.stderr)
     ending = f"was ended by a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
     where = f"its last lines are above, and the rest is in {child.log_path}"
+    ending += ", as when the machine runs out of memory" * (code == -signal.SIGKILL)
     return error_type(f"grpo-{role} {ending}", where, code="role_failed")

@@ -69,7 +69,7 @@ def test_a_model_that_vllm_has_quantised_is_refused_by_name():
     """No quantised model runs on every CPU, so the worker holds only a config. Any other attribute is an error."""
     from vllm_patching.worker import VllmModel
 
-    config = SimpleNamespace(model_config=SimpleNamespace(model="small", quantization="awq"))
+    config = SimpleNamespace(model_config=SimpleNamespace(model="small", quantization="awq", multimodal_config=None))
     model = VllmModel(SimpleNamespace(device="cpu", rank=0, vllm_config=config, get_model=lambda: None))
     for method in (model.shareable, model.shapes):
         with raising("model_quantised", naming=r"'small' are quantised \(awq\)"):

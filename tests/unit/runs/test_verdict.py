@@ -184,9 +184,11 @@ def test_the_report_gives_the_verdict_and_warns_of_a_fall_that_only_pairing_show
     assert run_verdict(directory.path).sentence in (directory.path / "report.html").read_text()
 
 
-def test_a_held_out_answer_has_every_turn_of_the_model_and_none_of_the_prompt():
+@pytest.mark.parametrize(("graded", "more"), [(None, ""), ("9.", ""), ("nine", "\nthe agent returned: nine")])
+def test_a_held_out_answer_has_every_turn_of_the_model_and_none_of_the_prompt(graded, more):
     said = [("user", "1"), ("assistant", "2"), ("user", "3"), ("assistant", "call"), ("tool", "9"), ("assistant", "9.")]
     messages = [{"role": role, "content": text} for role, text in said]
     episode = Episode([Sample(range(9), [3, 7])], messages=messages, prompt_messages=5, reward_parts={"g": 1.0})
+    episode.completion = graded
     [result] = evaluation_of([(Problem(messages[:3]), [episode])], "env", "g").problems
-    assert result.answer == "assistant: call\ntool: 9\nassistant: 9."
+    assert result.answer == "assistant: call\ntool: 9\nassistant: 9." + more

@@ -203,3 +203,9 @@ def test_an_old_adapter_on_a_layer_that_the_engine_ignores_is_refused_and_stays(
     with raising("cannot_resume", naming="it adapts k_proj"):
         restore_newest_usable(new, Checkpoint(folder, progress), RunDirectory(config))
     assert folder.is_dir()
+
+
+@pytest.mark.parametrize("mode", ["shared_vllm", "lora_only"])
+def test_saved_weights_are_as_readable_as_the_files_beside_them(model_folder, tmp_path, mode):
+    learner_of(load(model_folder("llama")), weight_bridge_mode=mode).save(tmp_path)
+    assert any(tmp_path.glob("*.safetensors")) and len({each.stat().st_mode for each in tmp_path.iterdir()}) == 1
