@@ -102,6 +102,8 @@ def test_two_servers_and_two_ranks_agree_at_every_step(start, tmp_path):
 def test_each_objective_raises_the_reward(start, tmp_path, objective):
     flags = {"engine": "transformers", "objective": objective, "training_steps": 10, "seed": 0}
     flags["updates_per_batch"] = 2  # At a ratio of 1, the objectives cannot be told apart.
+    flags["lr"] = 1e-5  # Half the rate for twice the updates, or the first three steps would hold most of the gain.
+    flags["overlap"] = False  # Its rounding would make the seed's run differ from time to time.
     start("grpo-run", *FLAGS.split(), model_name=BASE, save_path="run", **flags).succeeds(seconds=1800)
     steps, evaluations = read_metrics(tmp_path / "run")
     first, last = (mean(each["reward/mean"] for each in part) for part in (steps[:3], steps[-3:]))
