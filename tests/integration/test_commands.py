@@ -20,7 +20,7 @@ def command(*words, **options):
 
 def test_help_is_grouped_and_shows_the_commands_own_defaults():
     text = " ".join(re.sub("[│─╭╮╰╯]", " ", command("run", "--lr", "wrong", "--help-all", check=True).stdout).split())
-    assert re.search(r"optimization options The optimizer\. .*--lr \S+ The highest learning rate", text)
+    assert re.search(r"optimization options The optimizer\. .*--lr \S+ The peak rate", text)
     assert "lora_restart is lora_only. (default: shared_vllm)" in text
     assert "and trained further, on its base. (required)" in text
 
