@@ -47,8 +47,7 @@ class HeadStart:
         if not self._groups <= set(batch):
             return False
         overlapped_seconds = sum(stats.seconds for _, stats, _ in self._parts)
-        if self.is_intact:
-            self.add([group for group in batch if group not in self._groups])
+        self.add([group for group in batch if group not in self._groups])
         if not self.is_intact:
             return False
         began, whole = time.monotonic(), max(self._algorithm.divisor(batch), 1)

@@ -64,6 +64,11 @@ class ServerLink:
         """When the first heartbeat was sent that has had no answer, so that a stall of the trainer's is no silence."""
         self._lost: Exception | None = None
 
+    @property
+    def is_local(self) -> bool:
+        """True if the server's address is this machine's loopback."""
+        return is_loopback(urlsplit(self.url).hostname or "")
+
     def wait_for(self, model_name: str, check: Callable[[], None] = lambda: None) -> Self:
         """`check` raises if the server will never come."""
         self._client().call_patiently("GET", WEIGHTS_PATH, reply_type=ServerInfo, check=check, news=True)
@@ -73,7 +78,7 @@ class ServerLink:
         """Make sure that the server holds the model. Another machine may keep its folder elsewhere."""
         self.served = self._client().call("GET", WEIGHTS_PATH, None, ServerInfo, PATIENT_TIMEOUT_SECONDS).served
         names = self.served.model, canonical_name(model_name)
-        if len(set(names if is_loopback(urlsplit(self.url).hostname or "") else map(os.path.basename, names))) > 1:
+        if len(set(names if self.is_local else map(os.path.basename, names))) > 1:
             raise UserError(
                 f"{self.peer} holds '{self.served.model}', not '{model_name}'",
                 "start it with the trainer's model, or point --vllm-port at the right server",
@@ -216,7 +221,7 @@ class Servers:
         """True if a worker is on the leader's GPU, or on a CPU of which the ranks take more than half of the cores."""
         if ranks.device.type != "cpu":
             return any(worker.device == device_id(ranks.device) for worker in self.workers)
-        near = (link for link in self.links if is_loopback(urlsplit(link.url).hostname or ""))
+        near = (link for link in self.links if link.is_local)
         takes_most = 2 * ranks.size * torch.get_num_threads() > len(os.sched_getaffinity(0))
         return takes_most and any(worker.device == "cpu" for link in near for worker in link.workers)
 
