@@ -115,7 +115,7 @@ def test_in_bfloat16_the_probe_tells_a_real_models_4_bits_from_its_16(start):
 @pytest.mark.slow
 @pytest.mark.usefixtures("followers_find_the_tests")
 def test_two_ranks_each_hold_the_base_and_give_the_gradient_of_peft(four_bit_server, tmp_path):
-    with bridge_to(four_bit_server, "lora-auto", trainer_procs=2, **FOUR) as bridge:
+    with bridge_to(four_bit_server, "lora-auto", trainer_procs=2, save_path=tmp_path, **FOUR) as bridge:
         model = bridge.model
         with bridge.updating():
             model.ranks.run(fill_adapter, model.module)
