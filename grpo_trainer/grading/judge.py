@@ -9,6 +9,8 @@ import secrets
 from functools import partial
 from itertools import takewhile
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
@@ -60,7 +62,7 @@ class Judge(RemoteGrader):
 
     def __init__(self, session: aiohttp.ClientSession, name: str, rubric: str, options: GraderOptions) -> None:
         assert options.judge_url
-        super().__init__(session, options.judge_url, options)
+        super().__init__(session, options.judge_url, options, _proxy_for(options.judge_url))
         self._model, self._instructions = options.judge_model, INSTRUCTIONS.format(rubric=rubric)
         self._name, self._splits = name, 0
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -99,6 +101,15 @@ class Judge(RemoteGrader):
         messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": content}]
         body = json.dumps({"model": self._model, "messages": messages}).encode()
         return Question(body, partial(_read, self._name, [ids[text] for text in texts]))
+
+
+def _proxy_for(url: str) -> str | None:
+    """HTTPS_PROXY, unless NO_PROXY has the host. A judge on plain HTTP is the user's own, and is asked directly."""
+    parts = urlsplit(url)
+    proxy = getproxies().get("https")
+    if not proxy or parts.scheme != "https" or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _view(item: Item, transcript: Messages) -> dict[str, Any]:

@@ -55,8 +55,10 @@ class RemoteGrader:
     UNAUTHORISED = "the service refuses this role's token, or the lack of one; give both the same GRPO_TOKEN"
     NOT_FOUND = "check its URL"
 
-    def __init__(self, session: aiohttp.ClientSession, url: str, options: GraderOptions) -> None:
-        self._session, self._url = session, url.rstrip("/").removesuffix(self.ROUTE)
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, options: GraderOptions, proxy: str | None = None
+    ) -> None:
+        self._session, self._url, self._proxy = session, url.rstrip("/").removesuffix(self.ROUTE), proxy
         self._slots = asyncio.Semaphore(options.grader_workers)
         self._deadline_seconds = DEADLINE_IN_TIMEOUTS * options.grader_timeout
         self._deadlines: list[asyncio.Timeout] = []
@@ -108,13 +110,19 @@ class RemoteGrader:
         try:
             async with (
                 self._deadline(),
-                self._session.post(self._url + self.ROUTE, data=question.body, headers=self.headers()) as reply,
+                self._session.post(
+                    self._url + self.ROUTE, data=question.body, headers=self.headers(), proxy=self._proxy
+                ) as reply,
             ):
                 content = bytearray()
                 async for chunk in reply.content.iter_any():
                     content += chunk
                     if len(content) > BODY_BYTES:
                         return Setback(f"the reply is over {BODY_BYTES} bytes", may_be_an_items=True)
+        except aiohttp.ClientHttpProxyError as error:  # Its own text has the proxy's URL, and so its password.
+            return Setback(f"the proxy answered HTTP {error.status}", OUTAGE_SECONDS * (error.status >= 500))
+        except aiohttp.ClientProxyConnectionError as error:
+            return Setback(f"the proxy is not up: {cause_of(error)}", float("inf"))
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             return Setback(f"it is not up: {cause_of(error)}", float("inf"))
         except aiohttp.ClientError as error:

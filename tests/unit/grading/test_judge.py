@@ -1,5 +1,6 @@
 """A judge's scores return to their own episodes, and nothing that an episode says is more than its text."""
 
+import asyncio
 import json
 from contextlib import asynccontextmanager
 from itertools import permutations
@@ -226,3 +227,57 @@ def test_a_rubric_reads_the_same_as_windows_saves_it(tmp_path, encoding):
 async def test_a_run_records_its_rubric_so_that_a_resume_finds_it(judge, tmp_path):
     [source] = sources_of(GraderOptions(**judge.flags))["--reward"]
     assert (source.path, bool(source.fingerprint)) == (f"{tmp_path}/rubric.md", True)
+
+
+@pytest.fixture
+async def refusing_proxy(monkeypatch):
+    """A proxy that asks for another password. It gives its address, and the heads of the requests that it gets."""
+    heads = []
+
+    async def refuse(reader, writer):
+        heads.append((await reader.readuntil(b"\r\n\r\n")).decode())
+        writer.write(b"HTTP/1.1 407 Proxy Authentication Required\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    for name in ("https_proxy", "no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    async with await asyncio.start_server(refuse, LOOPBACK, 0) as server:
+        yield f"{LOOPBACK}:{server.sockets[0].getsockname()[1]}", heads
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+async def test_an_https_judge_is_asked_through_the_proxy_and_no_secret_shows(
+    judge, refusing_proxy, monkeypatch, scheme
+):
+    address, heads = refusing_proxy
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}me:sesame@{address}")
+    monkeypatch.setenv("JUDGE_API_KEY", "the-key")
+    judge.flags["judge_url"] = url = judge.flags["judge_url"].replace("http:", "https:")
+    async with asyncio.timeout(30), grading(judge) as grade:
+        [failure] = (await grade(["Hi"])).grades
+    assert "the proxy answered HTTP 407" in failure.cause and "sesame" not in str(failure)
+    assert heads[0].startswith(f"CONNECT {url.split('/')[2]} ") and "Basic bWU6c2VzYW1l" in heads[0]
+    assert "the-key" not in heads[0]
+
+
+async def test_a_judge_on_plain_http_or_in_no_proxy_is_asked_directly(judge, refusing_proxy, monkeypatch):
+    address, heads = refusing_proxy
+    for name in ("HTTP_PROXY", "HTTPS_PROXY"):
+        monkeypatch.setenv(name, f"http://{address}")
+    async with grading(judge) as grade:
+        assert (await grade(["Hi"])).grades == [noise("Hi")]
+
+    monkeypatch.setenv("NO_PROXY", LOOPBACK)
+    greeted = asyncio.Event()
+
+    def note_greeting(reader, writer):
+        greeted.set()
+        writer.close()
+
+    async with await asyncio.start_server(note_greeting, LOOPBACK, 0) as server:
+        judge.flags["judge_url"] = f"https://{LOOPBACK}:{server.sockets[0].getsockname()[1]}/v1"
+        async with asyncio.timeout(30), grading(judge) as grade:
+            asking = asyncio.create_task(grade(["Hi"]))
+            await greeted.wait()
+            asking.cancel()
+    assert not heads
