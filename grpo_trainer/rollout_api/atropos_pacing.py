@@ -12,6 +12,7 @@ a negative Q makes it run just the rollouts that are wanted: given more, its qui
 from grpo_trainer.rollout_api.pacing import Pacing, weight
 from grpo_trainer.rollout_api.producers import Producer, Producers
 from grpo_trainer.rollout_api.queue import GroupQueue
+from grpo_trainer.wire.limits import LARGEST_NUMBER
 from grpo_trainer.wire.rollouts import EnvStatus, Registration
 from grpo_trainer.wire.weights import WeightVersion
 
@@ -59,7 +60,7 @@ class AtroposPacing:
         unallocated = 1 - sum(each.settings.min_batch_allocation or 0 for each in alive)
         one_more = (own + 1.5) * settings.group_size / run.batch_size - (settings.min_batch_allocation or 0)
         fraction = min(max(unallocated, one_more, 0.0), 1.0)  # Never too small for the group that we wait for.
-        load = {each: weight(each) * max(each.settings.max_token_length, 1) for each in alive}
+        load = {each: weight(each) * min(max(each.settings.max_token_length, 1), LARGEST_NUMBER) for each in alive}
         largest = max(each.settings.group_size for each in alive)
         share = max(load[producer] / sum(load.values()), 0.01)
         return EnvStatus(self._queue.ledger.step, own, own, largest, fraction, share)

@@ -9,6 +9,7 @@ import shutil
 from collections import Counter
 from contextlib import closing
 from http.client import HTTPConnection
+from itertools import product
 
 import msgspec
 import pytest
@@ -28,9 +29,10 @@ from grpo_trainer.trainer.metrics import rollout_metrics
 from grpo_trainer.wire import limits
 from grpo_trainer.wire.atropos import PostedGroup, to_group
 from grpo_trainer.wire.posted_checks import malformed, unfit_for
+from grpo_trainer.wire.rollouts import EnvRegistration, Registration
 from grpo_trainer.wire.weights import Manifest, SharedFile, WeightVersion
 from tests.support.errors import raising
-from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, WEIGHT_REQUESTS, mutated, mutated_bytes
+from tests.support.fuzz import API_REQUESTS, GROUP, SERVER_REQUESTS, VERSION, WEIGHT_REQUESTS, mutated, mutated_bytes
 from tests.support.groups import TRAINER, assert_conserved, posted, registration
 from tests.support.learning import config_of, samples_of
 from tests.support.models import gap, load
@@ -124,6 +126,26 @@ def test_bad_requests_do_not_harm_the_api(api, count):
         api.post("/register-env", {"group_size": 2})
 
     batter(api, API_REQUESTS, count, new_run)
+
+
+def test_no_integer_of_a_registration_fails_a_later_request(api):
+    """What is accepted once is computed with at every poll, and an integer can be too large for a float."""
+    good = {"/register": TRAINER | {"weight_version": VERSION, "max_staleness": 1}, "/register-env": {"group_size": 2}}
+    later = [
+        ("GET", "/status-env", {"env_id": 0}),
+        ("POST", "/reserve", {"env_id": 0, "holding": [], "limit": 1}),
+        ("POST", "/scored_data_list", [posted(env_id=0, weight_version=VERSION)] * 4),
+        *(("GET", path, None) for path in ("/batch", "/status", "/info", "/metrics")),
+    ]
+    for path, kind in (("/register", Registration), ("/register-env", EnvRegistration)):
+        fields = [each.name for each in msgspec.structs.fields(kind) if "int" in str(each.type)]
+        assert len(fields) >= 2
+        for name, value in product(fields, (10**400, -(10**400))):
+            api.request("GET", "/reset_data")
+            bodies = good | {path: good[path] | {name: value}}
+            if all(api.request("POST", *each).ok for each in bodies.items()):
+                assert [each[1] for each in later if api.request(*each).status_code == 500] == [], name
+    assert "Traceback" not in api.output
 
 
 @MANY
