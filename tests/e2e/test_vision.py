@@ -35,6 +35,9 @@ def test_the_manuals_run_learns_to_count_and_needs_the_pictures(tmp_path):
         {"prompt": a.prompt, "answer": a.answer, "images": b.images} for a, b in zip(problems, shuffled, strict=True)
     ]
     data = write_rows(tmp_path / "shuffled.jsonl", rows)
-    flags = {"data": data, "eval_data": data, "reward": "last_number", "max_new_tokens": 8, "output": "shuffled.json"}
-    Role(tmp_path, "grpo-eval", model=f"run/step_{len(steps)}", engine="transformers", **flags).succeeds(1200)
-    assert json.loads((tmp_path / "shuffled.json").read_text())["accuracy"] < 1 / MOST_WANTED + 0.1
+    flags = {"data": data, "eval_data": data, "reward": "last_number", "max_new_tokens": 8, "json": True}
+    evaluation = Role(tmp_path, "grpo-eval", model=f"run/step_{len(steps)}", engine="transformers", **flags)
+    evaluation.succeeds(1200)
+    accuracy = json.loads(evaluation.output.splitlines()[-1])["accuracy"]
+    print(f"from {before['eval/accuracy']} to {after['eval/accuracy']}, and {accuracy} with shuffled pictures")
+    assert accuracy < 1 / MOST_WANTED + 0.1
